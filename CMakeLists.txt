@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.18)
+
+file(STRINGS Cargo.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(Tenon VERSION ${version} LANGUAGES C)
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+include(cmake/TenonTargets.cmake)
+
+set(TENON_NVCC "$ENV{TENON_NVCC}" CACHE STRING "nvcc of CUDA 12 or 13; empty to search for it, 'none' for the CPU only")
+set(TENON_CUDA_ARCHS "$ENV{TENON_CUDA_ARCHS}" CACHE STRING "GPU architectures; empty for 75,80,90a,80-ptx")
+set(TENON_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
+find_program(TENON_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
+if(NOT TENON_CARGO)
+  message(FATAL_ERROR "Building Tenon from source needs Rust's cargo. Install Rust, or use an installed Tenon through find_package.")
+endif()
+
+# Cargo knows what is stale, so it always runs. The copies change only when its outputs do.
+set(library_dir "${PROJECT_BINARY_DIR}/lib")
+foreach(library IN LISTS TENON_LIBRARIES)
+  set(name "libtenon_${library}.so")
+  list(APPEND packages -p "tenon-${library}")
+  list(APPEND files "${library_dir}/${name}.${PROJECT_VERSION}" "${library_dir}/${name}.${TENON_SOVERSION}" "${library_dir}/${name}")
+  list(APPEND copies
+    COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${TENON_CARGO_TARGET_DIR}/release/${name}" "${library_dir}/${name}.${PROJECT_VERSION}"
+    COMMAND "${CMAKE_COMMAND}" -E create_symlink "${name}.${PROJECT_VERSION}" "${library_dir}/${name}.${TENON_SOVERSION}"
+    COMMAND "${CMAKE_COMMAND}" -E create_symlink "${name}.${TENON_SOVERSION}" "${library_dir}/${name}")
+endforeach()
+file(MAKE_DIRECTORY "${library_dir}")
+string(REPLACE ";" "," archs "${TENON_CUDA_ARCHS}")
+add_custom_target(tenon_libraries ALL
+  COMMAND "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS "TENON_NVCC=${TENON_NVCC}" "TENON_CUDA_ARCHS=${archs}"
+          "${TENON_CARGO}" build --release --locked --target-dir "${TENON_CARGO_TARGET_DIR}" ${packages}
+  ${copies}
+  BYPRODUCTS ${files}
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  USES_TERMINAL VERBATIM)
+
+tenon_add_targets("${PROJECT_SOURCE_DIR}/include" "${library_dir}" "${PROJECT_VERSION}" GLOBAL)
+tenon_add_torch_targets(GLOBAL)
+foreach(library IN LISTS TENON_LIBRARIES)
+  add_dependencies(Tenon::${library} tenon_libraries)
+endforeach()
+
+set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/Tenon")
+configure_package_config_file(cmake/TenonConfig.cmake.in TenonConfig.cmake
+  INSTALL_DESTINATION "${config_dir}" PATH_VARS CMAKE_INSTALL_INCLUDEDIR CMAKE_INSTALL_LIBDIR)
+write_basic_package_version_file(TenonConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES "${PROJECT_BINARY_DIR}/TenonConfig.cmake" "${PROJECT_BINARY_DIR}/TenonConfigVersion.cmake" cmake/TenonTargets.cmake
+  DESTINATION "${config_dir}")
+install(PROGRAMS ${files} DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+install(DIRECTORY include/tenon DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+
+file(RELATIVE_PATH pkgconfig_to_include "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
+foreach(library IN LISTS TENON_LIBRARIES)
+  configure_file(cmake/tenon.pc.in "tenon-${library}.pc" @ONLY)
+  install(FILES "${PROJECT_BINARY_DIR}/tenon-${library}.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
+endforeach()

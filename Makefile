@@ -1,0 +1,80 @@
+# Needs Rust, a C++ compiler, make and Python. Everything else is fetched into .deps/; outputs go to build/.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.deps/venv
+PREFIX := $(CURDIR)/build/prefix
+SITE := $(CURDIR)/build/site
+JOBS ?= $(shell nproc)
+WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
+
+# A toolkit's nvcc if there is one, else NVIDIA's from PyPI.
+ifndef TENON_NVCC
+TENON_NVCC := $(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null)
+endif
+ifeq ($(TENON_NVCC),)
+TENON_NVCC := $(VENV)/lib/$(shell $(PYTHON) -c 'import sys; print("python%d.%d" % sys.version_info[:2])')/site-packages/nvidia/cu13/bin/nvcc
+NVCC_PACKAGES := .deps/nvcc.installed
+endif
+
+export TENON_NVCC
+export TENON_CUDA_ARCHS
+export TENON_DATA ?= $(abspath ../shared/data)
+export PATH := $(VENV)/bin:$(PATH)
+
+# Configures and builds the CMake project $(1) in build/$(2) against the installed prefix.
+consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) -DCMAKE_C_FLAGS="$(WARNINGS)" --log-level=WARNING \
+	--no-warn-unused-cli $(3) && cmake --build build/$(2) -j $(JOBS)
+
+.PHONY: demo test lint headers prefix examples cpp-tests python bench gpu-bundle clean
+
+demo: examples
+	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
+
+test: demo cpp-tests python
+	cargo test --release --locked --workspace
+	$(if $(filter none,$(TENON_NVCC)),,cargo test --release --locked --workspace --lib -- --ignored)
+	ctest --test-dir build/cpp-tests --output-on-failure
+	PYTHONPATH=$(SITE) pytest
+
+lint: .deps/test.installed $(NVCC_PACKAGES)
+	cargo fmt --all --check
+	TENON_NVCC=none cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo run --release --locked -q --bin headers -- --check
+	git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' '*.c' | xargs clang-format --dry-run --Werror
+	ruff format --check
+	ruff check
+	mypy
+
+headers:
+	cargo run --release -q --bin headers
+
+prefix: .deps/build.installed $(NVCC_PACKAGES)
+	cmake -S . -B build/tenon -DTENON_CARGO_TARGET_DIR=$(CURDIR)/target -DTENON_NVCC=$(TENON_NVCC) \
+		-DTENON_CUDA_ARCHS="$(TENON_CUDA_ARCHS)" -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_MESSAGE=NEVER --log-level=WARNING
+	cmake --build build/tenon
+	cmake --install build/tenon --prefix $(PREFIX)
+
+examples: prefix
+	$(call consumer,examples-cpp,examples,-DCMAKE_CXX_FLAGS="$(WARNINGS) -O2")
+
+cpp-tests: prefix .deps/test.installed
+	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_CXX_FLAGS="$(WARNINGS)" -DTENON_TORCH_ROOT=$(wildcard $(VENV)/lib/*/site-packages/torch))
+
+python: prefix .deps/test.installed
+	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .
+
+bench: python
+	for benchmark in deform; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
+
+gpu-bundle: examples cpp-tests python
+	python tools/bundle.py build/gpu-bundle
+
+clean:
+	rm -rf build target
+
+.deps/%.installed: tools/requirements-%.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q -r $<
+	touch $@
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,44 @@
+//! What Tenon's build scripts share: compiling and embedding kernels, headers, and link arguments.
+
+mod arch;
+pub mod headers;
+mod kernels;
+mod nvcc;
+
+use std::path::{Path, PathBuf};
+
+pub use kernels::embed_kernels;
+
+/// The `N` of `libtenon_*.so.N`. It would change only with a break of the ABI.
+pub const SO_VERSION: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum BuildError {
+    #[error("{0}")]
+    Message(String),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Header(#[from] cbindgen::Error),
+    #[error(transparent)]
+    HostCompiler(#[from] cc::Error),
+}
+
+pub type Result<T> = std::result::Result<T, BuildError>;
+
+pub fn repository_root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("crates/ has a parent").into()
+}
+
+/// Names the shared library, and keeps it mapped after `dlclose`, since its threads may still run.
+pub fn link_shared_library(library: &str) {
+    for argument in [&format!("-soname,libtenon_{library}.so.{SO_VERSION}"), "-z,nodelete", "-z,defs"] {
+        println!("cargo::rustc-link-arg-cdylib=-Wl,{argument}");
+    }
+}
+
+/// A build setting from the environment; empty counts as unset.
+fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}

@@ -1,0 +1,149 @@
+//! Bounds-checked access to the elements of CPU tensors. All raw loads and stores of the CPU back ends are here.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use super::Real;
+use crate::{DType, Device, Tensor};
+
+/// A tensor's elements, addressed by their offset from the first one.
+///
+/// Several threads may use one `Cells`, provided that no element is written while another thread uses it.
+/// Operators meet this by giving each output element to one task.
+#[derive(Clone, Copy)]
+pub struct Cells<T> {
+    origin: *mut T,
+    lowest: isize,
+    length: usize,
+}
+
+// SAFETY: see the type's documentation.
+unsafe impl<T: Pod> Send for Cells<T> {}
+// SAFETY: see the type's documentation.
+unsafe impl<T: Pod> Sync for Cells<T> {}
+
+impl<T: Pod> Cells<T> {
+    /// `tensor` has passed [`crate::memory::Operands::admit`].
+    pub fn new(tensor: &Tensor) -> Self {
+        assert!(tensor.device == Device::Cpu && tensor.dtype.size() == size_of::<T>());
+        assert!(tensor.is_empty() || (tensor.address() != 0 && tensor.address().is_multiple_of(size_of::<T>())));
+        let reach = tensor.reach();
+        Self { origin: tensor.address() as *mut T, lowest: reach.start, length: reach.len() }
+    }
+
+    /// The first of `count` elements that lie `stride` apart, all inside the tensor.
+    #[inline(always)]
+    fn run(&self, at: isize, stride: isize, count: usize) -> *mut T {
+        let inside = |offset: isize| (offset.wrapping_sub(self.lowest) as usize) < self.length;
+        assert!(count == 0 || (inside(at) && inside(at + stride * (count as isize - 1))), "access outside a tensor");
+        self.origin.wrapping_offset(at)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, at: isize) -> T {
+        // SAFETY: `run` checked the bounds.
+        unsafe { self.run(at, 0, 1).read() }
+    }
+
+    #[inline(always)]
+    pub fn set(&self, at: isize, value: T) {
+        // SAFETY: `run` checked the bounds.
+        unsafe { self.run(at, 0, 1).write(value) }
+    }
+
+    /// `count` adjacent elements of an input.
+    #[inline(always)]
+    pub fn slice(&self, at: isize, count: usize) -> &[T] {
+        if count == 0 {
+            return &[];
+        }
+        // SAFETY: `run` checked the bounds, and nothing writes to an input during a call.
+        unsafe { std::slice::from_raw_parts(self.run(at, 1, count), count) }
+    }
+
+    #[inline(always)]
+    fn visit<U>(&self, at: isize, stride: isize, values: impl ExactSizeIterator<Item = U>, each: impl Fn(*mut T, U)) {
+        let first = self.run(at, stride, values.len());
+        // The adjacent case stands apart so that it is vectorised.
+        if stride == 1 {
+            values.enumerate().for_each(|(i, value)| each(first.wrapping_add(i), value));
+        } else {
+            values.enumerate().for_each(|(i, value)| each(first.wrapping_offset(i as isize * stride), value));
+        }
+    }
+
+    #[inline(always)]
+    pub fn read<U>(&self, at: isize, stride: isize, values: &mut [U], convert: impl Fn(T) -> U) {
+        // SAFETY: `visit` checked the bounds.
+        self.visit(at, stride, values.iter_mut(), |cell, value| *value = convert(unsafe { cell.read() }));
+    }
+
+    #[inline(always)]
+    pub fn write<U: Copy>(&self, at: isize, stride: isize, values: &[U], convert: impl Fn(U) -> T) {
+        // SAFETY: `visit` checked the bounds.
+        self.visit(at, stride, values.iter(), |cell, &value| unsafe { cell.write(convert(value)) });
+    }
+}
+
+/// A tensor of any float type, converted to and from the type of the computation as it is accessed.
+#[derive(Clone, Copy)]
+pub enum Floats {
+    F16(Cells<u16>),
+    BF16(Cells<u16>),
+    F32(Cells<f32>),
+    F64(Cells<f64>),
+}
+
+impl Floats {
+    pub fn new(tensor: &Tensor) -> Self {
+        match tensor.dtype {
+            DType::F16 => Self::F16(Cells::new(tensor)),
+            DType::BF16 => Self::BF16(Cells::new(tensor)),
+            DType::F32 => Self::F32(Cells::new(tensor)),
+            DType::F64 => Self::F64(Cells::new(tensor)),
+            other => unreachable!("{other} is not a float type"),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get<R: Real>(&self, at: isize) -> R {
+        let mut value = [R::ZERO];
+        self.read(at, 0, &mut value);
+        value[0]
+    }
+
+    #[inline(always)]
+    pub fn set<R: Real>(&self, at: isize, value: R) {
+        self.write(at, 0, &[value]);
+    }
+
+    #[inline(always)]
+    pub fn read<R: Real>(&self, at: isize, stride: isize, values: &mut [R]) {
+        match self {
+            Self::F16(cells) => cells.read(at, stride, values, |bits| R::from_f32(f16::from_bits(bits).to_f32())),
+            Self::BF16(cells) => cells.read(at, stride, values, |bits| R::from_f32(bf16::from_bits(bits).to_f32())),
+            Self::F32(cells) => cells.read(at, stride, values, R::from_f32),
+            Self::F64(cells) => cells.read(at, stride, values, R::from_f64),
+        }
+    }
+
+    #[inline(always)]
+    pub fn write<R: Real>(&self, at: isize, stride: isize, values: &[R]) {
+        match self {
+            Self::F16(cells) => cells.write(at, stride, values, |value| f16::from_f32(value.to_f32()).to_bits()),
+            Self::BF16(cells) => cells.write(at, stride, values, |value| bf16::from_f32(value.to_f32()).to_bits()),
+            Self::F32(cells) => cells.write(at, stride, values, R::to_f32),
+            Self::F64(cells) => cells.write(at, stride, values, R::to_f64),
+        }
+    }
+
+    /// `count` adjacent elements of an input, if they already have the type `R`.
+    #[inline(always)]
+    pub fn slice<R: Real>(&self, at: isize, count: usize) -> Option<&[R]> {
+        match self {
+            Self::F32(cells) if size_of::<R>() == 4 => Some(bytemuck::cast_slice(cells.slice(at, count))),
+            Self::F64(cells) if size_of::<R>() == 8 => Some(bytemuck::cast_slice(cells.slice(at, count))),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! What every Tenon library shares and that needs no CUDA.
+
+pub mod abi;
+pub mod cpu;
+pub mod dtype;
+pub mod epilogue;
+pub mod error;
+pub mod exec;
+pub mod ffi;
+pub mod memory;
+pub mod tensor;
+pub mod workspace;
+
+pub use dtype::{DType, Device};
+pub use epilogue::{Activation, Epilogue};
+pub use error::{Error, Result};
+pub use exec::Exec;
+pub use tensor::Tensor;
+pub use workspace::{Layout, Region, Workspace};

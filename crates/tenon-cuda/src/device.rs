@@ -1,0 +1,113 @@
+//! What a GPU can do, and which of the embedded images it will run.
+
+use std::sync::{PoisonError, RwLock};
+
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute::*};
+use tenon_core::{Error, Result, require};
+
+use crate::driver::{Driver, call};
+use crate::kernels::BUILD;
+
+/// How the kernels were compiled.
+pub struct Build {
+    pub cuda_major: i32,
+    /// nvcc's names, such as `sm_80 compute_80 sm_90a`. Empty without nvcc.
+    pub targets: &'static str,
+}
+
+impl Build {
+    /// The architecture of the image that the driver picks: machine code if some fits, else PTX.
+    fn image_for(&self, capability: u32) -> Option<u32> {
+        let fitting = self.targets.split_whitespace().filter_map(|target| {
+            let (kind, name) = target.split_once('_')?;
+            let arch: u32 = name.trim_end_matches('a').parse().ok()?;
+            let machine_code = kind == "sm";
+            let runs = arch <= capability && (!machine_code || arch / 10 == capability / 10);
+            (if name.ends_with('a') { arch == capability } else { runs }).then_some((machine_code, arch))
+        });
+        fitting.max().map(|(_, arch)| arch)
+    }
+}
+
+/// What a plan needs to know of a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The architecture that the kernels in use were compiled for, such as 80.
+    pub image_arch: u32,
+    pub multiprocessors: usize,
+    /// The most that one block can have.
+    pub shared_bytes: usize,
+}
+
+impl Limits {
+    /// For plans made without a GPU.
+    pub const H100: Self = Self { image_arch: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
+    pub const T4: Self = Self { image_arch: 75, multiprocessors: 40, shared_bytes: 64 << 10 };
+
+    /// Needs no context, so a workspace query creates none.
+    pub fn of(ordinal: i32) -> Result<Self> {
+        Ok(DeviceInfo::of(ordinal)?.limits)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceInfo {
+    pub ordinal: i32,
+    pub handle: CUdevice,
+    pub limits: Limits,
+    pub reads_pageable_memory: bool,
+}
+
+impl DeviceInfo {
+    pub fn of(ordinal: i32) -> Result<Self> {
+        static KNOWN: RwLock<Vec<DeviceInfo>> = RwLock::new(Vec::new());
+        if let Some(info) = KNOWN.read().unwrap_or_else(PoisonError::into_inner).iter().find(|info| info.ordinal == ordinal) {
+            return Ok(*info);
+        }
+        let info = Self::query(ordinal)?;
+        KNOWN.write().unwrap_or_else(PoisonError::into_inner).push(info);
+        Ok(info)
+    }
+
+    fn query(ordinal: i32) -> Result<Self> {
+        let driver = Driver::get()?;
+        let (mut count, mut handle) = (0, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
+        require!(ordinal < count, "device_id is {ordinal}, but this process sees {count} GPUs, numbered from 0");
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver, cuDeviceGet(&mut handle, ordinal)) }?;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(driver, cuDeviceGetAttribute(&mut value, which, handle)) }.map(|()| value as u32)
+        };
+        let capability =
+            10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let image_arch = BUILD.image_for(capability).ok_or_else(|| Error::CudaUnavailable {
+            message: format!(
+                "GPU {ordinal} is sm_{capability} and this Tenon has kernels only for {}; rebuild it with {capability} in TENON_CUDA_ARCHS",
+                BUILD.targets
+            ),
+            driver_code: 0,
+        })?;
+        let limits = Limits {
+            image_arch,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
+            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.max(48 << 10) as usize,
+        };
+        Ok(Self { ordinal, handle, limits, reads_pageable_memory: attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Build;
+
+    #[test]
+    fn machine_code_is_preferred_and_ptx_serves_newer_chips() {
+        let build = Build { cuda_major: 13, targets: "sm_75 sm_80 compute_80 sm_90a" };
+        let images = [61, 75, 86, 90, 120].map(|capability| build.image_for(capability));
+        assert_eq!(images, [None, Some(75), Some(80), Some(90), Some(80)]);
+    }
+}

@@ -1,0 +1,149 @@
+//! Kernel parameters that the operators share. Kernels see this file as `common_params.h`.
+
+use std::ffi::c_void;
+
+use tenon_core::{DType, Epilogue, Tensor};
+
+pub const BLOCK_THREADS: u32 = 256;
+
+/// Output rows of a tile: sixteen for each warp of a block.
+pub const TILE_ROWS: u32 = 128;
+/// What one thread loads at a time.
+pub const CHUNK_BYTES: u32 = 16;
+/// Chunks of a row in one step of a tile's reduction: one for each lane of a quad.
+pub const STEP_CHUNKS: u32 = 4;
+/// Output channels that the four lanes of a quad finish together.
+pub const PATCH_COLUMNS: u32 = 32;
+/// A block packs this many steps of this many weight columns.
+pub const PACK_SPAN: u32 = 8;
+/// Shared memory in front of the weight slots, for their barriers.
+pub const PIPE_HEADER_BYTES: u32 = 128;
+pub const PIPE_MIN_SLOTS: u32 = 3;
+pub const PIPE_MAX_SLOTS: u32 = 8;
+
+/// The side of the plain product's square tile.
+pub const PLAIN_TILE: u32 = 64;
+
+/// Divides numbers below 2^31 with one multiplication.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Divisor {
+    pub value: u32,
+    pub multiplier: u32,
+    pub shift: u32,
+}
+
+impl Divisor {
+    pub fn new(value: usize) -> Self {
+        let value = value.max(1) as u64;
+        assert!(value < 1 << 31);
+        let shift = value.next_power_of_two().trailing_zeros();
+        Self { value: value as u32, multiplier: ((((1 << shift) - value) << 32) / value + 1) as u32, shift }
+    }
+}
+
+/// A tensor of up to four axes. Null `data` means that it is absent.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Strided {
+    pub data: *mut c_void,
+    /// In elements.
+    pub strides: [i64; 4],
+    /// Whether the elements are float32, for a tensor that may be so beside half features.
+    pub float32: bool,
+}
+
+impl Strided {
+    pub fn new(tensor: &Tensor) -> Self {
+        let strides = tensor.stride_array().map(|stride| stride as i64);
+        Self { data: tensor.address() as *mut c_void, strides, float32: tensor.dtype == DType::F32 }
+    }
+
+    pub fn optional(tensor: &Option<Tensor>) -> Self {
+        tensor.as_ref().map_or(Self { data: std::ptr::null_mut(), strides: [0; 4], float32: false }, Self::new)
+    }
+}
+
+/// Channels are axis 1 of `output` and `residual`, and axis 0 of `scale` and `bias`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct EpilogueParams {
+    pub output: Strided,
+    pub residual: Strided,
+    pub scale: Strided,
+    pub bias: Strided,
+    pub negative_slope: f64,
+    pub activation: i32,
+}
+
+impl EpilogueParams {
+    pub fn new(epilogue: &Epilogue, output: &Tensor) -> Self {
+        let (activation, negative_slope) = epilogue.activation.to_abi();
+        let [residual, scale, bias] = [&epilogue.residual, &epilogue.scale, &epilogue.bias].map(Strided::optional);
+        Self { output: Strided::new(output), residual, scale, bias, negative_slope, activation }
+    }
+}
+
+/// How a gathered product is cut into tiles, and where its packed weights and partial sums are.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TileParams {
+    pub weights: *mut c_void,
+    /// Null unless the reduction is split.
+    pub partial_sums: *mut c_void,
+    pub groups: u32,
+    pub group_columns: u32,
+    /// Output channels of a tile.
+    pub width: u32,
+    /// Tiles across one group's output channels.
+    pub column_tiles: Divisor,
+    /// Tiles across all output channels.
+    pub all_column_tiles: Divisor,
+    pub steps: u32,
+    pub splits: u32,
+    /// How many steps of weights shared memory holds.
+    pub slots: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub data: *mut c_void,
+    pub batch_stride: i64,
+    pub row_stride: i64,
+    pub column_stride: i64,
+}
+
+impl Matrix {
+    /// A batch of row-major matrices without gaps.
+    pub fn dense(address: usize, rows: usize, columns: usize) -> Self {
+        Self { data: address as *mut c_void, batch_stride: (rows * columns) as i64, row_stride: columns as i64, column_stride: 1 }
+    }
+}
+
+/// `result = left · right`, added to what `result` holds if `accumulate` is 1.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ProductParams {
+    pub left: Matrix,
+    pub right: Matrix,
+    pub result: Matrix,
+    pub batch: i64,
+    pub rows: i64,
+    pub columns: i64,
+    pub depth: i64,
+    pub accumulate: i32,
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_divisor_is_exact() {
+        for value in (1..300).chain([65535, 65536, 1_000_003, (1 << 31) - 1]) {
+            let divisor = super::Divisor::new(value as usize);
+            for n in (0..2000).chain([value - 1, value, (1 << 31) - 1, ((1 << 31) - 1) / value * value - 1]) {
+                assert_eq!((((n * u64::from(divisor.multiplier)) >> 32) + n) >> divisor.shift, n / value);
+            }
+        }
+    }
+}

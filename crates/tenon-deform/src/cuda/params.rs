@@ -1,0 +1,106 @@
+//! The deformable kernels' parameters. Kernels see this file as `deform_params.h`. Pairs are (height, width).
+
+use std::ffi::c_void;
+
+use tenon_cuda::params::{Divisor, EpilogueParams, Strided, TileParams};
+
+/// Rows of zeros above a plane: two, so that there is a whole 2x2 block of them.
+pub const BORDER_TOP: u32 = 2;
+/// The packed routes keep every row and column below this, to split offsets without conversion instructions.
+pub const MAX_PACKED_EXTENT: u32 = 1048576;
+/// Channels that one thread of the columns route samples at one position.
+pub const COLUMN_CHANNELS: u32 = 16;
+
+/// See `kernels/deform/planes.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct PlaneParams {
+    pub data: *mut c_void,
+    /// Of the input, without the border.
+    pub height: u32,
+    pub width: u32,
+    /// Pixels in a row, border included. Even.
+    pub pitch: Divisor,
+    pub plane_chunks: u32,
+    /// A slab has `1 << slab_shift` chunks.
+    pub slab_shift: u32,
+    /// In an image.
+    pub slabs: Divisor,
+    pub segment_channels: u32,
+    pub segment_slabs: Divisor,
+    /// 1 if a pixel of a plane is half a cache line, else 0.
+    pub stagger: u32,
+}
+
+/// The output pixels of one launch, and the window that each reads.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct WindowParams {
+    pub pixels: u32,
+    pub image_pixels: Divisor,
+    pub width: u32,
+    pub strip_width: u32,
+    pub strip_pixels: Divisor,
+    pub full_strip: Divisor,
+    pub last_strip: Divisor,
+    pub taps: Divisor,
+    pub kernel_width: Divisor,
+    pub stride: [u32; 2],
+    pub pad: [u32; 2],
+    pub dilation: [u32; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ConvParams {
+    pub planes: PlaneParams,
+    pub window: WindowParams,
+    pub offset: Strided,
+    pub mask: Strided,
+    /// The depthwise kernel uses only `weights`.
+    pub tiles: TileParams,
+    /// Slabs in a run.
+    pub repeat: Divisor,
+    /// Runs in a weight group.
+    pub runs: u32,
+    pub offset_group_runs: Divisor,
+    pub epilogue: EpilogueParams,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct PackParams {
+    pub conv: ConvParams,
+    pub input: Strided,
+    pub weight: Strided,
+    /// Each input channel is packed this many times, once for each output of a depthwise layer.
+    pub multiplier: Divisor,
+    pub weight_blocks: u32,
+    pub plane_blocks: Divisor,
+}
+
+/// See `kernels/deform/columns.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ColumnParams {
+    pub input: Strided,
+    pub weight: Strided,
+    pub offset: Strided,
+    pub mask: Strided,
+    pub epilogue: EpilogueParams,
+    pub columns: *mut c_void,
+    pub weights: *mut c_void,
+    pub sums: *mut c_void,
+    pub first_pixel: i64,
+    pub pixels: i64,
+    pub output_channels: i64,
+    pub group_channels: i64,
+    pub offset_groups: i64,
+    pub offset_group_channels: i64,
+    pub input_size: [i64; 2],
+    pub output_size: [i64; 2],
+    pub kernel: [i64; 2],
+    pub stride: [i64; 2],
+    pub pad: [i64; 2],
+    pub dilation: [i64; 2],
+}

@@ -1,0 +1,78 @@
+use tenon_core::abi::{tenon_epilogue, tenon_error, tenon_exec, tenon_status, tenon_tensor};
+use tenon_core::ffi::{guard, write_result};
+use tenon_core::{Exec, growable};
+
+use crate::check::Conv;
+
+/// A 2-D deformable convolution, with torchvision's conventions. Pairs are (height, width).
+///
+/// Shapes are given in NCHW order whatever the layout; the strides say how a tensor is stored. K is kh * kw.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct tenon_deform_conv2d_args {
+    /// `sizeof(tenon_deform_conv2d_args)`.
+    pub struct_size: usize,
+    /// [N, C, H, W], of a float type.
+    pub input: *const tenon_tensor,
+    /// [Co, C / groups, kh, kw], of the input's type.
+    pub weight: *const tenon_tensor,
+    /// [N, 2 * offset_groups * K, Ho, Wo]: a (row, column) shift in pixels for each offset group and tap.
+    /// Of the input's type, or float32 beside a half type.
+    pub offset: *const tenon_tensor,
+    /// [N, offset_groups * K, Ho, Wo], of the input's type, or float32 beside a half type.
+    /// Null, or a placeholder of shape [N, 0] or [N, 1], means no mask.
+    pub mask: *const tenon_tensor,
+    /// [N, Co, Ho, Wo], of the input's type, where
+    /// Ho = (H + pad_begin + pad_end - dilation * (kh - 1) - 1) / stride + 1.
+    pub output: *const tenon_tensor,
+    /// The bias and the rest of the epilogue, or null.
+    pub epilogue: *const tenon_epilogue,
+    /// At least 1.
+    pub stride: [i64; 2],
+    /// Zeros above and to the left.
+    pub pad_begin: [i64; 2],
+    /// Zeros below and to the right.
+    pub pad_end: [i64; 2],
+    /// At least 1.
+    pub dilation: [i64; 2],
+    /// Weight groups, at least 1.
+    pub groups: i64,
+    /// At least 1.
+    pub offset_groups: i64,
+}
+
+growable!(tenon_deform_conv2d_args => 136);
+
+/// Writes to `bytes` how much workspace `tenon_deform_conv2d_forward` needs with the same arguments, flags and
+/// thread count. Data pointers, the stream and the workspace are ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_deform_conv2d_forward_workspace(
+    exec: *const tenon_exec,
+    args: *const tenon_deform_conv2d_args,
+    bytes: *mut usize,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe {
+        guard("deform_conv2d", error, || {
+            let (exec, conv) = (Exec::read(exec)?, Conv::read(args)?);
+            write_result("bytes", bytes, crate::plan(&conv, &exec)?.workspace_bytes)
+        })
+    }
+}
+
+/// Computes `args->output`. On a GPU the work is queued on `exec->stream` and the call does not wait for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_deform_conv2d_forward(
+    exec: *const tenon_exec,
+    args: *const tenon_deform_conv2d_args,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe {
+        guard("deform_conv2d", error, || {
+            let (exec, conv) = (Exec::read(exec)?, Conv::read(args)?);
+            crate::forward(&conv, &exec, &crate::plan(&conv, &exec)?)
+        })
+    }
+}

@@ -1,0 +1,34 @@
+use std::ffi::c_char;
+
+use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
+use tenon_core::ffi::guard;
+use tenon_core::{Device, Exec};
+use tenon_cuda::Gpu;
+
+/// The library's version, such as "0.1.0". The string is static.
+#[unsafe(no_mangle)]
+pub extern "C" fn tenon_deform_version() -> *const c_char {
+    tenon_core::version!()
+}
+
+/// The version, the CUDA release and the GPU architectures of this build. The string is static.
+#[unsafe(no_mangle)]
+pub extern "C" fn tenon_deform_build_info() -> *const c_char {
+    tenon_core::build_info!()
+}
+
+/// Does now what first calls on `device` would do: loads every kernel, and makes this thread's cuBLAS handle
+/// if the process has cuBLAS and `exec`'s flags allow it. Optional; it may wait for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_deform_prepare(exec: *const tenon_exec, device: tenon_device, error: *mut tenon_error) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe {
+        guard("deform_prepare", error, || match (Exec::read(exec)?, Device::from_abi("device", device)?) {
+            (_, Device::Cpu) => Ok(()),
+            (exec, Device::Cuda(ordinal)) => Gpu::with(ordinal, &exec, |gpu| {
+                gpu.load(crate::cuda::kernels::ALL)?;
+                gpu.prepare_products()
+            }),
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! Which route a convolution takes, how it is tiled, and its workspace. Needs no GPU.
+
+use tenon_core::{DType, Exec, Layout, Region, Result};
+use tenon_cuda::Limits;
+use tenon_cuda::params::{CHUNK_BYTES, STEP_CHUNKS, TILE_ROWS};
+use tenon_cuda::product::Product;
+use tenon_cuda::tiles::{Math, TileRegions, Tiling};
+
+use crate::check::Shape;
+use crate::cpu::CpuWork;
+use crate::cuda::params::{BORDER_TOP, MAX_PACKED_EXTENT};
+
+/// Scratch that grows with the batch is cut into pieces of about this size.
+pub const PIECE_BYTES: usize = 128 << 20;
+
+/// The packed kernels index with 32 bits, and need room to round up.
+const MAX_PACKED_INDEX: usize = 1 << 29;
+
+/// A longer sum inside the tensor cores would drift out of the tolerance.
+const MAX_FUSED_STEPS: usize = 1 << 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Cpu,
+    /// Sampling and product in one kernel, with tiles `width` channels wide and the reduction in `splits` parts.
+    Fused { width: usize, splits: usize },
+    Depthwise,
+    /// Bounded column buffers and a plain product: for float64, and for sizes beyond the packed kernels.
+    Columns,
+}
+
+impl Route {
+    pub fn choose(shape: &Shape, dtype: DType, allow_tf32: bool, limits: &Limits) -> Self {
+        let Some(math) = Math::of(dtype, allow_tf32) else { return Self::Columns };
+        // Past a few outputs for each input channel, tensor cores beat packing that channel again for each.
+        if shape.is_depthwise() && shape.group_output_channels() <= 8 && Planes::depthwise(shape, math).fit(shape) {
+            return Self::Depthwise;
+        }
+        let planes = Planes::fused(shape, math);
+        if !planes.fit(shape) || planes.steps(shape) > MAX_FUSED_STEPS {
+            return Self::Columns;
+        }
+        let pixels = planes.images_at_once(shape) * shape.image_pixels();
+        let most_splits = (planes.steps(shape) / planes.repeat).min(32);
+        let candidates = math.widths().iter().flat_map(|&width| (1..=most_splits).map(move |splits| (width, splits)));
+        let cycles = |&(width, splits): &(usize, usize)| fused_cycles(&planes.tiling(shape, math, width, splits), pixels, limits);
+        candidates.min_by_key(cycles).map_or(Self::Columns, |(width, splits)| Self::Fused { width, splits })
+    }
+}
+
+/// A rough cost of the fused route, good enough to rank tilings. Constants are fitted to an H100.
+fn fused_cycles(tiling: &Tiling, pixels: usize, limits: &Limits) -> usize {
+    let blocks = tiling.tiles(pixels) * tiling.splits;
+    let busiest = blocks.div_ceil(limits.multiprocessors);
+    let product = 2 * tiling.width * tiling.math.passes();
+    let (latency, throughput) = (700 + product / 2, product.max(500));
+    let steps = tiling.steps.div_ceil(tiling.splits);
+    let rounds = busiest.div_ceil(tiling.resident_blocks());
+    let main = (rounds * (steps * latency + 3000 + 12 * tiling.width)).max(busiest * steps * throughput);
+    let partial_bytes = blocks * TILE_ROWS as usize * tiling.width * size_of::<f32>();
+    main + if tiling.splits > 1 { 4500 + 100 * tiling.splits + partial_bytes / (10 * limits.multiprocessors) } else { 0 }
+}
+
+/// The packed copy of the input; see `kernels/deform/planes.cuh`.
+#[derive(Clone, Copy, Debug)]
+pub struct Planes {
+    pub segment_channels: usize,
+    pub segment_slabs: usize,
+    pub slab_chunks: usize,
+    /// In an image.
+    pub slabs: usize,
+    pub repeat: usize,
+    pub multiplier: usize,
+    pub rows: usize,
+    pub pitch: usize,
+}
+
+impl Planes {
+    fn fused(shape: &Shape, math: Math) -> Self {
+        let planes = Self::new(shape, math, shape.segment_channels(), 1);
+        let wanted = std::env::var("REPEAT").map_or(2, |v| v.parse().unwrap());
+        let repeats = planes.slab_chunks == STEP_CHUNKS as usize && planes.segment_slabs.is_multiple_of(wanted);
+        Self { repeat: if repeats { wanted } else { 1 }, ..planes }
+    }
+
+    fn depthwise(shape: &Shape, math: Math) -> Self {
+        let multiplier = shape.group_output_channels().max(1);
+        Self::new(shape, math, shape.offset_group_channels() * multiplier, multiplier)
+    }
+
+    fn new(shape: &Shape, math: Math, segment_channels: usize, multiplier: usize) -> Self {
+        let chunks = segment_channels.div_ceil(math.chunk_elements());
+        // Wide slabs gather faster, and are worth a third more chunks of padding.
+        let slab_chunks = [4, 2].into_iter().find(|&slab| 3 * chunks.next_multiple_of(slab) <= 4 * chunks).unwrap_or(1);
+        let segment_slabs = chunks.div_ceil(slab_chunks);
+        Self {
+            segment_channels,
+            segment_slabs,
+            slab_chunks,
+            slabs: shape.channels * multiplier / segment_channels * segment_slabs,
+            repeat: 1,
+            multiplier,
+            rows: shape.input[0] + BORDER_TOP as usize + 1,
+            pitch: (shape.input[1] + 2).next_multiple_of(2),
+        }
+    }
+
+    pub fn plane_pixels(&self) -> usize {
+        self.rows * self.pitch
+    }
+
+    fn image_chunks(&self) -> usize {
+        self.plane_pixels().saturating_mul(self.slabs * self.slab_chunks)
+    }
+
+    /// An upper bound on the blocks of one image, and on its pixels.
+    fn image_items(&self, shape: &Shape) -> usize {
+        let blocks_across = self.slabs.max(shape.output_channels.div_ceil(32) + shape.groups);
+        shape.image_pixels().saturating_mul(blocks_across.div_ceil(64))
+    }
+
+    /// Whether one image is within the packed kernels' indices.
+    fn fit(&self, shape: &Shape) -> bool {
+        let extents = (0..2).flat_map(|axis| {
+            let reach = shape.output[axis] * shape.stride[axis] + shape.kernel[axis] * shape.dilation[axis];
+            [shape.input[axis] + shape.pad[axis], reach]
+        });
+        let weights = (shape.output_channels + 256 * shape.groups).saturating_mul(self.steps(shape)) / 64;
+        let indices = [self.image_chunks() / 4, self.image_items(shape), weights, (self.slabs * 4).saturating_mul(shape.taps())];
+        extents.max() < Some(MAX_PACKED_EXTENT as usize) && indices.iter().all(|&index| index < MAX_PACKED_INDEX)
+    }
+
+    /// Evenly sized pieces of the batch.
+    fn images_at_once(&self, shape: &Shape) -> usize {
+        let most = (PIECE_BYTES / CHUNK_BYTES as usize / self.image_chunks()).min(MAX_PACKED_INDEX / self.image_items(shape));
+        shape.batch.div_ceil(shape.batch.div_ceil(most.max(1)).max(1))
+    }
+
+    fn steps(&self, shape: &Shape) -> usize {
+        (self.slabs / shape.groups * self.slab_chunks).saturating_mul(shape.taps()).div_ceil(STEP_CHUNKS as usize)
+    }
+
+    fn tiling(&self, shape: &Shape, math: Math, width: usize, splits: usize) -> Tiling {
+        let steps = self.steps(shape);
+        let splits = splits.min(steps / self.repeat);
+        Tiling { math, groups: shape.groups, group_columns: shape.group_output_channels(), steps, width, splits }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum PackedKernel {
+    Fused(Tiling, TileRegions),
+    /// With its packed weights.
+    Depthwise(Region),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PackedWork {
+    pub planes: Planes,
+    pub region: Region,
+    /// How many images are packed at a time.
+    pub images: usize,
+    pub strip_width: usize,
+    pub kernel: PackedKernel,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ColumnWork {
+    /// How many pixels are sampled at a time.
+    pub pixels: usize,
+    pub weights: Region,
+    pub columns: Region,
+    pub sums: Region,
+    pub product_scratch: Region,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    /// The output is empty.
+    Nothing,
+    Cpu(CpuWork),
+    Packed(PackedWork),
+    Columns(ColumnWork),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub route: Route,
+    pub work: Work,
+    pub workspace_bytes: usize,
+}
+
+impl Plan {
+    pub fn new(shape: &Shape, dtype: DType, exec: &Exec, route: Route) -> Result<Self> {
+        let mut layout = Layout::default();
+        let work = match (route, Math::of(dtype, exec.allow_tf32)) {
+            _ if shape.batch == 0 || shape.output_channels == 0 => Work::Nothing,
+            (Route::Cpu, _) => Work::Cpu(CpuWork::new(shape, dtype, exec, &mut layout)?),
+            (Route::Columns, _) | (_, None) => Work::Columns(column_work(shape, dtype, &mut layout)?),
+            (_, Some(math)) => Work::Packed(packed_work(shape, math, route, &mut layout)?),
+        };
+        Ok(Self { route, work, workspace_bytes: layout.bytes() })
+    }
+}
+
+fn packed_work(shape: &Shape, math: Math, route: Route, layout: &mut Layout) -> Result<PackedWork> {
+    let planes = if route == Route::Depthwise { Planes::depthwise(shape, math) } else { Planes::fused(shape, math) };
+    let images = planes.images_at_once(shape);
+    let region = layout.reserve(&[images, planes.image_chunks(), CHUNK_BYTES as usize])?;
+    let kernel = if let Route::Fused { width, splits } = route {
+        let tiling = planes.tiling(shape, math, width, splits);
+        PackedKernel::Fused(tiling, tiling.reserve(layout, images * shape.image_pixels())?)
+    } else {
+        PackedKernel::Depthwise(layout.reserve(&[planes.slabs, shape.taps(), planes.slab_chunks, CHUNK_BYTES as usize])?)
+    };
+    Ok(PackedWork { planes, region, images, strip_width: std::env::var("STRIP").map_or(16, |v| v.parse().unwrap()), kernel })
+}
+
+fn column_work(shape: &Shape, dtype: DType, layout: &mut Layout) -> Result<ColumnWork> {
+    let size = dtype.sum_type().size();
+    let weights = layout.reserve(&[shape.output_channels, shape.group_channels(), shape.taps(), size])?;
+    let pixel_values = shape.channels.saturating_mul(shape.taps()).saturating_add(shape.output_channels);
+    // cuBLAS is fastest on rows that are a multiple of 16 bytes long.
+    let pixels = (PIECE_BYTES / size / pixel_values / 8 * 8).clamp(1, shape.batch * shape.image_pixels());
+    Ok(ColumnWork {
+        pixels,
+        weights,
+        columns: layout.reserve(&[shape.channels, shape.taps(), pixels, size])?,
+        sums: layout.reserve(&[shape.output_channels, pixels, size])?,
+        product_scratch: layout.reserve(&[Product::SCRATCH_BYTES])?,
+    })
+}

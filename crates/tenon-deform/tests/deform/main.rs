@@ -1,0 +1,8 @@
+//! Tests of `libtenon_deform`. Those that need a GPU are ignored unless asked for, and then fail without one.
+
+mod failures;
+mod fixture;
+mod plans;
+mod process;
+mod refusals;
+mod routes;

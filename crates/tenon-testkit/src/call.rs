@@ -1,0 +1,74 @@
+//! Calling the C ABI as a C program would.
+
+use tenon_core::abi::{TENON_OK, tenon_error, tenon_exec, tenon_status};
+use tenon_core::ffi::Growable;
+use tenon_core::{Device, Exec};
+
+use crate::{Buffer, gpu};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub status: tenon_status,
+    pub message: String,
+}
+
+impl Failure {
+    #[track_caller]
+    pub fn assert_is(&self, status: tenon_status, text: &str) {
+        assert!(self.status == status && self.message.contains(text), "expected status {status} and {text:?}, got {self:?}");
+    }
+}
+
+pub fn call(export: impl FnOnce(*mut tenon_error) -> tenon_status) -> Result<(), Failure> {
+    let mut error = tenon_error { status: -1, driver_code: -1, message: [1; 1016] };
+    let status = export(&mut error);
+    assert_eq!(status, error.status);
+    let bytes = error.message.iter().map(|&c| c as u8).take_while(|&byte| byte != 0).collect();
+    if status == TENON_OK { Ok(()) } else { Err(Failure { status, message: String::from_utf8(bytes).unwrap() }) }
+}
+
+/// A `tenon_exec` on this thread's stream, with a guarded and poisoned workspace of exactly the size asked for.
+pub struct Runner {
+    pub raw: tenon_exec,
+    pub device: Device,
+    workspace: Option<Buffer>,
+}
+
+impl Runner {
+    pub fn new(device: Device, flags: u32) -> Self {
+        let stream = if device == Device::Cpu { std::ptr::null_mut() } else { gpu::Stream::own().cast() };
+        Self { raw: tenon_exec { flags, stream, ..tenon_exec::new() }, device, workspace: None }
+    }
+
+    pub fn reserve(&mut self, bytes: usize) {
+        let workspace = self.workspace.insert(Buffer::new(self.device, bytes));
+        (self.raw.workspace, self.raw.workspace_bytes) = (workspace.address() as _, bytes);
+    }
+
+    pub fn exec(&self) -> Exec {
+        // SAFETY: the workspace lives as long as `self`, which tests keep until their calls are done.
+        unsafe { Exec::read(&self.raw) }.unwrap()
+    }
+
+    /// Waits for the GPU and checks the workspace's guard bands.
+    pub fn finish(&self) {
+        self.workspace.iter().for_each(Buffer::assert_guards);
+    }
+
+    /// Asks for the workspace, provides it, makes the call and waits for it.
+    pub fn run<A>(
+        &mut self,
+        query: unsafe extern "C" fn(*const tenon_exec, *const A, *mut usize, *mut tenon_error) -> tenon_status,
+        export: unsafe extern "C" fn(*const tenon_exec, *const A, *mut tenon_error) -> tenon_status,
+        args: &A,
+    ) -> Result<(), Failure> {
+        let mut bytes = usize::MAX;
+        // SAFETY: tests build `args` from tensors that they keep alive.
+        call(|error| unsafe { query(&self.raw, args, &mut bytes, error) })?;
+        self.reserve(bytes);
+        // SAFETY: as above.
+        call(|error| unsafe { export(&self.raw, args, error) })?;
+        self.finish();
+        Ok(())
+    }
+}

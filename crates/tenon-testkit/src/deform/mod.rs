@@ -1,0 +1,7 @@
+//! Deformable convolution's cases and reference.
+
+mod cases;
+mod reference;
+
+pub use cases::{BENCHMARKS, Case, Offsets, TABLE, Values};
+pub use reference::reference;

@@ -1,0 +1,15 @@
+# A project like any user's: it sees only an installed Tenon.
+cmake_minimum_required(VERSION 3.18)
+project(TenonExamples LANGUAGES CXX)
+
+find_package(Tenon CONFIG REQUIRED)
+
+function(add_example name)
+  add_executable(${name} ${name}/main.cpp)
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+endfunction()
+
+add_example(first_call Tenon::deform)
+add_example(aliked_layers Tenon::deform)

@@ -1,0 +1,224 @@
+// Where and how calls run. A Context owns their workspace and results; use one for each thread or stream.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <tenon/detail/half.hpp>
+#include <tenon/detail/pool.hpp>
+#include <tenon/tensor.hpp>
+
+namespace tenon {
+
+// Zero without a working driver.
+inline int cuda_device_count() {
+  int count = 0;
+  if (detail::driver_library()) TENON_DRIVER(cuDeviceGetCount, &count);
+  return count;
+}
+
+// GPU work recorded by Context::capture.
+class Graph {
+ public:
+  // Queues the work again on its context's stream, with the same tensors.
+  void replay() const {
+    const detail::CurrentContext current(context_);
+    TENON_DRIVER(cuGraphLaunch, runnable_.get(), stream_.get());
+  }
+
+ private:
+  friend class Context;
+  Graph() = default;
+  void* context_ = nullptr;
+  std::shared_ptr<void> stream_, runnable_;
+};
+
+class Context {
+ public:
+  // TENON_FLAG_* bits.
+  uint32_t flags = 0;
+  // The most CPU threads to use; 0 means all cores.
+  int threads = 0;
+
+  // On a GPU, with a new stream of its own.
+  explicit Context(Device device = Device::cpu()) : Context(device, nullptr) {
+    if (!device.is_cuda()) return;
+    const detail::CurrentContext current(cuda_);
+    void* stream = nullptr;
+    TENON_DRIVER(cuStreamCreate, &stream, 1u /* CU_STREAM_NON_BLOCKING */);
+    stream_ = {stream, [](void* own) { detail::ignoring_errors([&] { TENON_DRIVER(cuStreamDestroy_v2, own); }); }};
+  }
+
+  // On the caller's cudaStream_t or CUstream; null is the legacy default stream.
+  Context(Device device, void* stream)
+      : device_(device),
+        cuda_(device.is_cuda() ? detail::context_on(device.index()) : nullptr),
+        stream_(stream, [](void*) {}),
+        pool_(std::make_shared<detail::Pool>(cuda_)) {}
+
+  Device device() const { return device_; }
+  void* stream() const { return stream_.get(); }
+
+  // Its memory is reused, in this context's stream order, once the last copy of the tensor is gone.
+  Tensor empty(const Shape& shape, DType dtype, Layout layout = Layout::contiguous) const {
+    size_t bytes = size_of(dtype);
+    for (const int64_t size : shape) {
+      if (size < 0 || __builtin_mul_overflow(bytes, static_cast<size_t>(size), &bytes) || bytes >> 48) {
+        detail::refuse("a tensor cannot have size " + std::to_string(size) + "; sizes are not negative, and it holds under 2^48 bytes");
+      }
+    }
+    const auto memory = allocate(bytes);
+    return {memory.get(), dtype, shape, device_, dense_strides(shape, layout), memory};
+  }
+
+  // A new tensor from row-major host values, converted to `dtype`.
+  template <class T>
+  Tensor upload(const std::vector<T>& values, const Shape& shape, DType dtype) const {
+    const Tensor tensor = empty(shape, dtype);
+    upload(values, tensor);
+    return tensor;
+  }
+
+  // Overwrites a contiguous tensor, after the work queued so far. Waits until that is done.
+  template <class T>
+  void upload(const std::vector<T>& values, const Tensor& target) const {
+    if (!target.has_layout(Layout::contiguous) || static_cast<int64_t>(values.size()) != target.numel()) {
+      detail::refuse("upload: got " + std::to_string(values.size()) + " values for a tensor of " + std::to_string(target.numel()) +
+                     ", which must be contiguous");
+    }
+    with_codec(target.dtype(), [&](auto encode, auto) {
+      std::vector<decltype(encode(T{}))> stored(values.size());
+      std::transform(values.begin(), values.end(), stored.begin(), encode);
+      copy(target.data(), stored.data(), stored.size() * sizeof stored[0], target.device());
+    });
+  }
+
+  // The tensor's values in row-major order, converted to T. Waits for the work queued so far.
+  template <class T>
+  std::vector<T> download(const Tensor& tensor) const {
+    std::vector<T> values(tensor.defined() ? static_cast<size_t>(tensor.numel()) : 0);
+    if (values.empty()) return values;
+    const Shape &shape = tensor.shape(), &strides = tensor.strides();
+    int64_t lowest = 0, highest = 0;
+    for (size_t axis = 0; axis < shape.size(); ++axis) (strides[axis] < 0 ? lowest : highest) += (shape[axis] - 1) * strides[axis];
+    with_codec(tensor.dtype(), [&](auto encode, auto decode) {
+      using Stored = decltype(encode(T{}));
+      std::vector<Stored> stored(static_cast<size_t>(highest - lowest + 1));
+      copy(stored.data(), static_cast<const Stored*>(tensor.data()) + lowest, stored.size() * sizeof(Stored), tensor.device());
+      Shape index(shape.size());
+      int64_t at = -lowest;
+      for (T& value : values) {
+        value = static_cast<T>(decode(stored[static_cast<size_t>(at)]));
+        for (size_t axis = shape.size(); axis-- > 0; index[axis] = 0, at -= shape[axis] * strides[axis]) {
+          if (at += strides[axis], ++index[axis] < shape[axis]) break;
+        }
+      }
+    });
+    return values;
+  }
+
+  // Waits for the work queued so far.
+  void synchronize() const {
+    if (!cuda_) return;
+    const detail::CurrentContext current(cuda_);
+    TENON_DRIVER(cuStreamSynchronize, stream());
+  }
+
+  // Records the GPU work that `work` queues here, without running it. The tensors that it makes are overwritten
+  // by each replay; those that it only uses must outlive the graph.
+  template <class Work>
+  Graph capture(Work&& work) const {
+    if (!cuda_) detail::refuse("capture: only a context on a GPU can record a graph");
+    const detail::CurrentContext current(cuda_);
+    void *recorded = nullptr, *runnable = nullptr;
+    const auto end = [&] { TENON_DRIVER(cuStreamEndCapture, stream(), &recorded); };
+    const auto discard = [&] { detail::ignoring_errors([&] { TENON_DRIVER(cuGraphDestroy, recorded); }); };
+    TENON_DRIVER(cuStreamBeginCapture_v2, stream(), 1 /* CU_STREAM_CAPTURE_MODE_THREAD_LOCAL */);
+    uint64_t id = 0;
+    try {
+      id = capture_id();
+      work();
+      end();
+      TENON_DRIVER(cuGraphInstantiateWithFlags, &runnable, recorded, 0ull);
+    } catch (...) {
+      if (!recorded) detail::ignoring_errors(end);
+      discard();
+      throw;
+    }
+    discard();
+    Graph graph;
+    graph.context_ = cuda_, graph.stream_ = stream_;
+    graph.runnable_ = {runnable, [pool = pool_, id](void* own) {
+                         detail::ignoring_errors([&] {
+                           TENON_DRIVER(cuGraphExecDestroy, own);
+                           pool->trim(id);
+                         });
+                       }};
+    return graph;
+  }
+
+  // Frees the memory kept for reuse.
+  void trim() const { pool_->trim(0); }
+
+  // This context's settings, without a workspace.
+  tenon_exec exec() const {
+    auto exec = detail::sized<tenon_exec>();
+    exec.stream = stream(), exec.threads = threads, exec.flags = flags;
+    return exec;
+  }
+
+  // Makes a C call on tensors that are on `device`, with the workspace that `query` asks for.
+  template <class Query, class Function, class Args>
+  void run(Device device, Query query, Function function, const Args& args) const {
+    if (device != device_) detail::refuse("the tensors are on " + device.name() + " but the context is on " + device_.name());
+    tenon_exec settings = exec();
+    call(query, &settings, &args, &settings.workspace_bytes);
+    const auto workspace = allocate(settings.workspace_bytes);
+    settings.workspace = workspace.get();
+    call(function, &settings, &args);
+  }
+
+ private:
+  uint64_t capture_id() const {
+    if (!cuda_) return 0;
+    const detail::CurrentContext current(cuda_);
+    int status = 0;
+    uint64_t id = 0;
+    void* const unwanted = nullptr;
+    TENON_DRIVER(cuStreamGetCaptureInfo_v2, stream(), &status, &id, unwanted, unwanted, unwanted);
+    return status == 0 ? 0 : id + 1;
+  }
+
+  std::shared_ptr<void> allocate(size_t bytes) const { return pool_->take(bytes, capture_id()); }
+
+  // One side is host memory, and the other is on `device`.
+  void copy(void* target, const void* source, size_t bytes, Device device) const {
+    if (bytes == 0) return;
+    if (!device.is_cuda()) return static_cast<void>(std::memcpy(target, source, bytes));
+    if (device != device_) detail::refuse("the tensor is on " + device.name() + " but the context is on " + device_.name());
+    const detail::CurrentContext current(cuda_);
+    TENON_DRIVER(cuMemcpyAsync, target, source, bytes, stream());
+    synchronize();
+  }
+
+  // Calls `work` with the conversions to and from the type in which `dtype` is stored.
+  template <class Work>
+  static void with_codec(DType dtype, Work work) {
+    const auto plain = [&](auto zero) { work([](auto v) { return static_cast<decltype(zero)>(v); }, [](auto v) { return v; }); };
+    switch (dtype) {
+      case DType::float16: return work([](auto v) { return detail::to_float16(static_cast<float>(v)); }, detail::from_float16);
+      case DType::bfloat16: return work([](auto v) { return detail::to_bfloat16(static_cast<float>(v)); }, detail::from_bfloat16);
+      case DType::float32: return plain(float{});
+      case DType::float64: return plain(double{});
+      case DType::uint8: return plain(uint8_t{});
+      case DType::int32: return plain(int32_t{});
+      case DType::int64: return plain(int64_t{});
+    }
+  }
+
+  Device device_;
+  void* cuda_;
+  std::shared_ptr<void> stream_;
+  std::shared_ptr<detail::Pool> pool_;
+};
+
+}  // namespace tenon

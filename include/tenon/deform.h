@@ -1,0 +1,73 @@
+// Generated from the Rust sources by `make headers`. The conventions are in docs/c-abi.md.
+
+#ifndef TENON_DEFORM_H
+#define TENON_DEFORM_H
+
+#include <tenon/common.h>
+
+// A 2-D deformable convolution, with torchvision's conventions. Pairs are (height, width).
+//
+// Shapes are given in NCHW order whatever the layout; the strides say how a tensor is stored. K is kh * kw.
+typedef struct tenon_deform_conv2d_args {
+  // `sizeof(tenon_deform_conv2d_args)`.
+  size_t struct_size;
+  // [N, C, H, W], of a float type.
+  const tenon_tensor *input;
+  // [Co, C / groups, kh, kw], of the input's type.
+  const tenon_tensor *weight;
+  // [N, 2 * offset_groups * K, Ho, Wo]: a (row, column) shift in pixels for each offset group and tap.
+  // Of the input's type, or float32 beside a half type.
+  const tenon_tensor *offset;
+  // [N, offset_groups * K, Ho, Wo], of the input's type, or float32 beside a half type.
+  // Null, or a placeholder of shape [N, 0] or [N, 1], means no mask.
+  const tenon_tensor *mask;
+  // [N, Co, Ho, Wo], of the input's type, where
+  // Ho = (H + pad_begin + pad_end - dilation * (kh - 1) - 1) / stride + 1.
+  const tenon_tensor *output;
+  // The bias and the rest of the epilogue, or null.
+  const tenon_epilogue *epilogue;
+  // At least 1.
+  int64_t stride[2];
+  // Zeros above and to the left.
+  int64_t pad_begin[2];
+  // Zeros below and to the right.
+  int64_t pad_end[2];
+  // At least 1.
+  int64_t dilation[2];
+  // Weight groups, at least 1.
+  int64_t groups;
+  // At least 1.
+  int64_t offset_groups;
+} tenon_deform_conv2d_args;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Writes to `bytes` how much workspace `tenon_deform_conv2d_forward` needs with the same arguments, flags and
+// thread count. Data pointers, the stream and the workspace are ignored.
+tenon_status tenon_deform_conv2d_forward_workspace(const tenon_exec *exec,
+                                                   const struct tenon_deform_conv2d_args *args,
+                                                   size_t *bytes,
+                                                   tenon_error *error);
+
+// Computes `args->output`. On a GPU the work is queued on `exec->stream` and the call does not wait for it.
+tenon_status tenon_deform_conv2d_forward(const tenon_exec *exec,
+                                         const struct tenon_deform_conv2d_args *args,
+                                         tenon_error *error);
+
+// The library's version, such as "0.1.0". The string is static.
+const char *tenon_deform_version(void);
+
+// The version, the CUDA release and the GPU architectures of this build. The string is static.
+const char *tenon_deform_build_info(void);
+
+// Does now what first calls on `device` would do: loads every kernel, and makes this thread's cuBLAS handle
+// if the process has cuBLAS and `exec`'s flags allow it. Optional; it may wait for the GPU.
+tenon_status tenon_deform_prepare(const tenon_exec *exec, tenon_device device, tenon_error *error);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* TENON_DEFORM_H */

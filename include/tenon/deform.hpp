@@ -1,0 +1,54 @@
+// Deformable convolution in C++17, without libtorch. Link Tenon::deform. Failures throw tenon::Error.
+#pragma once
+
+#include <tenon/context.hpp>
+#include <tenon/detail/deform_args.hpp>
+#include <tenon/epilogue.hpp>
+
+namespace tenon {
+
+// Pairs are (height, width). The group counts follow from the tensors' shapes.
+struct DeformConv2dOptions {
+  std::array<int64_t, 2> stride{1, 1};
+  // Above and to the left, then below and to the right.
+  std::array<int64_t, 2> pad_begin{0, 0}, pad_end{0, 0};
+  std::array<int64_t, 2> dilation{1, 1};
+  Tensor mask{};
+  Epilogue epilogue{};
+
+  // The same padding on opposite sides.
+  DeformConv2dOptions& padding(int64_t height, int64_t width) {
+    pad_begin = pad_end = {height, width};
+    return *this;
+  }
+};
+
+// Shapes are those of tenon_deform_conv2d_args. Without `output`, the result is new and has the input's layout.
+inline Tensor deform_conv2d(const Context& context, const Tensor& input, const Tensor& offset, const Tensor& weight,
+                            const DeformConv2dOptions& options = {}, Tensor output = {}) {
+  const detail::Argument raw_input(input), raw_offset(offset), raw_weight(weight), raw_mask(options.mask);
+  const detail::EpilogueArgument epilogue(options.epilogue);
+  auto args = detail::sized<tenon_deform_conv2d_args>();
+  args.input = raw_input, args.offset = raw_offset, args.weight = raw_weight, args.mask = raw_mask, args.epilogue = epilogue;
+  for (size_t axis = 0; axis < 2; ++axis) {
+    args.stride[axis] = options.stride[axis], args.dilation[axis] = options.dilation[axis];
+    args.pad_begin[axis] = options.pad_begin[axis], args.pad_end[axis] = options.pad_end[axis];
+  }
+  const auto shape = detail::complete(args);
+  if (!output.defined()) {
+    const bool channels_last = !input.has_layout(Layout::contiguous) && input.has_layout(Layout::channels_last);
+    output = context.empty({shape.begin(), shape.end()}, input.dtype(), channels_last ? Layout::channels_last : Layout::contiguous);
+  }
+  const detail::Argument raw_output(output);
+  args.output = raw_output;
+  context.run(input.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args);
+  return output;
+}
+
+// Loads the library's kernels now rather than in the first call.
+inline void prepare_deform(const Context& context) {
+  const tenon_exec exec = context.exec();
+  call(tenon_deform_prepare, &exec, context.device().raw());
+}
+
+}  // namespace tenon

@@ -1,0 +1,142 @@
+// Element types, 16-byte chunks of them, and access to strided tensors.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "common_params.h"
+
+#define TENON_DEVICE __device__ __forceinline__
+
+// Declares a kernel whose one argument, `p`, is a struct generated from Rust.
+#define TENON_KERNEL(name, Params) \
+  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(const __grid_constant__ Params p)
+
+// The same, with registers capped so that a multiprocessor holds `blocks` blocks.
+#define TENON_RESIDENT_KERNEL(name, Params, blocks) \
+  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, blocks) name(const __grid_constant__ Params p)
+
+// Kernel names end in these.
+using f16 = __half;
+using bf16 = __nv_bfloat16;
+using f32 = float;
+using f64 = double;
+
+#define TENON_FOR_EACH_FLOAT(X) X(f16) X(bf16) X(f32) X(f64)
+
+namespace tenon {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+// The type in which values of type T are summed.
+template <class T>
+struct SumType {
+  using type = float;
+};
+template <>
+struct SumType<double> {
+  using type = double;
+};
+template <class T>
+using Sum = typename SumType<T>::type;
+
+template <class To, class From>
+TENON_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+TENON_DEVICE float widen(f16 value) { return __half2float(value); }
+TENON_DEVICE float widen(bf16 value) { return __bfloat162float(value); }
+TENON_DEVICE float widen(float value) { return value; }
+TENON_DEVICE double widen(double value) { return value; }
+
+template <class T>
+TENON_DEVICE T narrow(Sum<T> value) {
+  if constexpr (kSame<T, f16>) return __float2half_rn(value);
+  else if constexpr (kSame<T, bf16>) return __float2bfloat16_rn(value);
+  else return value;
+}
+
+// Two half-type values in one word, `low` at the lower address.
+template <class T>
+TENON_DEVICE uint32_t pack_pair(float low, float high) {
+  if constexpr (kSame<T, f16>) return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  else return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+}
+
+template <class T>
+TENON_DEVICE float2 unpack_pair(uint32_t word) {
+  if constexpr (kSame<T, f16>) return __half22float2(bit_cast<__half2>(word));
+  else return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
+}
+
+// N values that are loaded and stored with as few instructions as possible.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
+};
+
+using Chunk = Vector<uint32_t, 4>;
+static_assert(sizeof(Chunk) == CHUNK_BYTES);
+
+template <class T>
+constexpr int kChunkElements = CHUNK_BYTES / sizeof(T);
+
+template <class V>
+TENON_DEVICE bool aligned_for(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % alignof(V) == 0;
+}
+
+// For memory that no thread of this kernel writes.
+TENON_DEVICE Chunk load_chunk(const void* address) { return bit_cast<Chunk>(__ldg(static_cast<const uint4*>(address))); }
+
+// `count` elements that lie `stride` apart, and zeros after them. `first` is not read if `count` is not positive.
+template <class T>
+TENON_DEVICE Chunk gather_chunk(const T* first, int64_t stride, int count) {
+  if (stride == 1 && count >= kChunkElements<T> && aligned_for<Chunk>(first)) return load_chunk(first);
+  Vector<T, kChunkElements<T>> values;
+#pragma unroll
+  for (int i = 0; i < kChunkElements<T>; ++i) values.at[i] = i < count ? first[i * stride] : narrow<T>(0);
+  return bit_cast<Chunk>(values);
+}
+
+template <class T>
+TENON_DEVICE Vector<Sum<T>, kChunkElements<T>> widen_chunk(const Chunk& chunk) {
+  const auto values = bit_cast<Vector<T, kChunkElements<T>>>(chunk);
+  Vector<Sum<T>, kChunkElements<T>> wide;
+#pragma unroll
+  for (int i = 0; i < kChunkElements<T>; ++i) wide.at[i] = widen(values.at[i]);
+  return wide;
+}
+
+template <class T>
+TENON_DEVICE T* element(const Strided& tensor, int64_t offset) {
+  return static_cast<T*>(tensor.data) + offset;
+}
+
+// An element of a tensor that has type T, or float32 beside a half type.
+template <class T>
+TENON_DEVICE Sum<T> load_mixed(const Strided& tensor, int64_t offset) {
+  if (sizeof(T) == 2 && tensor.float32) return *element<float>(tensor, offset);
+  return widen(*element<T>(tensor, offset));
+}
+
+TENON_DEVICE uint32_t operator/(uint32_t n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
+TENON_DEVICE uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
+
+// Calls `body` for this thread's share of the items of a `Launch::striding`.
+template <class Body>
+TENON_DEVICE void for_each_item(int64_t items, Body body) {
+  const int64_t threads = int64_t{gridDim.x} * BLOCK_THREADS;
+  for (int64_t item = int64_t{blockIdx.x} * BLOCK_THREADS + threadIdx.x; item < items; item += threads) body(item);
+}
+
+}  // namespace tenon

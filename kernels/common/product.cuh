@@ -1,0 +1,154 @@
+// A warp's sums, and one step of the product into them, in the layout that tile.cuh describes.
+//
+// Float32 splits each operand x into its TF32 part and a remainder r. One TF32 product takes the two TF32
+// parts, and one bfloat16 product adds ra·b + a·rb. That leaves about 2^-20 of each term, for two tensor-core
+// passes where the usual split takes three.
+#pragma once
+
+#include "tile.cuh"
+
+namespace tenon {
+
+template <class Math, int kWidth>
+class Product {
+ public:
+  // Sum 4j + 2r + e is that of row r and column 8j + 2 * quad_lane() + e.
+  static constexpr int kSums = kWidth / 2;
+
+  // Starts to add `rows` times one step of `weights`. Shared memory is in use until `wait` returns.
+  TENON_DEVICE void start(const Chunk (&rows)[2], const Chunk* weights) {
+    if constexpr (kTensorCores) {
+      arrange(rows);
+      multiply_on_tensor_cores(weights);
+    } else {
+      multiply_plainly(rows, weights);
+    }
+  }
+
+  TENON_DEVICE void wait() {
+#ifdef TENON_HOPPER
+    wgmma_wait();
+    pin_registers();
+#endif
+    // Tensor cores truncate as they add, so float32 moves its sums out of them before the bias matters.
+    if (kCarries && ++steps_ % kCarrySteps == 0) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) carried_[i] += sums_[i], sums_[i] = 0;
+    }
+  }
+
+  // After the last step.
+  TENON_DEVICE float (&totals())[kSums] {
+    if constexpr (kCarries) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums_[i] += carried_[i];
+    }
+    return sums_;
+  }
+
+ private:
+#if __CUDA_ARCH__ >= 800
+  static constexpr bool kTensorCores = true;
+#elif __CUDA_ARCH__ >= 750
+  static constexpr bool kTensorCores = kSame<Math, f16>;
+#else
+  static constexpr bool kTensorCores = false;
+#endif
+  static constexpr bool kCarries = kSame<Math, f32>;
+  static constexpr uint32_t kCarrySteps = 8;
+  static constexpr int kPassChunks = STEP_CHUNKS * kWidth;
+
+  // A step is two instructions deep: words 0 and 1 of each chunk, then words 2 and 3.
+  TENON_DEVICE void arrange(const Chunk (&rows)[2]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t bits = rows[i % 2].at[i / 2];
+      const uint32_t main = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
+      operands_[0][i / 4][i % 4] = main;
+      if constexpr (kPasses<Math> == 2) {
+        operands_[1][i / 4][i % 4] = pack_pair<bf16>(__uint_as_float(bits) - __uint_as_float(main), __uint_as_float(bits));
+      }
+    }
+  }
+
+  TENON_DEVICE void multiply_on_tensor_cores(const Chunk* weights) {
+#ifdef TENON_HOPPER
+    pin_registers();
+#endif
+    if constexpr (kPasses<Math> == 2) {
+      pass<bf16>(operands_[1], weights + kPassChunks);
+      pass<tf32>(operands_[0], weights);
+    } else {
+      pass<Math>(operands_[0], weights);
+    }
+#ifdef TENON_HOPPER
+    wgmma_commit();
+#endif
+  }
+
+#ifdef TENON_HOPPER
+  template <class Operand>
+  TENON_DEVICE void pass(const uint32_t (&a)[2][4], const Chunk* weights) {
+    constexpr int kColumns = kWidth < 64 ? kWidth : 64;
+    const uint64_t descriptor = wgmma_descriptor(weights, kWidth * CHUNK_BYTES);
+    wgmma_fence();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int column = 0; column < kWidth; column += kColumns) {
+        wgmma<Operand, kColumns>(sums_ + column / 2, a[half], descriptor + 2 * half * kWidth + column);
+      }
+    }
+  }
+
+  TENON_DEVICE void pin_registers() {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) pin(sums_[i]);
+#pragma unroll
+    for (int i = 0; i < 8 * kPasses<Math>; ++i) pin(operands_[i / 8][i / 4 % 2][i % 4]);
+  }
+#else
+  template <class Operand>
+  TENON_DEVICE void pass(const uint32_t (&a)[2][4], const Chunk* weights) {
+    const Chunk* row = weights + threadIdx.x % 32 / 8 * kWidth + threadIdx.x % 8;
+#pragma unroll
+    for (int column = 0; column < kWidth; column += 8) {
+      const Chunk b = load_matrices(row + column);
+      mma<Operand>(sums_ + column / 2, a[0], b.at[0], b.at[1]);
+      mma<Operand>(sums_ + column / 2, a[1], b.at[2], b.at[3]);
+    }
+  }
+#endif
+
+  // Without tensor cores for the type, the lanes of a quad swap their words and multiply them themselves.
+  TENON_DEVICE void multiply_plainly(const Chunk (&rows)[2], const Chunk* weights) {
+    Chunk left[2] = {rows[0], rows[1]};
+#pragma unroll 1
+    for (int word = 0; word < 4; ++word) {
+      Vector<float, kChunkElements<Element<Math>>> a[2];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        Chunk across;
+#pragma unroll
+        for (int t = 0; t < 4; ++t) across.at[t] = __shfl_sync(kAllLanes, left[r].at[0], t, 4);
+        a[r] = widen_chunk<Element<Math>>(across);
+        left[r] = {{left[r].at[1], left[r].at[2], left[r].at[3], 0}};
+      }
+#pragma unroll
+      for (int i = 0; i < kSums / 2; ++i) {
+        const auto b = widen_chunk<Element<Math>>(weights[word * kWidth + i / 2 * 8 + 2 * quad_lane() + i % 2]);
+#pragma unroll
+        for (int k = 0; k < 2 * kChunkElements<Element<Math>>; ++k) {
+          sums_[i / 2 * 4 + k % 2 * 2 + i % 2] += a[k % 2].at[k / 2] * b.at[k / 2];
+        }
+      }
+    }
+  }
+
+  float sums_[kSums] = {};
+  float carried_[kSums] = {};
+  uint32_t operands_[kPasses<Math>][2][4];
+  uint32_t steps_ = 0;
+};
+
+}  // namespace tenon

@@ -1,0 +1,76 @@
+// Who holds what in a gathered product.
+//
+// A block computes TILE_ROWS output rows by kWidth output channels, and each warp sixteen whole rows of that.
+// The four lanes of a quad share two adjacent rows. In one step of the reduction, lane t of the quad gathers
+// chunk t of both rows from global memory straight into the registers that the tensor cores read, so the
+// gathered operand never passes through shared memory.
+//
+// That fixes an order of the reduction and of the columns, which the packed weights follow:
+//  - One step of a tile is [pass][word][column] chunks. Each holds that word of the four lanes' weight chunks.
+//  - Within a patch of up to 32 columns, the columns are permuted so that a lane's sums are adjacent channels.
+#pragma once
+
+#include "hopper.cuh"
+
+namespace tenon {
+
+// Math is f16, bf16, tf32 or f32.
+template <class Math>
+struct ElementOf {
+  using type = Math;
+};
+template <>
+struct ElementOf<tf32> {
+  using type = float;
+};
+template <class Math>
+using Element = typename ElementOf<Math>::type;
+
+template <class Math>
+constexpr int kPasses = kSame<Math, f32> ? 2 : 1;
+
+template <class Math, int kWidth>
+constexpr int kStepChunks = kPasses<Math> * STEP_CHUNKS * kWidth;
+
+template <class Math, int kWidth>
+constexpr int kResidentBlocks = kWidth * kPasses<Math> <= 64 ? 2 : 1;
+
+// The channels of one patch that a lane holds.
+template <int kWidth>
+constexpr int kLaneChannels = (kWidth < PATCH_COLUMNS ? kWidth : PATCH_COLUMNS) / 4;
+
+TENON_DEVICE uint32_t quad_lane() { return threadIdx.x % 4; }
+
+// The first of this thread's two rows within the tile.
+TENON_DEVICE uint32_t first_tile_row() { return threadIdx.x / 4 * 2; }
+
+// The channel, counted within the tile, whose weights go to `column`.
+TENON_DEVICE uint32_t channel_of_column(uint32_t column, uint32_t width) {
+  const uint32_t patch = min(width, uint32_t{PATCH_COLUMNS}), within = column & (patch - 1);
+  return column - within + within % 8 / 2 * (patch / 4) + within / 8 * 2 + within % 2;
+}
+
+// Where a tile lies in the output. Tiles of the same rows are adjacent, so they find those rows in L2.
+struct Tile {
+  uint32_t row_tile;
+  uint32_t column_tile;  // across all groups
+  uint32_t group;
+  uint32_t first_channel;
+  uint32_t channels;  // up to the end of the group
+
+  TENON_DEVICE Tile(const TileParams& p, uint32_t index) {
+    row_tile = index / p.all_column_tiles;
+    column_tile = index % p.all_column_tiles;
+    group = column_tile / p.column_tiles;
+    const uint32_t in_group = column_tile % p.column_tiles * p.width;
+    first_channel = group * p.group_columns + in_group;
+    channels = p.group_columns - in_group;
+  }
+};
+
+// This block's share, as [x, y), of `count` pieces of a split reduction.
+TENON_DEVICE uint2 split_range(const TileParams& p, uint32_t count) {
+  return {count * blockIdx.y / p.splits, count * (blockIdx.y + 1) / p.splits};
+}
+
+}  // namespace tenon

@@ -1,0 +1,43 @@
+// Rewrites weights in the layout that tile.cuh describes.
+#pragma once
+
+#include "tile.cuh"
+
+namespace tenon {
+
+// Packs PACK_SPAN steps of PACK_SPAN columns. `chunk_of(group, channel, step, lane)` returns the weights of an
+// output channel that meet the chunk which that lane of a quad gathers in that step.
+template <class Math, class ChunkOf>
+TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chunk_of) {
+  static_assert(PACK_SPAN * PACK_SPAN * STEP_CHUNKS == BLOCK_THREADS);
+  __shared__ Chunk staged[PACK_SPAN][PACK_SPAN * STEP_CHUNKS + 1];
+  const uint32_t step_blocks = (p.steps + PACK_SPAN - 1) / PACK_SPAN, column_blocks = p.width / PACK_SPAN;
+  const uint32_t first_step = block % step_blocks * PACK_SPAN;
+  const uint32_t first_column = block / step_blocks % column_blocks * PACK_SPAN;
+  const Tile tile(p, block / step_blocks / column_blocks);
+  const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+
+  // A warp reads along one channel's weights...
+  const uint32_t channel = channel_of_column(first_column + warp, p.width);
+  const bool present = channel < tile.channels && first_step + lane / 4 < p.steps;
+  staged[warp][lane] = present ? chunk_of(tile.group, tile.first_channel + channel, first_step + lane / 4, lane % 4) : Chunk{};
+  __syncthreads();
+
+  // ...and writes across the columns of one step.
+  const uint32_t step = first_step + warp, word = lane / PACK_SPAN, column = lane % PACK_SPAN;
+  if (step >= p.steps) return;
+  Chunk main, rest;
+#pragma unroll
+  for (int t = 0; t < STEP_CHUNKS; ++t) {
+    const uint32_t bits = staged[column][warp * STEP_CHUNKS + t].at[word];
+    main.at[t] = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
+    rest.at[t] = pack_pair<bf16>(__uint_as_float(bits), __uint_as_float(bits) - __uint_as_float(main.at[t]));
+  }
+  const size_t pass_chunks = STEP_CHUNKS * p.width;
+  Chunk* target = static_cast<Chunk*>(p.weights) + (size_t{tile.column_tile} * p.steps + step) * kPasses<Math> * pass_chunks +
+                  word * p.width + first_column + column;
+  *target = main;
+  if constexpr (kPasses<Math> == 2) target[pass_chunks] = rest;
+}
+
+}  // namespace tenon

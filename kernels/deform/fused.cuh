@@ -1,0 +1,68 @@
+// Deformable convolution as one kernel: each thread samples its two pixels straight into the tensor cores'
+// operand registers. See common/tile.cuh for who holds what, and planes.cuh for the order of the reduction.
+#pragma once
+
+#include "common/product.cuh"
+#include "common/tile_output.cuh"
+#include "common/weight_pipe.cuh"
+#include "sample_stream.cuh"
+
+namespace tenon {
+
+TENON_DEVICE Pixel tile_pixel(const ConvParams& p, const Tile& tile, int row) {
+  return Pixel(p.window, tile.row_tile * TILE_ROWS + first_tile_row() + row);
+}
+
+template <class Math, int kWidth>
+TENON_DEVICE void fused(const ConvParams& p) {
+  using T = Element<Math>;
+  constexpr int kChunks = kStepChunks<Math, kWidth>;
+  const Tile tile(p.tiles, blockIdx.x);
+  const uint2 range = split_range(p.tiles, p.tiles.steps / p.repeat);
+  const uint32_t steps = (range.y - range.x) * p.repeat.value;
+  const Chunk* weights =
+      static_cast<const Chunk*>(p.tiles.weights) + (size_t{tile.column_tile} * p.tiles.steps + range.x * p.repeat.value) * kChunks;
+  const auto source = [weights](uint32_t step) { return weights + size_t{step} * kChunks; };
+
+  WeightPipe<kChunks, decltype(source)> pipe(p.tiles, steps, source);
+  SampleStream<T> stream(p, tile, range.x);
+  Product<Math, kWidth> product;
+  Corners corners[2];
+  CornerWeights<T> corner_weights[2];
+  const auto fetch_next = [&] {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Sample<T> sample = stream.sample(p, r);
+      corners[r] = fetch(p.planes, sample), corner_weights[r] = sample.weights;
+    }
+  };
+
+  fetch_next();
+  stream.advance(p);
+#pragma unroll 1
+  for (uint32_t step = 0; step < steps; ++step) {
+    const Chunk rows[2] = {blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])};
+    if (step + 1 < steps) fetch_next();
+    product.start(rows, pipe.acquire());
+    if (step + 2 < steps) stream.advance(p);
+    product.wait();
+    pipe.release();
+  }
+
+  const OutputRow rows[2] = {tile_pixel(p, tile, 0).output(p.epilogue), tile_pixel(p, tile, 1).output(p.epilogue)};
+  output_tile<T, kWidth>(p.tiles, p.epilogue, tile, rows, product.totals());
+}
+
+template <class T>
+TENON_DEVICE void merge(const ConvParams& p) {
+  const Tile tile(p.tiles, blockIdx.x);
+  const OutputRow rows[2] = {tile_pixel(p, tile, 0).output(p.epilogue), tile_pixel(p, tile, 1).output(p.epilogue)};
+  merge_patch<T>(p.tiles, p.epilogue, tile, rows);
+}
+
+}  // namespace tenon
+
+#define TENON_FUSED(Math, width) \
+  TENON_RESIDENT_KERNEL(deform_fused_##Math##_##width, ConvParams, (tenon::kResidentBlocks<Math, width>)) { tenon::fused<Math, width>(p); }
+#define TENON_MERGE(T) \
+  TENON_KERNEL(deform_merge_##T, ConvParams) { tenon::merge<T>(p); }

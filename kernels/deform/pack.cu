@@ -1,0 +1,84 @@
+// Packs the weights and the planes in one launch: the first `weight_blocks` blocks take the weights.
+#include "common/weight_pack.cuh"
+#include "planes.cuh"
+
+namespace tenon {
+
+// A block packs BLOCK_THREADS pixels of one plane. A thread reads one pixel, which is coalesced when channels
+// come first, and shared memory turns that into coalesced writes.
+template <class T>
+TENON_DEVICE void pack_plane(const PackParams& p, uint32_t block) {
+  __shared__ Chunk staged[STEP_CHUNKS][BLOCK_THREADS + 2];
+  const PlaneParams& planes = p.conv.planes;
+  const uint32_t plane = block / p.plane_blocks, first_pixel = block % p.plane_blocks * BLOCK_THREADS;
+  const uint32_t pixel = first_pixel + threadIdx.x, slab_chunks = 1 << planes.slab_shift;
+  const uint32_t y = pixel / planes.pitch - BORDER_TOP, x = pixel % planes.pitch - 1;
+  const bool inside = y < planes.height && x < planes.width;
+  const int64_t* strides = p.input.strides;
+  const T* source = element<T>(p.input, plane / planes.slabs * strides[0] + y * strides[2] + x * strides[3]);
+
+  Chunk chunks[STEP_CHUNKS];
+#pragma unroll
+  for (uint32_t c = 0; c < STEP_CHUNKS; ++c) {
+    const ChunkChannels channels = chunk_channels<T>(planes, plane % planes.slabs, c);
+    const int count = inside && c < slab_chunks ? channels.count : 0;
+    if (p.multiplier.value == 1) {
+      chunks[c] = gather_chunk(source + channels.first * strides[1], strides[1], count);
+    } else {
+      Vector<T, kChunkElements<T>> values;
+#pragma unroll
+      for (int i = 0; i < kChunkElements<T>; ++i) {
+        values.at[i] = i < count ? source[(channels.first + i) / p.multiplier * strides[1]] : narrow<T>(0);
+      }
+      chunks[c] = bit_cast<Chunk>(values);
+    }
+  }
+#pragma unroll
+  for (uint32_t c = 0; c < STEP_CHUNKS; ++c) staged[c][threadIdx.x] = chunks[c];
+  __syncthreads();
+
+  const uint32_t first = first_pixel << planes.slab_shift;
+  Chunk* target = static_cast<Chunk*>(planes.data) + plane * planes.plane_chunks + first;
+  for (uint32_t i = threadIdx.x; i < min(BLOCK_THREADS * slab_chunks, planes.plane_chunks - first); i += BLOCK_THREADS) {
+    target[i] = staged[i & (slab_chunks - 1)][i >> planes.slab_shift];
+  }
+}
+
+template <class T>
+TENON_DEVICE const T* tap_weights(const PackParams& p, uint32_t tap) {
+  const Divisor& width = p.conv.window.kernel_width;
+  return element<T>(p.weight, tap / width * p.weight.strides[2] + tap % width * p.weight.strides[3]);
+}
+
+template <class Math>
+TENON_DEVICE void pack_for_fused(const PackParams& p) {
+  using T = Element<Math>;
+  if (blockIdx.x >= p.weight_blocks) return pack_plane<T>(p, blockIdx.x - p.weight_blocks);
+  const ConvParams& conv = p.conv;
+  pack_weights<Math>(conv.tiles, blockIdx.x, [&](uint32_t, uint32_t output_channel, uint32_t step, uint32_t lane) {
+    const Unit unit(conv, step / conv.repeat, lane);
+    const ChunkChannels channels = chunk_channels<T>(conv.planes, unit.run * conv.repeat.value + step % conv.repeat, unit.chunk);
+    const int64_t* strides = p.weight.strides;
+    return gather_chunk(tap_weights<T>(p, unit.tap) + output_channel * strides[0] + channels.first * strides[1], strides[1],
+                        unit.run < conv.runs ? channels.count : 0);
+  });
+}
+
+// Depthwise weights become [slab][tap][chunk].
+template <class T>
+TENON_DEVICE void pack_for_depthwise(const PackParams& p) {
+  if (blockIdx.x >= p.weight_blocks) return pack_plane<T>(p, blockIdx.x - p.weight_blocks);
+  const uint32_t index = blockIdx.x * BLOCK_THREADS + threadIdx.x;
+  const Unit unit(p.conv, 0, index);
+  if (unit.run >= p.conv.planes.slabs.value) return;
+  const ChunkChannels channels = chunk_channels<T>(p.conv.planes, unit.run, unit.chunk);
+  const int64_t stride = p.weight.strides[0];
+  static_cast<Chunk*>(p.conv.tiles.weights)[index] = gather_chunk(tap_weights<T>(p, unit.tap) + channels.first * stride, stride, channels.count);
+}
+
+}  // namespace tenon
+
+#define TENON_PACK(route, Math) \
+  TENON_KERNEL(deform_pack_##route##_##Math, PackParams) { tenon::pack_for_##route<Math>(p); }
+TENON_PACK(fused, f16) TENON_PACK(fused, bf16) TENON_PACK(fused, tf32) TENON_PACK(fused, f32)
+TENON_PACK(depthwise, f16) TENON_PACK(depthwise, bf16) TENON_PACK(depthwise, f32)

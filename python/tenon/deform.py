@@ -1,0 +1,81 @@
+"""Deformable convolution with torchvision's signatures."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tenon._native import ops
+
+_deform_conv2d = ops.deform_conv2d.default
+
+
+def _sizes(value: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, (tuple, list, Sequence)) else (value, value)
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = (1, 1),
+    padding: int | Sequence[int] = (0, 0),
+    dilation: int | Sequence[int] = (1, 1),
+    mask: Tensor | None = None,
+    *,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: str = "none",
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """``torchvision.ops.deform_conv2d``, finished as ``activation(scale * sum + bias + residual)``.
+
+    ``padding`` may also be (top, left, bottom, right). ``activation`` is "none", "relu", "leaky_relu", "selu" or
+    "silu". Beside half features, ``offset``, ``mask``, ``scale`` and ``bias`` may be float32. The result has the
+    input's memory format.
+    """
+    window = _sizes(stride), _sizes(padding), _sizes(dilation)
+    result: Tensor = _deform_conv2d(input, offset, weight, bias, *window, mask, scale, residual, activation, negative_slope)
+    return result
+
+
+class DeformConv2d(nn.Module):
+    """``torchvision.ops.DeformConv2d``, with the same parameters and initial values."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        for name, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
+            if groups < 1 or channels % groups:
+                raise ValueError(f"{name} is {channels}; groups ({groups}) must be positive and divide it")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.stride = _sizes(kernel_size), _sizes(stride)
+        self.padding, self.dilation = _sizes(padding), _sizes(dilation)
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(max(math.prod(self.weight.shape[1:]), 1))
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return deform_conv2d(input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation", "groups")
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def cuda():
+    if not torch.cuda.is_available():
+        (pytest.fail if os.environ.get("TENON_REQUIRE_GPU") else pytest.skip)("needs a GPU")
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "gpu" else torch.device("cpu")
+
+
+@pytest.fixture
+def data():
+    """Finds a file of the real data, or skips the test."""
+
+    def find(name):
+        path = Path(os.environ.get("TENON_DATA", "../shared/data"), name)
+        if not path.exists():
+            pytest.skip(f"needs {name} in TENON_DATA")
+        return path
+
+    return find
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,33 @@
+# Tests of the C, C++ and libtorch faces, built against an installed Tenon as a user's project would be.
+cmake_minimum_required(VERSION 3.18)
+project(TenonTests LANGUAGES C CXX)
+
+find_package(Tenon CONFIG REQUIRED COMPONENTS torch)
+enable_testing()
+# Imported headers count as system headers, whose warnings are hidden; Tenon's must show.
+set_target_properties(Tenon::deform PROPERTIES SYSTEM FALSE)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+# Each program takes "cpu" or "gpu", and exits with 77 if it cannot run there.
+function(add_device_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LINK})
+  foreach(device cpu gpu)
+    add_test(NAME ${name}_${device} COMMAND ${name} ${device})
+    set_tests_properties(${name}_${device} PROPERTIES SKIP_RETURN_CODE 77)
+  endforeach()
+endfunction()
+
+add_executable(plain_c plain_c.c)
+set_target_properties(plain_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_link_libraries(plain_c PRIVATE Tenon::deform)
+add_test(NAME plain_c COMMAND plain_c)
+
+add_device_test(test_deform SOURCES deform.cpp LINK Tenon::deform)
+
+add_library(torch_plugin SHARED torch_plugin.cpp)
+set_target_properties(torch_plugin PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(torch_plugin PRIVATE Tenon::torch)
+add_device_test(test_torch SOURCES torch_main.cpp torch_second_file.cpp LINK Tenon::torch torch_plugin)

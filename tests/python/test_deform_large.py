@@ -1,0 +1,37 @@
+"""Sizes at which 32-bit indices overflow."""
+
+import torch
+import torchvision
+from closeness import assert_close
+
+import tenon
+
+
+def test_batch_23_of_160_channels(device):
+    input = torch.randn(23, 160, 256, 256, device=device)
+    offset = 2 * torch.randn(23, 18, 256, 256, device=device)
+    weight = torch.randn(160, 160, 3, 3, device=device) / 38
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    got = tenon.deform_conv2d(input, offset, weight, padding=1)
+    if device.type == "cuda":
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 256 << 20
+    for image in (0, 11, 22):
+        # The top rows of an image need only the top of the input.
+        top = input[image, None, :, :32].double(), offset[image, None, :, :32].double(), weight.double()
+        assert_close(got[image, :, :8], torchvision.ops.deform_conv2d(*top, padding=1)[0, :, :8])
+
+
+def test_an_input_and_an_output_of_more_than_2_to_the_31_elements(device):
+    batch, size = 65, (1024, 1024)
+    checked = [0, batch // 2, batch - 1]
+    input = torch.zeros(batch, 32, *size, dtype=torch.float16, device=device)
+    input[checked] = torch.randn(3, 32, *size, device=device).half()
+    assert input.numel() > 2**31
+    # A whole-pixel shift and a reversal of the channels are exact.
+    offset = torch.tensor([1.0, 0.0], device=device).view(1, 2, 1, 1).expand(batch, 2, *size)
+    weight = torch.eye(32, device=device).flip(0).view(32, 32, 1, 1).half()
+    got = tenon.deform_conv2d(input, offset, weight)
+    for index in checked:
+        assert torch.equal(got[index, :, :-1], input[index, :, 1:].flip(0))
+        assert not got[index, :, -1].any()

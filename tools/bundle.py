@@ -1,0 +1,48 @@
+"""Gathers the built tests, examples and benchmarks into a folder that runs without Rust or a network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ["aliked/golden/tum_a_*", "clouds/*.bin"]
+
+
+def rust_programs() -> list[tuple[str, Path]]:
+    """The folder and path of each integration test and example."""
+    command = ["cargo", "test", "--release", "--locked", "--workspace", "--no-run", "--message-format=json-render-diagnostics"]
+    lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    folders = {"test": "rust-tests", "example": "tuning"}
+    built = [(message["target"]["kind"][0], message["executable"]) for message in map(json.loads, lines) if message.get("executable")]
+    return [(folders[kind], Path(path)) for kind, path in built if kind in folders]
+
+
+def bundle(target: Path) -> None:
+    programs = rust_programs()
+    programs += [("examples", path) for path in ROOT.glob("build/examples/bin/*")]
+    programs += [("cpp-tests", path) for path in ROOT.glob("build/cpp-tests/bin/*")]
+    if (target / "run").exists():
+        shutil.rmtree(target)
+    target.mkdir(parents=True)
+    shutil.copy(ROOT / "tools/gpu-suite", target / "run")
+    for folder, path in programs:
+        (target / folder).mkdir(exist_ok=True)
+        subprocess.run(["strip", path, "-o", target / folder / path.name.split("-")[0]], check=True)
+    # The Python package holds the libraries, which the programs use too.
+    for source, name in (("build/site/tenon", "site/tenon"), ("tests/python", "tests/python"), ("bench", "bench")):
+        shutil.copytree(ROOT / source, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "tests/conftest.py", target / "tests")
+    data = Path(os.environ.get("TENON_DATA", "../shared/data"))
+    for path in (path for pattern in DATA for path in data.glob(pattern)):
+        copy = target / "data" / path.relative_to(data)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
+    print(f"{target}: {size / 2**20:.0f} MiB; copy it to the GPU machine and start ./run in it")
+
+
+if __name__ == "__main__":
+    bundle(Path(sys.argv[1]))
