@@ -6,6 +6,7 @@ PREFIX := $(CURDIR)/build/prefix
 SITE := $(CURDIR)/build/site
 JOBS ?= $(shell nproc)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
+MAKEFLAGS += --no-print-directory
 
 # A toolkit's nvcc if there is one, else NVIDIA's from PyPI.
 ifndef TENON_NVCC
@@ -22,8 +23,8 @@ export TENON_DATA ?= $(abspath ../shared/data)
 export PATH := $(VENV)/bin:$(PATH)
 
 # Configures and builds the CMake project $(1) in build/$(2) against the installed prefix.
-consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) -DCMAKE_C_FLAGS="$(WARNINGS)" --log-level=WARNING \
-	--no-warn-unused-cli $(3) && cmake --build build/$(2) -j $(JOBS)
+consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level=WARNING \
+	$(3) && cmake --build build/$(2) -j $(JOBS)
 
 .PHONY: demo test lint headers prefix examples cpp-tests python bench gpu-bundle clean
 
@@ -58,7 +59,7 @@ examples: prefix
 	$(call consumer,examples-cpp,examples,-DCMAKE_CXX_FLAGS="$(WARNINGS) -O2")
 
 cpp-tests: prefix .deps/test.installed
-	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_CXX_FLAGS="$(WARNINGS)" -DTENON_TORCH_ROOT=$(wildcard $(VENV)/lib/*/site-packages/torch))
+	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_C_FLAGS="$(WARNINGS)" -DCMAKE_CXX_FLAGS="$(WARNINGS)" -DTENON_TORCH_ROOT=$(wildcard $(VENV)/lib/*/site-packages/torch))
 
 python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .

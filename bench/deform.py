@@ -4,11 +4,22 @@ import argparse
 from functools import partial
 from typing import NamedTuple
 
+import tenon
 import torch
 import torchvision
-from measure import PRECISIONS, TOLERANCES, Table, Work, check, figures, kernel_time, kernel_times, mean_ratio, precision, wall_time
-
-import tenon
+from measure import (
+    PRECISIONS,
+    TOLERANCES,
+    Table,
+    Work,
+    check,
+    figures,
+    kernel_time,
+    kernel_times,
+    mean_ratio,
+    precision,
+    wall_time,
+)
 
 
 class Case(NamedTuple):
@@ -63,7 +74,9 @@ def calls(case: Case, device: str, name: str) -> tuple[Work, Work]:
 
 def on_gpu(kernels: bool) -> None:
     for title, cases in (("Large", LARGE), ("Small", SMALL), ("Grouped", GROUPED)):
-        table = Table(f"{title} cases, kernel time in µs, fp32 / tf32 / fp16", ["Case", "Tenon", "torchvision", "Ratio"])
+        table = Table(
+            f"{title} cases, kernel time in µs, fp32 / tf32 / fp16", ["Case", "Tenon", "torchvision", "Ratio"]
+        )
         ratios = []
         for case in cases:
             ours, theirs, parts = [], [], []
@@ -77,8 +90,17 @@ def on_gpu(kernels: bool) -> None:
             table.row(case.name, figures(ours), figures(theirs), figures(ratios[-1]))
             if kernels:
                 print("   ", "; ".join(f"{key} {value:.1f}" for part in parts for key, value in part.items()))
-        table.row("Geometric mean", "", "", figures(mean_ratio(column, [1] * len(cases)) for column in zip(*ratios, strict=True)))
-    compare_wall("Small cases, wall time from Python in µs, fp32", "torchvision", {c.name: calls(c, "cuda", "fp32") for c in SMALL})
+        table.row(
+            "Geometric mean",
+            "",
+            "",
+            figures(mean_ratio(column, [1] * len(cases)) for column in zip(*ratios, strict=True)),
+        )
+    compare_wall(
+        "Small cases, wall time from Python in µs, fp32",
+        "torchvision",
+        {c.name: calls(c, "cuda", "fp32") for c in SMALL},
+    )
 
 
 def compare_wall(title: str, peer: str, pairs: dict[str, tuple[Work, Work]]) -> None:
@@ -97,7 +119,9 @@ def cpu_calls(case: Case, threads: int) -> tuple[Work, Work]:
 
     tensors = case.tensors("cpu", torch.float32)
     names = ["input", "weight", "offset", "", "mask"][: 5 if case.masked else 3]
-    node = helper.make_node("DeformConv", names, ["output"], pads=[1] * 4, offset_group=case.offset_groups, group=case.groups)
+    node = helper.make_node(
+        "DeformConv", names, ["output"], pads=[1] * 4, offset_group=case.offset_groups, group=case.groups
+    )
     describe = partial(helper.make_tensor_value_info, elem_type=TensorProto.FLOAT, shape=None)
     graph = helper.make_graph([node], case.name, [describe(name) for name in tensors], [describe("output")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)

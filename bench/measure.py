@@ -32,7 +32,7 @@ def kernel_times(work: Work, repeats: int = 10) -> dict[str, float]:
     for _ in range(3):
         work()
     wait()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(repeats):
             work()
         wait()

@@ -13,10 +13,22 @@ DATA = ["aliked/golden/tum_a_*", "clouds/*.bin"]
 
 def rust_programs() -> list[tuple[str, Path]]:
     """The folder and path of each integration test and example."""
-    command = ["cargo", "test", "--release", "--locked", "--workspace", "--no-run", "--message-format=json-render-diagnostics"]
+    command = [
+        "cargo",
+        "test",
+        "--release",
+        "--locked",
+        "--workspace",
+        "--no-run",
+        "--message-format=json-render-diagnostics",
+    ]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     folders = {"test": "rust-tests", "example": "tuning"}
-    built = [(message["target"]["kind"][0], message["executable"]) for message in map(json.loads, lines) if message.get("executable")]
+    built = [
+        (message["target"]["kind"][0], message["executable"])
+        for message in map(json.loads, lines)
+        if message.get("executable")
+    ]
     return [(folders[kind], Path(path)) for kind, path in built if kind in folders]
 
 

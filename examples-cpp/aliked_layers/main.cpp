@@ -41,7 +41,8 @@ Values load_or_generate(const Layer& layer) {
                 "float64, on generated input"};
   const tenon::Context cpu;
   const auto exact = [&](const demo::Array& array) { return array.on(cpu, tenon::DType::float64); };
-  values.expected = cpu.download<float>(tenon::deform_conv2d(cpu, exact(values.input), exact(values.offset), exact(values.weight), options()));
+  values.expected = cpu.download<float>(
+      tenon::deform_conv2d(cpu, exact(values.input), exact(values.offset), exact(values.weight), options()));
   return values;
 }
 
@@ -49,12 +50,15 @@ bool check(const tenon::Context& context, const Layer& layer) {
   const Values values = load_or_generate(layer);
   const auto input = values.input.on(context), offset = values.offset.on(context), weight = values.weight.on(context);
   tenon::Tensor output;
-  const double time = demo::microseconds(context, [&] { output = tenon::deform_conv2d(context, input, offset, weight, options()); });
+  const double time =
+      demo::microseconds(context, [&] { output = tenon::deform_conv2d(context, input, offset, weight, options()); });
 
   const auto got = context.download<float>(output);
   double worst = got.size() == values.expected.size() ? 0 : NAN;
-  for (size_t i = 0; i < got.size() && !std::isnan(worst); ++i) worst = std::max<double>(std::fabs(got[i] - values.expected[i]), worst);
-  std::printf("%-5s  %s  %7.1f us  differs by %.1e from %s\n", context.device().name().c_str(), layer.name, time, worst, values.source);
+  for (size_t i = 0; i < got.size() && !std::isnan(worst); ++i)
+    worst = std::max<double>(std::fabs(got[i] - values.expected[i]), worst);
+  std::printf("%-5s  %s  %7.1f us  differs by %.1e from %s\n", context.device().name().c_str(), layer.name, time, worst,
+              values.source);
   return worst <= kLimit;
 }
 

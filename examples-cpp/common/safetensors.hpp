@@ -25,9 +25,9 @@ class Safetensors {
   Array operator[](const std::string& name) const {
     if (!has(name)) throw std::runtime_error(path_ + " has no tensor named " + name);
     const Entry& entry = entries_.at(name);
-    static const std::map<std::string, tenon::DType> kTypes = {{"F32", tenon::DType::float32}, {"F16", tenon::DType::float16},
-                                                               {"BF16", tenon::DType::bfloat16}, {"F64", tenon::DType::float64},
-                                                               {"I32", tenon::DType::int32},   {"I64", tenon::DType::int64}};
+    static const std::map<std::string, tenon::DType> kTypes = {
+        {"F32", tenon::DType::float32}, {"F16", tenon::DType::float16}, {"BF16", tenon::DType::bfloat16},
+        {"F64", tenon::DType::float64}, {"I32", tenon::DType::int32},   {"I64", tenon::DType::int64}};
     if (kTypes.count(entry.dtype) == 0) fail(name + " has the type " + entry.dtype);
     const tenon::DType dtype = kTypes.at(entry.dtype);
     double size = static_cast<double>(tenon::size_of(dtype));
@@ -36,7 +36,8 @@ class Safetensors {
         static_cast<size_t>(entry.range[1]) > bytes_.size() - data_) {
       fail("the data of " + name + " does not match its shape, or the file is cut short");
     }
-    return {entry.shape, tenon::Context().download<float>({bytes_.data() + data_ + entry.range[0], dtype, entry.shape})};
+    return {entry.shape,
+            tenon::Context().download<float>({bytes_.data() + data_ + entry.range[0], dtype, entry.shape})};
   }
 
  private:
@@ -45,7 +46,9 @@ class Safetensors {
     tenon::Shape shape, range;
   };
 
-  [[noreturn]] void fail(const std::string& why) const { throw std::runtime_error(path_ + " is not a usable safetensors file: " + why); }
+  [[noreturn]] void fail(const std::string& why) const {
+    throw std::runtime_error(path_ + " is not a usable safetensors file: " + why);
+  }
 
   char peek() {
     while (at_ < data_ && std::isspace(static_cast<unsigned char>(bytes_[at_]))) ++at_;
@@ -78,7 +81,8 @@ class Safetensors {
   tenon::Shape numbers() {
     tenon::Shape values;
     list('[', ']', [&] {
-      if (!std::isdigit(static_cast<unsigned char>(peek()))) fail("its header lacks a size at byte " + std::to_string(at_));
+      if (!std::isdigit(static_cast<unsigned char>(peek())))
+        fail("its header lacks a size at byte " + std::to_string(at_));
       char* end = nullptr;
       values.push_back(std::strtoll(&bytes_[at_], &end, 10));
       at_ = static_cast<size_t>(end - bytes_.data());

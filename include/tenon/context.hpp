@@ -63,7 +63,8 @@ class Context {
     size_t bytes = size_of(dtype);
     for (const int64_t size : shape) {
       if (size < 0 || __builtin_mul_overflow(bytes, static_cast<size_t>(size), &bytes) || bytes >> 48) {
-        detail::refuse("a tensor cannot have size " + std::to_string(size) + "; sizes are not negative, and it holds under 2^48 bytes");
+        detail::refuse("a tensor cannot have size " + std::to_string(size) +
+                       "; sizes are not negative, and it holds under 2^48 bytes");
       }
     }
     const auto memory = allocate(bytes);
@@ -82,8 +83,8 @@ class Context {
   template <class T>
   void upload(const std::vector<T>& values, const Tensor& target) const {
     if (!target.has_layout(Layout::contiguous) || static_cast<int64_t>(values.size()) != target.numel()) {
-      detail::refuse("upload: got " + std::to_string(values.size()) + " values for a tensor of " + std::to_string(target.numel()) +
-                     ", which must be contiguous");
+      detail::refuse("upload: got " + std::to_string(values.size()) + " values for a tensor of " +
+                     std::to_string(target.numel()) + ", which must be contiguous");
     }
     with_codec(target.dtype(), [&](auto encode, auto) {
       std::vector<decltype(encode(T{}))> stored(values.size());
@@ -99,11 +100,13 @@ class Context {
     if (values.empty()) return values;
     const Shape &shape = tensor.shape(), &strides = tensor.strides();
     int64_t lowest = 0, highest = 0;
-    for (size_t axis = 0; axis < shape.size(); ++axis) (strides[axis] < 0 ? lowest : highest) += (shape[axis] - 1) * strides[axis];
+    for (size_t axis = 0; axis < shape.size(); ++axis)
+      (strides[axis] < 0 ? lowest : highest) += (shape[axis] - 1) * strides[axis];
     with_codec(tensor.dtype(), [&](auto encode, auto decode) {
       using Stored = decltype(encode(T{}));
       std::vector<Stored> stored(static_cast<size_t>(highest - lowest + 1));
-      copy(stored.data(), static_cast<const Stored*>(tensor.data()) + lowest, stored.size() * sizeof(Stored), tensor.device());
+      copy(stored.data(), static_cast<const Stored*>(tensor.data()) + lowest, stored.size() * sizeof(Stored),
+           tensor.device());
       Shape index(shape.size());
       int64_t at = -lowest;
       for (T& value : values) {
@@ -169,7 +172,8 @@ class Context {
   // Makes a C call on tensors that are on `device`, with the workspace that `query` asks for.
   template <class Query, class Function, class Args>
   void run(Device device, Query query, Function function, const Args& args) const {
-    if (device != device_) detail::refuse("the tensors are on " + device.name() + " but the context is on " + device_.name());
+    if (device != device_)
+      detail::refuse("the tensors are on " + device.name() + " but the context is on " + device_.name());
     tenon_exec settings = exec();
     call(query, &settings, &args, &settings.workspace_bytes);
     const auto workspace = allocate(settings.workspace_bytes);
@@ -194,7 +198,8 @@ class Context {
   void copy(void* target, const void* source, size_t bytes, Device device) const {
     if (bytes == 0) return;
     if (!device.is_cuda()) return static_cast<void>(std::memcpy(target, source, bytes));
-    if (device != device_) detail::refuse("the tensor is on " + device.name() + " but the context is on " + device_.name());
+    if (device != device_)
+      detail::refuse("the tensor is on " + device.name() + " but the context is on " + device_.name());
     const detail::CurrentContext current(cuda_);
     TENON_DRIVER(cuMemcpyAsync, target, source, bytes, stream());
     synchronize();
@@ -203,10 +208,14 @@ class Context {
   // Calls `work` with the conversions to and from the type in which `dtype` is stored.
   template <class Work>
   static void with_codec(DType dtype, Work work) {
-    const auto plain = [&](auto zero) { work([](auto v) { return static_cast<decltype(zero)>(v); }, [](auto v) { return v; }); };
+    const auto plain = [&](auto zero) {
+      work([](auto v) { return static_cast<decltype(zero)>(v); }, [](auto v) { return v; });
+    };
     switch (dtype) {
-      case DType::float16: return work([](auto v) { return detail::to_float16(static_cast<float>(v)); }, detail::from_float16);
-      case DType::bfloat16: return work([](auto v) { return detail::to_bfloat16(static_cast<float>(v)); }, detail::from_bfloat16);
+      case DType::float16:
+        return work([](auto v) { return detail::to_float16(static_cast<float>(v)); }, detail::from_float16);
+      case DType::bfloat16:
+        return work([](auto v) { return detail::to_bfloat16(static_cast<float>(v)); }, detail::from_bfloat16);
       case DType::float32: return plain(float{});
       case DType::float64: return plain(double{});
       case DType::uint8: return plain(uint8_t{});

@@ -29,7 +29,8 @@ inline Tensor deform_conv2d(const Context& context, const Tensor& input, const T
   const detail::Argument raw_input(input), raw_offset(offset), raw_weight(weight), raw_mask(options.mask);
   const detail::EpilogueArgument epilogue(options.epilogue);
   auto args = detail::sized<tenon_deform_conv2d_args>();
-  args.input = raw_input, args.offset = raw_offset, args.weight = raw_weight, args.mask = raw_mask, args.epilogue = epilogue;
+  args.input = raw_input, args.offset = raw_offset, args.weight = raw_weight, args.mask = raw_mask,
+  args.epilogue = epilogue;
   for (size_t axis = 0; axis < 2; ++axis) {
     args.stride[axis] = options.stride[axis], args.dilation[axis] = options.dilation[axis];
     args.pad_begin[axis] = options.pad_begin[axis], args.pad_end[axis] = options.pad_end[axis];
@@ -37,7 +38,8 @@ inline Tensor deform_conv2d(const Context& context, const Tensor& input, const T
   const auto shape = detail::complete(args);
   if (!output.defined()) {
     const bool channels_last = !input.has_layout(Layout::contiguous) && input.has_layout(Layout::channels_last);
-    output = context.empty({shape.begin(), shape.end()}, input.dtype(), channels_last ? Layout::channels_last : Layout::contiguous);
+    output = context.empty({shape.begin(), shape.end()}, input.dtype(),
+                           channels_last ? Layout::channels_last : Layout::contiguous);
   }
   const detail::Argument raw_output(output);
   args.output = raw_output;

@@ -32,7 +32,8 @@ class EpilogueArgument {
     raw_.scale = scale_, raw_.bias = bias_, raw_.residual = residual_;
     raw_.activation = static_cast<int32_t>(activation), raw_.negative_slope = negative_slope;
   }
-  explicit EpilogueArgument(const Epilogue& e) : EpilogueArgument(e.scale, e.bias, e.residual, e.activation, e.negative_slope) {}
+  explicit EpilogueArgument(const Epilogue& e)
+      : EpilogueArgument(e.scale, e.bias, e.residual, e.activation, e.negative_slope) {}
   EpilogueArgument(const EpilogueArgument&) = delete;
   EpilogueArgument& operator=(const EpilogueArgument&) = delete;
   operator const tenon_epilogue*() const { return &raw_; }

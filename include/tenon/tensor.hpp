@@ -101,12 +101,13 @@ class Tensor {
   // A view of `count` entries of one axis.
   Tensor narrow(int64_t axis, int64_t first, int64_t count) const {
     if (first < 0 || count < 0 || first > size(axis) - count) {
-      detail::refuse("narrow: " + std::to_string(count) + " entries from " + std::to_string(first) + " do not fit an axis of " +
-                     std::to_string(size(axis)));
+      detail::refuse("narrow: " + std::to_string(count) + " entries from " + std::to_string(first) +
+                     " do not fit an axis of " + std::to_string(size(axis)));
     }
     Tensor view = *this;
     view.shape_[checked(axis)] = count;
-    if (data_) view.data_ = static_cast<char*>(data_) + first * strides_[checked(axis)] * static_cast<int64_t>(size_of(dtype_));
+    if (data_)
+      view.data_ = static_cast<char*>(data_) + first * strides_[checked(axis)] * static_cast<int64_t>(size_of(dtype_));
     return view;
   }
 
@@ -115,7 +116,8 @@ class Tensor {
     Tensor view = *this;
     std::vector<bool> used(shape_.size());
     for (size_t axis = 0; axis < shape_.size(); ++axis) {
-      if (order.size() != shape_.size() || used[checked(order[axis])]) detail::refuse("permute: the order must name each axis once");
+      if (order.size() != shape_.size() || used[checked(order[axis])])
+        detail::refuse("permute: the order must name each axis once");
       const size_t from = checked(order[axis]);
       used[from] = true, view.shape_[axis] = shape_[from], view.strides_[axis] = strides_[from];
     }
@@ -132,11 +134,14 @@ class Tensor {
   }
 
   // Valid while this object is unchanged.
-  tenon_tensor raw() const { return {data_, device_.raw(), static_cast<int32_t>(dim()), to_c(dtype_), shape_.data(), strides_.data(), 0}; }
+  tenon_tensor raw() const {
+    return {data_, device_.raw(), static_cast<int32_t>(dim()), to_c(dtype_), shape_.data(), strides_.data(), 0};
+  }
 
  private:
   size_t checked(int64_t axis) const {
-    if (axis < 0 || axis >= dim()) detail::refuse("a tensor of " + std::to_string(dim()) + " dimensions has no axis " + std::to_string(axis));
+    if (axis < 0 || axis >= dim())
+      detail::refuse("a tensor of " + std::to_string(dim()) + " dimensions has no axis " + std::to_string(axis));
     return static_cast<size_t>(axis);
   }
 

@@ -96,7 +96,9 @@ TENON_DEVICE bool aligned_for(const void* address) {
 }
 
 // For memory that no thread of this kernel writes.
-TENON_DEVICE Chunk load_chunk(const void* address) { return bit_cast<Chunk>(__ldg(static_cast<const uint4*>(address))); }
+TENON_DEVICE Chunk load_chunk(const void* address) {
+  return bit_cast<Chunk>(__ldg(static_cast<const uint4*>(address)));
+}
 
 // `count` elements that lie `stride` apart, and zeros after them. `first` is not read if `count` is not positive.
 template <class T>

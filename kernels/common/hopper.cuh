@@ -51,19 +51,21 @@ TENON_DEVICE uint64_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride
   return (shared_address(start) & 0x3ffff) >> 4 | (depth_stride >> 4) << 16 | uint64_t{128 >> 4} << 32;
 }
 
-#define TENON_SUMS_8(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define TENON_SUMS_8(i)                                                                                       \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
+      "+f"(d[i + 7])
 #define TENON_SUMS_16(i) TENON_SUMS_8(i), TENON_SUMS_8(i + 8)
 #define TENON_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define TENON_FIRST_16 TENON_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TENON_FIRST_32 TENON_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TENON_WGMMA_TYPED(shape_and_types, operands, tail, ...)                                            \
+#define TENON_WGMMA_TYPED(shape_and_types, operands, tail, ...)                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64" shape_and_types " " operands ", 1, 1, 1" tail ";" \
-               : __VA_ARGS__                                                                               \
+               : __VA_ARGS__                                                                        \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define TENON_WGMMA(columns, operands, ...)                                                                        \
-  if constexpr (kSame<Operand, f16>) TENON_WGMMA_TYPED(columns "k16.f32.f16.f16", operands, ", 0", __VA_ARGS__);       \
-  else if constexpr (kSame<Operand, bf16>) TENON_WGMMA_TYPED(columns "k16.f32.bf16.bf16", operands, ", 0", __VA_ARGS__); \
+#define TENON_WGMMA(columns, operands, ...)                                                                      \
+  if constexpr (kSame<Operand, f16>) TENON_WGMMA_TYPED(columns "k16.f32.f16.f16", operands, ", 0", __VA_ARGS__); \
+  else if constexpr (kSame<Operand, bf16>)                                                                       \
+    TENON_WGMMA_TYPED(columns "k16.f32.bf16.bf16", operands, ", 0", __VA_ARGS__);                                \
   else TENON_WGMMA_TYPED(columns "k8.f32.tf32.tf32", operands, "", __VA_ARGS__)
 
 // d += a (64 rows by 8 words, in the warpgroup's registers) times b (8 words by kColumns, in shared memory).

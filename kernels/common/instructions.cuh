@@ -8,7 +8,9 @@ struct tf32 {};
 
 namespace tenon {
 
-TENON_DEVICE uint32_t shared_address(const void* pointer) { return static_cast<uint32_t>(__cvta_generic_to_shared(pointer)); }
+TENON_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
 
 // Tensor cores would truncate instead, which biases every product toward zero.
 TENON_DEVICE uint32_t round_to_tf32(uint32_t bits) {
@@ -36,10 +38,11 @@ TENON_DEVICE Chunk load_matrices(const Chunk* row) {
 template <class Operand>
 TENON_DEVICE void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-#define TENON_MMA(shape, type)                                                                          \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}," \
-      "{%8, %9}, {%0, %1, %2, %3};"                                                                      \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                   \
+#define TENON_MMA(shape, type)                                \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"              \
+      "{%8, %9}, {%0, %1, %2, %3};"                           \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])        \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kSame<Operand, f16>) TENON_MMA("m16n8k16", "f16");
   else if constexpr (kSame<Operand, bf16>) TENON_MMA("m16n8k16", "bf16");

@@ -12,8 +12,8 @@ constexpr int kCarryDepth = 32 * kDepth;
 
 // Stages `count` by `depth` elements, and zeros around them, with lanes along whichever axis is adjacent.
 template <class T>
-TENON_DEVICE void stage(T (&staged)[kDepth][PLAIN_TILE + 1], const T* first, int64_t stride, int64_t count, int64_t depth_stride,
-                        int64_t depth) {
+TENON_DEVICE void stage(T (&staged)[kDepth][PLAIN_TILE + 1], const T* first, int64_t stride, int64_t count,
+                        int64_t depth_stride, int64_t depth) {
 #pragma unroll
   for (int item = threadIdx.x; item < kDepth * PLAIN_TILE; item += BLOCK_THREADS) {
     const int i = stride == 1 ? item % PLAIN_TILE : item / kDepth, k = stride == 1 ? item / PLAIN_TILE : item % kDepth;
@@ -27,7 +27,8 @@ TENON_DEVICE void plain_product(const ProductParams& p) {
   const int64_t across = (p.columns + PLAIN_TILE - 1) / PLAIN_TILE, down = (p.rows + PLAIN_TILE - 1) / PLAIN_TILE;
   const int i = threadIdx.x / kSide, j = threadIdx.x % kSide;
   for (int64_t tile = blockIdx.x; tile < p.batch * down * across; tile += gridDim.x) {
-    const int64_t batch = tile / across / down, row = tile / across % down * PLAIN_TILE, column = tile % across * PLAIN_TILE;
+    const int64_t batch = tile / across / down, row = tile / across % down * PLAIN_TILE,
+                  column = tile % across * PLAIN_TILE;
     const auto at = [batch](const Matrix& m, int64_t r, int64_t c) {
       return static_cast<T*>(m.data) + batch * m.batch_stride + r * m.row_stride + c * m.column_stride;
     };
@@ -37,12 +38,14 @@ TENON_DEVICE void plain_product(const ProductParams& p) {
       for (int64_t depth = block; depth < min(p.depth, block + kCarryDepth); depth += kDepth) {
         __syncthreads();
         stage(left, at(p.left, row, depth), p.left.row_stride, p.rows - row, p.left.column_stride, p.depth - depth);
-        stage(right, at(p.right, depth, column), p.right.column_stride, p.columns - column, p.right.row_stride, p.depth - depth);
+        stage(right, at(p.right, depth, column), p.right.column_stride, p.columns - column, p.right.row_stride,
+              p.depth - depth);
         __syncthreads();
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {
 #pragma unroll
-          for (int s = 0; s < kEach * kEach; ++s) sums[s] += left[k][i + s / kEach * kSide] * right[k][j + s % kEach * kSide];
+          for (int s = 0; s < kEach * kEach; ++s)
+            sums[s] += left[k][i + s / kEach * kSide] * right[k][j + s % kEach * kSide];
         }
       }
 #pragma unroll

@@ -66,7 +66,8 @@ class Product {
       const uint32_t main = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
       operands_[0][i / 4][i % 4] = main;
       if constexpr (kPasses<Math> == 2) {
-        operands_[1][i / 4][i % 4] = pack_pair<bf16>(__uint_as_float(bits) - __uint_as_float(main), __uint_as_float(bits));
+        operands_[1][i / 4][i % 4] =
+            pack_pair<bf16>(__uint_as_float(bits) - __uint_as_float(main), __uint_as_float(bits));
       }
     }
   }

@@ -9,27 +9,30 @@
 namespace tenon {
 
 TENON_DEVICE float4* partial_sums(const TileParams& p, uint32_t split) {
-  return static_cast<float4*>(p.partial_sums) + (size_t{split} * gridDim.x + blockIdx.x) * (p.width / 8) * BLOCK_THREADS + threadIdx.x;
+  return static_cast<float4*>(p.partial_sums) +
+         (size_t{split} * gridDim.x + blockIdx.x) * (p.width / 8) * BLOCK_THREADS + threadIdx.x;
 }
 
 // `sums` are this lane's 2 * N sums of the patch, in Product's order.
 template <class T, int N>
-TENON_DEVICE void finish_patch(const EpilogueParams& epilogue, const Tile& tile, const OutputRow (&rows)[2], uint32_t patch,
-                               const float* sums) {
+TENON_DEVICE void finish_patch(const EpilogueParams& epilogue, const Tile& tile, const OutputRow (&rows)[2],
+                               uint32_t patch, const float* sums) {
   float values[2 * N];
 #pragma unroll
   for (int i = 0; i < 2 * N; ++i) values[i / 2 % 2 * N + i / 4 * 2 + i % 2] = sums[i];
   const uint32_t channel = (patch * 4 + quad_lane()) * N;
-  if (channel < tile.channels) finish<T, N>(epilogue, rows, tile.first_channel + channel, tile.channels - channel, values);
+  if (channel < tile.channels)
+    finish<T, N>(epilogue, rows, tile.first_channel + channel, tile.channels - channel, values);
 }
 
 template <class T, int kWidth>
-TENON_DEVICE void output_tile(const TileParams& p, const EpilogueParams& epilogue, const Tile& tile, const OutputRow (&rows)[2],
-                              float (&sums)[kWidth / 2]) {
+TENON_DEVICE void output_tile(const TileParams& p, const EpilogueParams& epilogue, const Tile& tile,
+                              const OutputRow (&rows)[2], float (&sums)[kWidth / 2]) {
   if (p.splits > 1) {
     float4* target = partial_sums(p, blockIdx.y);
 #pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) target[i * BLOCK_THREADS] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    for (int i = 0; i < kWidth / 8; ++i)
+      target[i * BLOCK_THREADS] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
     return;
   }
   // Shifting the registers down keeps one copy of the epilogue's code, however wide the tile.
@@ -44,7 +47,8 @@ TENON_DEVICE void output_tile(const TileParams& p, const EpilogueParams& epilogu
 
 // Adds up the splits of patch blockIdx.y in order, and finishes it.
 template <class T, int N = kLaneChannels<PATCH_COLUMNS>>
-TENON_DEVICE void merge_patch(const TileParams& p, const EpilogueParams& epilogue, const Tile& tile, const OutputRow (&rows)[2]) {
+TENON_DEVICE void merge_patch(const TileParams& p, const EpilogueParams& epilogue, const Tile& tile,
+                              const OutputRow (&rows)[2]) {
   float sums[2 * N] = {};
 #pragma unroll 4
   for (uint32_t split = 0; split < p.splits; ++split) {

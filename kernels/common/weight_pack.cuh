@@ -20,7 +20,8 @@ TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chun
   // A warp reads along one channel's weights...
   const uint32_t channel = channel_of_column(first_column + warp, p.width);
   const bool present = channel < tile.channels && first_step + lane / 4 < p.steps;
-  staged[warp][lane] = present ? chunk_of(tile.group, tile.first_channel + channel, first_step + lane / 4, lane % 4) : Chunk{};
+  staged[warp][lane] =
+      present ? chunk_of(tile.group, tile.first_channel + channel, first_step + lane / 4, lane % 4) : Chunk{};
   __syncthreads();
 
   // ...and writes across the columns of one step.
@@ -34,8 +35,9 @@ TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chun
     rest.at[t] = pack_pair<bf16>(__uint_as_float(bits), __uint_as_float(bits) - __uint_as_float(main.at[t]));
   }
   const size_t pass_chunks = STEP_CHUNKS * p.width;
-  Chunk* target = static_cast<Chunk*>(p.weights) + (size_t{tile.column_tile} * p.steps + step) * kPasses<Math> * pass_chunks +
-                  word * p.width + first_column + column;
+  Chunk* target = static_cast<Chunk*>(p.weights) +
+                  (size_t{tile.column_tile} * p.steps + step) * kPasses<Math> * pass_chunks + word * p.width +
+                  first_column + column;
   *target = main;
   if constexpr (kPasses<Math> == 2) target[pass_chunks] = rest;
 }

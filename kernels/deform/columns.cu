@@ -43,7 +43,8 @@ struct Span {
 template <class T>
 TENON_DEVICE void sample_columns(const ColumnParams& p) {
   using Real = Sum<T>;
-  const int64_t taps = p.kernel[0] * p.kernel[1], batches = (p.offset_group_channels + COLUMN_CHANNELS - 1) / COLUMN_CHANNELS;
+  const int64_t taps = p.kernel[0] * p.kernel[1],
+                batches = (p.offset_group_channels + COLUMN_CHANNELS - 1) / COLUMN_CHANNELS;
   for_each_item(p.offset_groups * batches * taps * p.pixels, [&](int64_t item) {
     const int64_t pixel = item % p.pixels, tap = item / p.pixels % taps, batch = item / p.pixels / taps;
     const int64_t group = batch / batches, within = batch % batches * COLUMN_CHANNELS, shift = group * taps + tap;
@@ -56,15 +57,16 @@ TENON_DEVICE void sample_columns(const ColumnParams& p) {
 
     const int64_t* strides = p.input.strides;
     const int64_t first = group * p.offset_group_channels + within;
-    for (int64_t channel = first; channel < first + min(int64_t{COLUMN_CHANNELS}, p.offset_group_channels - within); ++channel) {
+    for (int64_t channel = first; channel < first + min(int64_t{COLUMN_CHANNELS}, p.offset_group_channels - within);
+         ++channel) {
       Real sum = 0;
 #pragma unroll
       for (int corner = 0; corner < 4; ++corner) {
         const int i = corner / 2, j = corner % 2;
         Real value = 0;
         if (rows.inside[i] && columns.inside[j]) {
-          value = widen(*element<T>(p.input, at.image * strides[0] + channel * strides[1] + (rows.first + i) * strides[2] +
-                                                 (columns.first + j) * strides[3]));
+          value = widen(*element<T>(p.input, at.image * strides[0] + channel * strides[1] +
+                                                 (rows.first + i) * strides[2] + (columns.first + j) * strides[3]));
         }
         sum += rows.weights[i] * columns.weights[j] * value;
       }
@@ -78,7 +80,8 @@ TENON_DEVICE void copy_weights(const ColumnParams& p) {
   const int64_t taps = p.kernel[0] * p.kernel[1], *strides = p.weight.strides;
   for_each_item(p.output_channels * p.group_channels * taps, [&](int64_t item) {
     const int64_t tap = item % taps, channel = item / taps % p.group_channels, output = item / taps / p.group_channels;
-    const int64_t offset = output * strides[0] + channel * strides[1] + tap / p.kernel[1] * strides[2] + tap % p.kernel[1] * strides[3];
+    const int64_t offset =
+        output * strides[0] + channel * strides[1] + tap / p.kernel[1] * strides[2] + tap % p.kernel[1] * strides[3];
     static_cast<Sum<T>*>(p.weights)[item] = widen(*element<T>(p.weight, offset));
   });
 }
@@ -87,13 +90,14 @@ template <class T>
 TENON_DEVICE void finish_columns(const ColumnParams& p) {
   for_each_item(p.output_channels * p.pixels, [&](int64_t item) {
     const Position at(p, item % p.pixels);
-    finish_one<T>(p.epilogue, OutputRow::at(p.epilogue, true, at.image, at.y, at.x), item / p.pixels, static_cast<Sum<T>*>(p.sums)[item]);
+    finish_one<T>(p.epilogue, OutputRow::at(p.epilogue, true, at.image, at.y, at.x), item / p.pixels,
+                  static_cast<Sum<T>*>(p.sums)[item]);
   });
 }
 
 }  // namespace tenon
 
-#define TENON_COLUMNS(T)                                                              \
+#define TENON_COLUMNS(T)                                                                 \
   TENON_KERNEL(deform_columns_sample_##T, ColumnParams) { tenon::sample_columns<T>(p); } \
   TENON_KERNEL(deform_columns_weights_##T, ColumnParams) { tenon::copy_weights<T>(p); }  \
   TENON_KERNEL(deform_columns_finish_##T, ColumnParams) { tenon::finish_columns<T>(p); }

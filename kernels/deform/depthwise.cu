@@ -45,4 +45,6 @@ TENON_DEVICE void depthwise(const ConvParams& p) {
 
 #define TENON_DEPTHWISE(T) \
   TENON_RESIDENT_KERNEL(deform_depthwise_##T, ConvParams, 2) { tenon::depthwise<T>(p); }
-TENON_DEPTHWISE(f16) TENON_DEPTHWISE(bf16) TENON_DEPTHWISE(f32)
+TENON_DEPTHWISE(f16)
+TENON_DEPTHWISE(bf16)
+TENON_DEPTHWISE(f32)

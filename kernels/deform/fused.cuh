@@ -20,11 +20,11 @@ TENON_DEVICE void fused(const ConvParams& p) {
   const Tile tile(p.tiles, blockIdx.x);
   const uint2 range = split_range(p.tiles, p.tiles.steps / p.repeat);
   const uint32_t steps = (range.y - range.x) * p.repeat.value;
-  const Chunk* weights =
-      static_cast<const Chunk*>(p.tiles.weights) + (size_t{tile.column_tile} * p.tiles.steps + range.x * p.repeat.value) * kChunks;
-  const auto source = [weights](uint32_t step) { return weights + size_t{step} * kChunks; };
+  const Chunk* weights = static_cast<const Chunk*>(p.tiles.weights) +
+                         (size_t{tile.column_tile} * p.tiles.steps + range.x * p.repeat.value) * kChunks;
+  const auto source = [weights](uint32_t stage) { return weights + size_t{stage} * STAGE_STEPS * kChunks; };
 
-  WeightPipe<kChunks, decltype(source)> pipe(p.tiles, steps, source);
+  WeightPipe<STAGE_STEPS * kChunks, decltype(source)> pipe(p.tiles, (steps + STAGE_STEPS - 1) / STAGE_STEPS, source);
   SampleStream<T> stream(p, tile, range.x);
   Product<Math, kWidth> product;
   Corners corners[2];
@@ -40,12 +40,17 @@ TENON_DEVICE void fused(const ConvParams& p) {
   fetch_next();
   stream.advance(p);
 #pragma unroll 1
-  for (uint32_t step = 0; step < steps; ++step) {
-    const Chunk rows[2] = {blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])};
-    if (step + 1 < steps) fetch_next();
-    product.start(rows, pipe.acquire());
-    if (step + 2 < steps) stream.advance(p);
-    product.wait();
+  for (uint32_t step = 0; step < steps;) {
+    const Chunk* stage = nullptr;
+#pragma unroll
+    for (int i = 0; i < STAGE_STEPS && step < steps; ++i, ++step) {
+      const Chunk rows[2] = {blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])};
+      if (step + 1 < steps) fetch_next();
+      if (i == 0) stage = pipe.acquire();
+      product.start(rows, stage + i * kChunks);
+      if (step + 2 < steps) stream.advance(p);
+      product.wait();
+    }
     pipe.release();
   }
 
@@ -62,7 +67,9 @@ TENON_DEVICE void merge(const ConvParams& p) {
 
 }  // namespace tenon
 
-#define TENON_FUSED(Math, width) \
-  TENON_RESIDENT_KERNEL(deform_fused_##Math##_##width, ConvParams, (tenon::kResidentBlocks<Math, width>)) { tenon::fused<Math, width>(p); }
+#define TENON_FUSED(Math, width)                                                                            \
+  TENON_RESIDENT_KERNEL(deform_fused_##Math##_##width, ConvParams, (tenon::kResidentBlocks<Math, width>)) { \
+    tenon::fused<Math, width>(p);                                                                           \
+  }
 #define TENON_MERGE(T) \
   TENON_KERNEL(deform_merge_##T, ConvParams) { tenon::merge<T>(p); }

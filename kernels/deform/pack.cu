@@ -39,7 +39,8 @@ TENON_DEVICE void pack_plane(const PackParams& p, uint32_t block) {
 
   const uint32_t first = first_pixel << planes.slab_shift;
   Chunk* target = static_cast<Chunk*>(planes.data) + plane * planes.plane_chunks + first;
-  for (uint32_t i = threadIdx.x; i < min(BLOCK_THREADS * slab_chunks, planes.plane_chunks - first); i += BLOCK_THREADS) {
+  for (uint32_t i = threadIdx.x; i < min(BLOCK_THREADS * slab_chunks, planes.plane_chunks - first);
+       i += BLOCK_THREADS) {
     target[i] = staged[i & (slab_chunks - 1)][i >> planes.slab_shift];
   }
 }
@@ -57,10 +58,11 @@ TENON_DEVICE void pack_for_fused(const PackParams& p) {
   const ConvParams& conv = p.conv;
   pack_weights<Math>(conv.tiles, blockIdx.x, [&](uint32_t, uint32_t output_channel, uint32_t step, uint32_t lane) {
     const Unit unit(conv, step / conv.repeat, lane);
-    const ChunkChannels channels = chunk_channels<T>(conv.planes, unit.run * conv.repeat.value + step % conv.repeat, unit.chunk);
+    const ChunkChannels channels =
+        chunk_channels<T>(conv.planes, unit.run * conv.repeat.value + step % conv.repeat, unit.chunk);
     const int64_t* strides = p.weight.strides;
-    return gather_chunk(tap_weights<T>(p, unit.tap) + output_channel * strides[0] + channels.first * strides[1], strides[1],
-                        unit.run < conv.runs ? channels.count : 0);
+    return gather_chunk(tap_weights<T>(p, unit.tap) + output_channel * strides[0] + channels.first * strides[1],
+                        strides[1], unit.run < conv.runs ? channels.count : 0);
   });
 }
 
@@ -73,12 +75,18 @@ TENON_DEVICE void pack_for_depthwise(const PackParams& p) {
   if (unit.run >= p.conv.planes.slabs.value) return;
   const ChunkChannels channels = chunk_channels<T>(p.conv.planes, unit.run, unit.chunk);
   const int64_t stride = p.weight.strides[0];
-  static_cast<Chunk*>(p.conv.tiles.weights)[index] = gather_chunk(tap_weights<T>(p, unit.tap) + channels.first * stride, stride, channels.count);
+  static_cast<Chunk*>(p.conv.tiles.weights)[index] =
+      gather_chunk(tap_weights<T>(p, unit.tap) + channels.first * stride, stride, channels.count);
 }
 
 }  // namespace tenon
 
 #define TENON_PACK(route, Math) \
   TENON_KERNEL(deform_pack_##route##_##Math, PackParams) { tenon::pack_for_##route<Math>(p); }
-TENON_PACK(fused, f16) TENON_PACK(fused, bf16) TENON_PACK(fused, tf32) TENON_PACK(fused, f32)
-TENON_PACK(depthwise, f16) TENON_PACK(depthwise, bf16) TENON_PACK(depthwise, f32)
+TENON_PACK(fused, f16)
+TENON_PACK(fused, bf16)
+TENON_PACK(fused, tf32)
+TENON_PACK(fused, f32)
+TENON_PACK(depthwise, f16)
+TENON_PACK(depthwise, bf16)
+TENON_PACK(depthwise, f32)

@@ -55,13 +55,16 @@ class SampleStream {
   }
 
   // Units past the end stay on the last run, so that their loads are in bounds.
-  TENON_DEVICE uint32_t run_of(const ConvParams& p, uint32_t unit) const { return first_run_ + min(unit / p.window.taps, p.runs - 1); }
+  TENON_DEVICE uint32_t run_of(const ConvParams& p, uint32_t unit) const {
+    return first_run_ + min(unit / p.window.taps, p.runs - 1);
+  }
 
   TENON_DEVICE void load_shifts(const ConvParams& p) {
 #pragma unroll
     for (uint32_t i = 0; i < kEach; ++i) {
       const uint32_t unit = unit_ + 2 * i;
-      shifts_[i] = sampler_.load_shift(p, run_of(p, unit) / p.offset_group_runs * p.window.taps.value + unit % p.window.taps);
+      shifts_[i] =
+          sampler_.load_shift(p, run_of(p, unit) / p.offset_group_runs * p.window.taps.value + unit % p.window.taps);
     }
   }
 
@@ -69,7 +72,8 @@ class SampleStream {
     __syncwarp();
 #pragma unroll
     for (uint32_t i = 0; i < kEach; ++i) {
-      const uint32_t unit = unit_ + 2 * i, entry = (threadIdx.x % 32 / kPixels + 2 * i) * kPitch + threadIdx.x % kPixels;
+      const uint32_t unit = unit_ + 2 * i,
+                     entry = (threadIdx.x % 32 / kPixels + 2 * i) * kPitch + threadIdx.x % kPixels;
       const Sample<T> sample = sampler_.locate(p, shifts_[i], run_of(p, unit) * p.repeat.value, unit % p.window.taps,
                                                threadIdx.x / 2, unit / p.window.taps < p.runs);
       table().corners[entry] = {sample.first, sample.second};

@@ -90,8 +90,8 @@ template <class T>
 TENON_DEVICE Corners fetch(const PlaneParams& p, const Sample<T>& sample) {
   const Chunk* planes = static_cast<const Chunk*>(p.data);
   const uint32_t down = p.pitch.value << p.slab_shift;
-  return {{load_chunk(planes + sample.first), load_chunk(planes + sample.second), load_chunk(planes + (sample.first + down)),
-           load_chunk(planes + (sample.second + down))}};
+  return {{load_chunk(planes + sample.first), load_chunk(planes + sample.second),
+           load_chunk(planes + (sample.first + down)), load_chunk(planes + (sample.second + down))}};
 }
 
 // Samples for one output pixel.
@@ -109,17 +109,21 @@ class Sampler {
   TENON_DEVICE Shift load_shift(const ConvParams& p, uint32_t index) const {
     const int64_t step = bytes(p.offset, p.offset.strides[1]);
     const char* dy = offsets_ + 2 * index * step;
-    return {load(p.offset, dy), load(p.offset, dy + step), p.mask.data ? load(p.mask, masks_ + index * bytes(p.mask, p.mask.strides[1])) : 0};
+    return {load(p.offset, dy), load(p.offset, dy + step),
+            p.mask.data ? load(p.mask, masks_ + index * bytes(p.mask, p.mask.strides[1])) : 0};
   }
 
   // The sample of the slab's first chunk, for the lanes of `quad` to fetch. Where `present` is false, it is
   // zero whatever the shift.
-  TENON_DEVICE Sample<T> locate(const ConvParams& p, const Shift& shift, uint32_t slab, uint32_t tap, uint32_t quad, bool present) const {
+  TENON_DEVICE Sample<T> locate(const ConvParams& p, const Shift& shift, uint32_t slab, uint32_t tap, uint32_t quad,
+                                bool present) const {
     const PlaneParams& planes = p.planes;
     float fy, fx;
     // Both count from the border's last row and column.
-    const uint32_t y = top_ + tap / p.window.kernel_width * p.window.dilation[0] + 1 + split(decode(p.offset, shift.dy), fy);
-    const uint32_t x = left_ + tap % p.window.kernel_width * p.window.dilation[1] + 1 + split(decode(p.offset, shift.dx), fx);
+    const uint32_t y =
+        top_ + tap / p.window.kernel_width * p.window.dilation[0] + 1 + split(decode(p.offset, shift.dy), fy);
+    const uint32_t x =
+        left_ + tap % p.window.kernel_width * p.window.dilation[1] + 1 + split(decode(p.offset, shift.dx), fx);
     const bool inside = present && y <= planes.height && x <= planes.width;
     const uint32_t corner = inside ? (y + BORDER_TOP - 1) * planes.pitch.value + x : 0;
     const float mask = p.mask.data ? decode(p.mask, shift.mask) : 1.f;
@@ -135,14 +139,18 @@ class Sampler {
   }
 
  private:
-  static TENON_DEVICE int64_t bytes(const Strided& t, int64_t elements) { return elements * (sizeof(T) == 4 || t.float32 ? 4 : 2); }
+  static TENON_DEVICE int64_t bytes(const Strided& t, int64_t elements) {
+    return elements * (sizeof(T) == 4 || t.float32 ? 4 : 2);
+  }
 
   static TENON_DEVICE const char* start(const Strided& t, const Pixel& pixel) {
-    return static_cast<const char*>(t.data) + bytes(t, pixel.image * t.strides[0] + pixel.y * t.strides[2] + pixel.x * t.strides[3]);
+    return static_cast<const char*>(t.data) +
+           bytes(t, pixel.image * t.strides[0] + pixel.y * t.strides[2] + pixel.x * t.strides[3]);
   }
 
   static TENON_DEVICE uint32_t load(const Strided& t, const void* address) {
-    return sizeof(T) == 4 || t.float32 ? __ldg(static_cast<const uint32_t*>(address)) : __ldg(static_cast<const uint16_t*>(address));
+    return sizeof(T) == 4 || t.float32 ? __ldg(static_cast<const uint32_t*>(address))
+                                       : __ldg(static_cast<const uint16_t*>(address));
   }
 
   static TENON_DEVICE float decode(const Strided& t, uint32_t bits) {

@@ -10,7 +10,9 @@ _REBUILD = "reinstall Tenon with `pip install --no-build-isolation --force-reins
 try:
     _adapter = ctypes.CDLL(str(Path(__file__).with_name("libtenon_torch.so")))
 except OSError as error:
-    raise ImportError(f"Tenon's adapter does not load with PyTorch {torch.__version__} ({error}); {_REBUILD}") from error
+    raise ImportError(
+        f"Tenon's adapter does not load with PyTorch {torch.__version__} ({error}); {_REBUILD}"
+    ) from error
 
 
 def _text(function: str) -> str:

@@ -37,7 +37,9 @@ def deform_conv2d(
     input's memory format.
     """
     window = _sizes(stride), _sizes(padding), _sizes(dilation)
-    result: Tensor = _deform_conv2d(input, offset, weight, bias, *window, mask, scale, residual, activation, negative_slope)
+    result: Tensor = _deform_conv2d(
+        input, offset, weight, bias, *window, mask, scale, residual, activation, negative_slope
+    )
     return result
 
 

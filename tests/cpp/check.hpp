@@ -5,8 +5,9 @@
 #include <cstdlib>
 #include <string>
 
-#define CHECK_THAT(...) \
-  ((__VA_ARGS__) ? void() : (std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #__VA_ARGS__), std::exit(1)))
+#define CHECK_THAT(...)   \
+  ((__VA_ARGS__) ? void() \
+                 : (std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #__VA_ARGS__), std::exit(1)))
 
 // Whether `work` throws an Exception whose message has `text`.
 template <class Exception, class Work>

@@ -30,7 +30,8 @@ void the_first_call_can_be_captured(const Context& context) {
   const Graph graph = context.capture([&] { output = layer(context); });
   // Memory taken after the capture must not be the graph's workspace.
   std::vector<Tensor> later;
-  for (int64_t size = 64; size < 100000; size *= 2) later.push_back(context.upload(Floats(size_t(size), 7), {size}, DType::float32));
+  for (int64_t size = 64; size < 100000; size *= 2)
+    later.push_back(context.upload(Floats(size_t(size), 7), {size}, DType::float32));
   graph.replay();
   CHECK_THAT(context.download<float>(output) == kResult);
   context.upload<float>({4, 4, 4, 4, 0, 0, 0, 0}, layer.input);
@@ -41,7 +42,8 @@ void the_first_call_can_be_captured(const Context& context) {
 
 void a_failed_capture_leaves_the_stream_usable(const Context& context) {
   const Layer layer(context, DType::float32);
-  CHECK_THAT(throws<Error>("weight is null", [&] { context.capture([&] { deform_conv2d(context, layer.input, layer.offset, {}); }); }));
+  CHECK_THAT(throws<Error>("weight is null",
+                           [&] { context.capture([&] { deform_conv2d(context, layer.input, layer.offset, {}); }); }));
   CHECK_THAT(context.download<float>(layer(context)) == kResult);
 }
 
@@ -53,7 +55,8 @@ void every_type_works(const Context& context) {
 
 void the_result_follows_a_channels_last_input(const Context& context) {
   Layer layer(context, DType::float32);
-  layer.input = context.upload<float>({1, -4, 2, -8, 3, -12, 4, -16}, {1, 2, 2, 2}, DType::float32).permute({0, 3, 1, 2});
+  layer.input =
+      context.upload<float>({1, -4, 2, -8, 3, -12, 4, -16}, {1, 2, 2, 2}, DType::float32).permute({0, 3, 1, 2});
   const Tensor output = layer(context);
   CHECK_THAT(output.strides() == Shape{8, 1, 4, 2} && context.download<float>(output) == kResult);
 }
@@ -63,7 +66,8 @@ void the_options_reach_the_library(const Context& context) {
   options.mask = context.upload<float>({2, 2, 2, 0}, {1, 1, 2, 2}, DType::float32);
   options.epilogue.bias = context.upload<float>({13, 1}, {2}, DType::float32);
   options.epilogue.activation = Activation::relu;
-  CHECK_THAT(context.download<float>(Layer(context, DType::float16)(context, options)) == Floats{0, 1, 0, 13, 6, 4, 4.5f, 1});
+  CHECK_THAT(context.download<float>(Layer(context, DType::float16)(context, options)) ==
+             Floats{0, 1, 0, 13, 6, 4, 4.5f, 1});
 }
 
 void a_refusal_throws_its_status(const Context& context) {
@@ -72,9 +76,11 @@ void a_refusal_throws_its_status(const Context& context) {
     CHECK_THAT(false);
   } catch (const Error& error) {
     CHECK_THAT(error.status() == TENON_ERROR_INVALID_ARGUMENT);
-    CHECK_THAT(std::string(error.what()).find("offset has shape [1, 2, 2, 2]; it must be [1, 2, 4, 2]") != std::string::npos);
+    CHECK_THAT(std::string(error.what()).find("offset has shape [1, 2, 2, 2]; it must be [1, 2, 4, 2]") !=
+               std::string::npos);
   }
-  CHECK_THAT(throws<Error>("got 3 values for a tensor of 4", [&] { context.upload<float>({1, 2, 3}, {2, 2}, DType::float32); }));
+  CHECK_THAT(throws<Error>("got 3 values for a tensor of 4",
+                           [&] { context.upload<float>({1, 2, 3}, {2, 2}, DType::float32); }));
   CHECK_THAT(throws<Error>("cannot have size -1", [&] { context.empty({-1}, DType::uint8); }));
 }
 
@@ -85,8 +91,10 @@ void memory_is_reused(const Context& context) {
 
 void half_conversions_round_to_nearest_even() {
   for (uint16_t bits = 0; bits < 0x7c00; ++bits) {
-    const float value = detail::from_float16(bits), next = bits == 0x7bff ? 65536.f : detail::from_float16(uint16_t(bits + 1));
-    CHECK_THAT(detail::to_float16(value) == bits && detail::to_float16(-(value + next) / 2) == (0x8000 | (bits + bits % 2)));
+    const float value = detail::from_float16(bits),
+                next = bits == 0x7bff ? 65536.f : detail::from_float16(uint16_t(bits + 1));
+    CHECK_THAT(detail::to_float16(value) == bits &&
+               detail::to_float16(-(value + next) / 2) == (0x8000 | (bits + bits % 2)));
   }
   CHECK_THAT(detail::from_float16(0x3c00) == 1 && detail::from_float16(1) == 0x1p-24f);
   CHECK_THAT(detail::to_bfloat16(257) == 0x4380 && detail::to_bfloat16(259) == 0x4382);

@@ -15,10 +15,18 @@ static tenon_tensor floats(float* data, const int64_t* shape) {
 int main(void) {
   const int64_t image[] = {1, 1, 2, 2}, shifts[] = {1, 2, 2, 2}, single[] = {1, 1, 1, 1};
   float pixels[] = {1, 2, 3, 4}, half[] = {.5f, .5f, .5f, .5f, .5f, .5f, .5f, .5f}, two = 2, result[4] = {0};
-  tenon_tensor input = floats(pixels, image), offset = floats(half, shifts), weight = floats(&two, single), output = floats(result, image);
+  tenon_tensor input = floats(pixels, image), offset = floats(half, shifts), weight = floats(&two, single),
+               output = floats(result, image);
   tenon_exec exec = {.struct_size = sizeof exec};
-  tenon_deform_conv2d_args args = {.struct_size = sizeof args, .input = &input, .offset = &offset, .weight = &weight, .output = &output,
-                                   .stride = {1, 1}, .dilation = {1, 1}, .groups = 1, .offset_groups = 1};
+  tenon_deform_conv2d_args args = {.struct_size = sizeof args,
+                                   .input = &input,
+                                   .offset = &offset,
+                                   .weight = &weight,
+                                   .output = &output,
+                                   .stride = {1, 1},
+                                   .dilation = {1, 1},
+                                   .groups = 1,
+                                   .offset_groups = 1};
   tenon_error error;
   char* memory;
 

@@ -12,9 +12,12 @@ bool is_registered() { return c10::Dispatcher::singleton().findSchema({"tenon::d
 
 void check_deform(at::Device device) {
   // With zero offsets it is an ordinary convolution.
-  const at::Tensor input = at::randn({2, 6, 9, 8}), weight = at::randn({4, 3, 3, 3}), expected = at::conv2d(input, weight, {}, 1, at::IntArrayRef{0}, 1, 2);
+  const at::Tensor input = at::randn({2, 6, 9, 8}), weight = at::randn({4, 3, 3, 3}),
+                   expected = at::conv2d(input, weight, {}, 1, at::IntArrayRef{0}, 1, 2);
   const at::Tensor x = input.to(device), offset = at::zeros({2, 18, 7, 6}).to(device), w = weight.to(device);
-  const auto matches = [&](const at::Tensor& got) { return got.device() == x.device() && at::allclose(got.cpu(), expected, 1e-4, 1e-4); };
+  const auto matches = [&](const at::Tensor& got) {
+    return got.device() == x.device() && at::allclose(got.cpu(), expected, 1e-4, 1e-4);
+  };
 
   CHECK_THAT(matches(tenon::ops::deform_conv2d(x, offset, w)) && !is_registered());
   CHECK_THAT(matches(from_plugin(x, offset, w)) && is_registered());

@@ -3,12 +3,11 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tenon
 import torch
 import torchvision
 from closeness import TOLERANCES, assert_close
 from safetensors.torch import load_file
-
-import tenon
 
 
 def layer(device, dtype=torch.float32, batch=2, channels=12, outputs=10, size=(9, 11), groups=1, offset_groups=1):
@@ -60,7 +59,9 @@ def test_onnx_node_cases(device):
     for case in cases:
         pads = {a.name: get_attribute_value(a) for a in case.model.graph.node[0].attribute}["pads"]
         ((inputs, (expected,)),) = case.data_sets
-        x, weight, offset, bias, mask = [torch.tensor(array, device=device) for array in inputs] + [None] * (5 - len(inputs))
+        x, weight, offset, bias, mask = [torch.tensor(array, device=device) for array in inputs] + [None] * (
+            5 - len(inputs)
+        )
         assert_close(tenon.deform_conv2d(x, offset, weight, bias, padding=pads, mask=mask), torch.tensor(expected))
 
 
@@ -99,7 +100,9 @@ def test_channels_last_stays_channels_last(device):
 def test_signatures_and_initial_values_are_torchvisions(device):
     for name in ("deform_conv2d", "DeformConv2d"):
         ours, theirs = (inspect.signature(getattr(package, name)).parameters for package in (tenon, torchvision.ops))
-        assert [(p.name, p.default) for p in ours.values()][: len(theirs)] == [(p.name, p.default) for p in theirs.values()]
+        assert [(p.name, p.default) for p in ours.values()][: len(theirs)] == [
+            (p.name, p.default) for p in theirs.values()
+        ]
     modules = []
     for package in (tenon, torchvision.ops):
         torch.manual_seed(1)

@@ -1,10 +1,9 @@
 """Sizes at which 32-bit indices overflow."""
 
+import tenon
 import torch
 import torchvision
 from closeness import assert_close
-
-import tenon
 
 
 def test_batch_23_of_160_channels(device):

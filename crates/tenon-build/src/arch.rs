@@ -17,9 +17,12 @@ pub struct Arch {
 impl Arch {
     pub fn parse_list(list: &str) -> Result<Vec<Self>> {
         let words = list.split([',', ';', ' ']).filter(|word| !word.is_empty());
-        let mut archs = words.map(Self::parse).collect::<Option<Vec<_>>>().filter(|archs| !archs.is_empty()).ok_or_else(|| {
-            BuildError::Message(format!("TENON_CUDA_ARCHS is '{list}'; it must be a list such as '{DEFAULT}', from 60 up"))
-        })?;
+        let mut archs =
+            words.map(Self::parse).collect::<Option<Vec<_>>>().filter(|archs| !archs.is_empty()).ok_or_else(|| {
+                BuildError::Message(format!(
+                    "TENON_CUDA_ARCHS is '{list}'; it must be a list such as '{DEFAULT}', from 60 up"
+                ))
+            })?;
         archs.sort();
         archs.dedup();
         Ok(archs)

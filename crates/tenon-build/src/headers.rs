@@ -18,7 +18,9 @@ pub fn public(name: &str) -> Result<String> {
     };
     let config = Config {
         language: Language::C,
-        header: Some("// Generated from the Rust sources by `make headers`. The conventions are in docs/c-abi.md.".into()),
+        header: Some(
+            "// Generated from the Rust sources by `make headers`. The conventions are in docs/c-abi.md.".into(),
+        ),
         include_guard: Some(format!("TENON_{}_H", name.to_uppercase())),
         sys_includes: includes.into_iter().map(String::from).collect(),
         cpp_compat: true,
@@ -30,7 +32,8 @@ pub fn public(name: &str) -> Result<String> {
 
 /// The `repr(C)` structs and constants of one Rust file, for kernels to include.
 pub fn kernel_params(source: &Path) -> Result<String> {
-    let config = Config { pragma_once: true, sys_includes: vec!["stdint.h".into()], documentation: false, ..base_config() };
+    let config =
+        Config { pragma_once: true, sys_includes: vec!["stdint.h".into()], documentation: false, ..base_config() };
     generate(config, source)
 }
 

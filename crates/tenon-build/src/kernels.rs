@@ -29,7 +29,8 @@ fn try_embed(folder: &str, params: &str) -> Result<()> {
     std::fs::write(out.join("common_params.h"), headers::kernel_params(&root.join(COMMON_PARAMS))?)?;
     std::fs::write(out.join(format!("{folder}_params.h")), headers::kernel_params(&root.join(params))?)?;
 
-    let mut sources: Vec<_> = root.join("kernels").join(folder).read_dir()?.flatten().map(|entry| entry.path()).collect();
+    let mut sources: Vec<_> =
+        root.join("kernels").join(folder).read_dir()?.flatten().map(|entry| entry.path()).collect();
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
     sources.sort();
     let image_of = |source: &Path| out.join(source.file_name().unwrap_or_default()).with_extension("fatbin");
@@ -42,9 +43,14 @@ fn try_embed(folder: &str, params: &str) -> Result<()> {
             nvcc.compile(source, &image_of(source), &archs, &includes.each_ref().map(PathBuf::as_path))
         })?,
         None => {
-            println!("cargo::warning=no nvcc of CUDA 12 or later: building for the CPU only. Set TENON_NVCC to add the GPU.");
+            println!(
+                "cargo::warning=no nvcc of CUDA 12 or later: building for the CPU only. Set TENON_NVCC to add the GPU."
+            );
             archs.clear();
-            sources.iter().map(|source| std::fs::write(image_of(source), []).map(|()| Vec::new())).collect::<std::io::Result<_>>()?
+            sources
+                .iter()
+                .map(|source| std::fs::write(image_of(source), []).map(|()| Vec::new()))
+                .collect::<std::io::Result<_>>()?
         }
     };
 
@@ -60,7 +66,8 @@ fn try_embed(folder: &str, params: &str) -> Result<()> {
         let _ = writeln!(code, "static {name}_IMAGE: &Image<[u8]> = &Image(*include_bytes!({image:?}));");
         let _ = writeln!(code, "pub static {name}: Module = Module::new({name}_IMAGE, &{kernels:?});");
     }
-    let names = sources.iter().map(|source| format!("&{}", source.file_stem().unwrap_or_default().display()).to_uppercase());
+    let names =
+        sources.iter().map(|source| format!("&{}", source.file_stem().unwrap_or_default().display()).to_uppercase());
     let _ = writeln!(code, "pub static ALL: &[&Module] = &[{}];", names.collect::<Vec<_>>().join(", "));
     Ok(std::fs::write(out.join("kernels.rs"), code)?)
 }

@@ -24,8 +24,12 @@ impl Nvcc {
                 BuildError::Message(format!("TENON_NVCC is '{named}', which is not an nvcc of CUDA 12 or later"))
             })?),
             None => {
-                let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(setting).map(|home| format!("{home}/bin/nvcc"));
-                let candidates = setting("CUDACXX").into_iter().chain(homes).chain(["nvcc".into(), "/usr/local/cuda/bin/nvcc".into()]);
+                let homes =
+                    ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(setting).map(|home| format!("{home}/bin/nvcc"));
+                let candidates = setting("CUDACXX")
+                    .into_iter()
+                    .chain(homes)
+                    .chain(["nvcc".into(), "/usr/local/cuda/bin/nvcc".into()]);
                 candidates.map(PathBuf::from).find_map(with_version)
             }
         };
@@ -59,7 +63,14 @@ impl Nvcc {
 
     fn run(&self, source: &Path, image: &Path, archs: &[Arch], includes: &[&Path]) -> Result<String> {
         let mut command = Command::new(&self.program);
-        command.args(["-fatbin", "-std=c++17", "-O3", "-Xptxas=-v", "-Xfatbin=-compress-all", "-Wno-deprecated-gpu-targets"]);
+        command.args([
+            "-fatbin",
+            "-std=c++17",
+            "-O3",
+            "-Xptxas=-v",
+            "-Xfatbin=-compress-all",
+            "-Wno-deprecated-gpu-targets",
+        ]);
         command.arg("-ccbin").arg(&self.host_compiler).args(archs.iter().map(|arch| arch.gencode()));
         command.args(setting("TENON_NVCC_FLAGS").unwrap_or_default().split_whitespace());
         for include in includes {
@@ -93,8 +104,11 @@ fn kernels_within_frame_limit(report: &str) -> Result<Vec<String>> {
         }
         for part in line.split(',') {
             let size = part.split_once(" bytes stack frame").or(part.split_once(" bytes cumulative stack size"));
-            if let Some(bytes) = size.and_then(|(bytes, _)| bytes.trim().parse::<u64>().ok()).filter(|&b| b > MAX_FRAME_BYTES) {
-                let message = format!("kernel {function} has a stack frame of {bytes} bytes; the limit is {MAX_FRAME_BYTES}");
+            if let Some(bytes) =
+                size.and_then(|(bytes, _)| bytes.trim().parse::<u64>().ok()).filter(|&b| b > MAX_FRAME_BYTES)
+            {
+                let message =
+                    format!("kernel {function} has a stack frame of {bytes} bytes; the limit is {MAX_FRAME_BYTES}");
                 return Err(BuildError::Message(message));
             }
         }

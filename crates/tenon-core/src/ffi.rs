@@ -155,7 +155,9 @@ macro_rules! version {
 #[macro_export]
 macro_rules! build_info {
     () => {
-        concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION"), " (", env!("TENON_KERNELS"), ")\0").as_ptr().cast()
+        concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION"), " (", env!("TENON_KERNELS"), ")\0")
+            .as_ptr()
+            .cast()
     };
 }
 

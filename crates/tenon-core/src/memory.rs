@@ -36,7 +36,8 @@ impl<'a> Operands<'a> {
             );
             let written = byte_range(output)?;
             for other in self.all().filter(|&other| !std::ptr::eq(other, output)) {
-                let in_place = self.in_place.is_some_and(|input| std::ptr::eq(input, other)) && same_view(other, output);
+                let in_place =
+                    self.in_place.is_some_and(|input| std::ptr::eq(input, other)) && same_view(other, output);
                 require!(
                     in_place || !overlap(&written, &byte_range(other)?),
                     "{} overlaps {}; an output needs memory of its own",
@@ -68,9 +69,14 @@ fn workspace_range(exec: &Exec, needed: usize) -> Result<Range<usize>> {
 fn byte_range(tensor: &Tensor) -> Result<Range<usize>> {
     let (name, address, size) = (tensor.name, tensor.address(), tensor.dtype.size());
     require!(address != 0, "{name} has {} elements but its data is null", tensor.count());
-    require!(address.is_multiple_of(size), "{name} starts at {address:#x}; {} must be aligned to {size} bytes", tensor.dtype);
+    require!(
+        address.is_multiple_of(size),
+        "{name} starts at {address:#x}; {} must be aligned to {size} bytes",
+        tensor.dtype
+    );
     let at = |offset: isize| {
-        let outside = || Error::Invalid(format!("{name} has strides {:?}, which leave the address space", tensor.strides()));
+        let outside =
+            || Error::Invalid(format!("{name} has strides {:?}, which leave the address space", tensor.strides()));
         address.checked_add_signed(offset * size as isize).ok_or_else(outside)
     };
     let reach = tensor.reach();

@@ -130,7 +130,12 @@ impl Tensor {
     }
 
     pub fn expect_shape(&self, expected: &[usize], reason: &str) -> Result<()> {
-        require!(self.shape() == expected, "{} has shape {:?}; it must be {expected:?}, {reason}", self.name, self.shape());
+        require!(
+            self.shape() == expected,
+            "{} has shape {:?}; it must be {expected:?}, {reason}",
+            self.name,
+            self.shape()
+        );
         Ok(())
     }
 
@@ -158,7 +163,14 @@ impl Tensor {
 
     /// Requires `other`'s type and device.
     pub fn expect_like(&self, other: &Self) -> Result<()> {
-        require!(self.dtype == other.dtype, "{} is {}; it must be {}, like {}", self.name, self.dtype, other.dtype, other.name);
+        require!(
+            self.dtype == other.dtype,
+            "{} is {}; it must be {}, like {}",
+            self.name,
+            self.dtype,
+            other.dtype,
+            other.name
+        );
         self.expect_on_device_of(other)
     }
 

@@ -45,7 +45,9 @@ impl Cublas {
         let mapped = mapped_libraries(is_cublas);
         let open = || match &mapped[..] {
             [path] => Library::already_mapped(path),
-            [] if policy == CublasUse::Load => Library::open(c"libcublas.so.13").or_else(|_| Library::open(c"libcublas.so.12")),
+            [] if policy == CublasUse::Load => {
+                Library::open(c"libcublas.so.13").or_else(|_| Library::open(c"libcublas.so.12"))
+            }
             _ => Err(String::new()),
         };
         (mapped.len() <= 1).then(|| BOUND.get_or_try_init(|| Self::bind(&open()?)).ok())?
@@ -118,7 +120,9 @@ impl Handle {
         let (_, result_ld) = layout(&p.result).filter(|&(op, _)| op == CUBLAS_OP_N)?;
         let (doubles, singles) = ([1.0, f64::from(p.accumulate)], [1.0, p.accumulate as f32]);
         let (dtype, compute, [alpha, beta]) = match (product.dtype, product.allow_tf32) {
-            (DType::F64, _) => (CUDA_R_64F, CUBLAS_COMPUTE_64F, doubles.each_ref().map(|v| std::ptr::from_ref(v).cast())),
+            (DType::F64, _) => {
+                (CUDA_R_64F, CUBLAS_COMPUTE_64F, doubles.each_ref().map(|v| std::ptr::from_ref(v).cast()))
+            }
             (_, tf32) => {
                 let compute = if tf32 { CUBLAS_COMPUTE_32F_FAST_TF32 } else { CUBLAS_COMPUTE_32F };
                 (CUDA_R_32F, compute, singles.each_ref().map(|v| std::ptr::from_ref(v).cast()))
@@ -132,11 +136,29 @@ impl Handle {
             // Setting the stream resets the workspace.
             succeeded((cublas.cublasSetWorkspace_v2)(handle, product.scratch as *mut c_void, Product::SCRATCH_BYTES))?;
             succeeded((cublas.cublasGemmStridedBatchedEx)(
-                handle, right_op, left_op, int(p.columns)?, int(p.rows)?, int(p.depth)?, alpha,
-                p.right.data, dtype, right_ld, p.right.batch_stride,
-                p.left.data, dtype, left_ld, p.left.batch_stride, beta,
-                p.result.data, dtype, result_ld, p.result.batch_stride,
-                int(p.batch)?, compute, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+                handle,
+                right_op,
+                left_op,
+                int(p.columns)?,
+                int(p.rows)?,
+                int(p.depth)?,
+                alpha,
+                p.right.data,
+                dtype,
+                right_ld,
+                p.right.batch_stride,
+                p.left.data,
+                dtype,
+                left_ld,
+                p.left.batch_stride,
+                beta,
+                p.result.data,
+                dtype,
+                result_ld,
+                p.result.batch_stride,
+                int(p.batch)?,
+                compute,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             ))
         }
     }
@@ -146,7 +168,8 @@ impl Handle {
 mod tests {
     #[test]
     fn cublas_is_known_by_any_of_its_file_names() {
-        let names = ["libcublas.so.13", "libcublas-3f1a.so.12", "libcublasLt.so.13", "libcublasLt-3f1a.so.12", "libcuda.so.1"];
+        let names =
+            ["libcublas.so.13", "libcublas-3f1a.so.12", "libcublasLt.so.13", "libcublasLt-3f1a.so.12", "libcuda.so.1"];
         assert_eq!(names.map(|name| super::is_cublas(name.as_bytes())), [true, true, false, false, false]);
     }
 }

@@ -61,7 +61,9 @@ pub(crate) struct DeviceInfo {
 impl DeviceInfo {
     pub fn of(ordinal: i32) -> Result<Self> {
         static KNOWN: RwLock<Vec<DeviceInfo>> = RwLock::new(Vec::new());
-        if let Some(info) = KNOWN.read().unwrap_or_else(PoisonError::into_inner).iter().find(|info| info.ordinal == ordinal) {
+        if let Some(info) =
+            KNOWN.read().unwrap_or_else(PoisonError::into_inner).iter().find(|info| info.ordinal == ordinal)
+        {
             return Ok(*info);
         }
         let info = Self::query(ordinal)?;
@@ -82,8 +84,8 @@ impl DeviceInfo {
             // SAFETY: the pointer is to a local.
             unsafe { call!(driver, cuDeviceGetAttribute(&mut value, which, handle)) }.map(|()| value as u32)
         };
-        let capability =
-            10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let image_arch = BUILD.image_for(capability).ok_or_else(|| Error::CudaUnavailable {
             message: format!(
                 "GPU {ordinal} is sm_{capability} and this Tenon has kernels only for {}; rebuild it with {capability} in TENON_CUDA_ARCHS",
@@ -96,7 +98,12 @@ impl DeviceInfo {
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.max(48 << 10) as usize,
         };
-        Ok(Self { ordinal, handle, limits, reads_pageable_memory: attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0 })
+        Ok(Self {
+            ordinal,
+            handle,
+            limits,
+            reads_pageable_memory: attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0,
+        })
     }
 }
 

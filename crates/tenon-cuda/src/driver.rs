@@ -59,7 +59,9 @@ impl Driver {
     fn open() -> Result<Self> {
         let unavailable = |message| Error::CudaUnavailable { message, driver_code: 0 };
         if BUILD.targets.is_empty() {
-            return Err(unavailable("this Tenon was built without nvcc and runs on the CPU only; rebuild it with TENON_NVCC set".into()));
+            return Err(unavailable(
+                "this Tenon was built without nvcc and runs on the CPU only; rebuild it with TENON_NVCC set".into(),
+            ));
         }
         let library = Library::open(c"libcuda.so.1").map_err(|reason| {
             unavailable(format!("no NVIDIA driver ({reason}); install one, or pass tensors that are on the CPU"))
@@ -130,18 +132,33 @@ fn explain(function: &str, driver_code: i32, text: &str) -> Error {
         CUDA_ERROR_LAUNCH_FAILED,
     ];
     if is(&faults) {
-        let message = format!("the CUDA context was ruined by a fault in earlier work, not by this call; restart the process ({failure})");
+        let message = format!(
+            "the CUDA context was ruined by a fault in earlier work, not by this call; restart the process ({failure})"
+        );
         Error::ContextRuined { message, driver_code }
     } else if is(&[CUDA_ERROR_OUT_OF_MEMORY]) {
-        Error::OutOfMemory { message: format!("the GPU is out of memory; free some and retry ({failure})"), driver_code }
+        Error::OutOfMemory {
+            message: format!("the GPU is out of memory; free some and retry ({failure})"),
+            driver_code,
+        }
     } else if is(&[CUDA_ERROR_STUB_LIBRARY]) {
         unavailable("libcuda.so.1 is a toolkit's stub, not the driver; take the stubs folder off the library path")
     } else if is(&[CUDA_ERROR_NO_DEVICE, CUDA_ERROR_DEVICE_UNAVAILABLE]) {
         unavailable("no GPU is available; check CUDA_VISIBLE_DEVICES and the container's GPU access")
-    } else if is(&[CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE, CUDA_ERROR_SYSTEM_NOT_READY]) {
-        unavailable("libcuda.so.1 does not match the kernel's NVIDIA driver, or that is not ready; reboot or reinstall it")
-    } else if is(&[CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_UNSUPPORTED_PTX_VERSION, CUDA_ERROR_JIT_COMPILER_NOT_FOUND]) {
-        unavailable(&format!("the driver can load none of Tenon's kernels ({}); add this GPU to TENON_CUDA_ARCHS", BUILD.targets))
+    } else if is(&[
+        CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,
+        CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE,
+        CUDA_ERROR_SYSTEM_NOT_READY,
+    ]) {
+        unavailable(
+            "libcuda.so.1 does not match the kernel's NVIDIA driver, or that is not ready; reboot or reinstall it",
+        )
+    } else if is(&[CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_UNSUPPORTED_PTX_VERSION, CUDA_ERROR_JIT_COMPILER_NOT_FOUND])
+    {
+        unavailable(&format!(
+            "the driver can load none of Tenon's kernels ({}); add this GPU to TENON_CUDA_ARCHS",
+            BUILD.targets
+        ))
     } else if is(&[CUDA_ERROR_DEINITIALIZED]) {
         unavailable("the CUDA driver has shut down because the process is exiting")
     } else if is(&[CUDA_ERROR_NOT_INITIALIZED]) {

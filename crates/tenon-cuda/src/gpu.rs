@@ -106,14 +106,24 @@ impl Gpu {
     }
 
     /// Refuses memory that this GPU cannot reach, on which a kernel would fault and ruin the context.
-    pub fn expect_reachable<'a>(&self, tensors: impl Iterator<Item = &'a Tensor>, workspace: Option<usize>) -> Result<()> {
+    pub fn expect_reachable<'a>(
+        &self,
+        tensors: impl Iterator<Item = &'a Tensor>,
+        workspace: Option<usize>,
+    ) -> Result<()> {
         let named = tensors.map(|tensor| (tensor.name, tensor.address()));
         for (name, address) in named.chain(workspace.map(|address| ("workspace", address))) {
             let (mut kind, mut owner, mut managed) = (0u32, -1i32, 0u32);
-            let wanted = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED];
+            let wanted = [
+                CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            ];
             let answers = [(&raw mut kind).cast(), (&raw mut owner).cast(), (&raw mut managed).cast()];
             // SAFETY: each answer is a local of its attribute's size.
-            unsafe { call!(self.driver, cuPointerGetAttributes(3, wanted.as_ptr(), answers.as_ptr(), address as u64)) }?;
+            unsafe {
+                call!(self.driver, cuPointerGetAttributes(3, wanted.as_ptr(), answers.as_ptr(), address as u64))
+            }?;
             let ordinal = self.device.ordinal;
             let elsewhere = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 && managed == 0 && owner != ordinal;
             require!(!elsewhere, "{name} should be on GPU {ordinal}, but its memory is on GPU {owner}");
@@ -140,7 +150,22 @@ impl Gpu {
         let (arguments, shared) = ([std::ptr::from_ref(params).cast()], launch.shared_bytes as u32);
         // SAFETY: every kernel takes one struct generated from its Rust twin; the driver copies it before returning.
         unsafe {
-            call!(self.driver, cuLaunchKernel(function, x, y, z, launch.threads, 1, 1, shared, self.stream, arguments.as_ptr(), null_mut()))
+            call!(
+                self.driver,
+                cuLaunchKernel(
+                    function,
+                    x,
+                    y,
+                    z,
+                    launch.threads,
+                    1,
+                    1,
+                    shared,
+                    self.stream,
+                    arguments.as_ptr(),
+                    null_mut()
+                )
+            )
         }
     }
 }

@@ -24,7 +24,11 @@ impl Library {
                 return Ok(Self(handle));
             }
             let reason = libc::dlerror();
-            Err(if reason.is_null() { "not loaded".into() } else { CStr::from_ptr(reason).to_string_lossy().into_owned() })
+            Err(if reason.is_null() {
+                "not loaded".into()
+            } else {
+                CStr::from_ptr(reason).to_string_lossy().into_owned()
+            })
         }
     }
 
@@ -34,7 +38,11 @@ impl Library {
         // SAFETY: the caller's promise; the handle is open.
         unsafe {
             let address = libc::dlsym(self.0, name.as_ptr().cast());
-            if address.is_null() { Err(name.trim_end_matches('\0').into()) } else { Ok(std::mem::transmute_copy(&address)) }
+            if address.is_null() {
+                Err(name.trim_end_matches('\0').into())
+            } else {
+                Ok(std::mem::transmute_copy(&address))
+            }
         }
     }
 }

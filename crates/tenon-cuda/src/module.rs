@@ -36,7 +36,8 @@ impl Module {
     }
 
     pub(crate) fn function(&self, gpu: &Gpu, name: &str) -> Result<CUfunction> {
-        let index = self.kernels.binary_search(&name).map_err(|_| Error::Internal(format!("there is no kernel {name}")))?;
+        let index =
+            self.kernels.binary_search(&name).map_err(|_| Error::Internal(format!("there is no kernel {name}")))?;
         let key = (gpu.context_id, index);
         if let Some(&function) = self.functions.read().unwrap_or_else(PoisonError::into_inner).get(&key) {
             return Ok(function as CUfunction);
@@ -51,7 +52,8 @@ impl Module {
         let library = self.library.get_or_try_init(|| {
             let (mut library, image, none) = (null_mut(), self.image.0.as_ptr().cast(), null_mut());
             // SAFETY: the image is static, and there are no options.
-            unsafe { call!(driver, cuLibraryLoadData(&mut library, image, none, none, 0, none, none, 0)) }.map(|()| library as usize)
+            unsafe { call!(driver, cuLibraryLoadData(&mut library, image, none, none, 0, none, none, 0)) }
+                .map(|()| library as usize)
         })?;
         let name = CString::new(name).map_err(|error| Error::Internal(error.to_string()))?;
         let (mut kernel, mut function, mut static_shared) = (null_mut(), null_mut(), 0);
@@ -61,7 +63,10 @@ impl Module {
             call!(driver, cuKernelGetFunction(&mut function, kernel))?;
             call!(driver, cuFuncGetAttribute(&mut static_shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
             let dynamic_shared = gpu.limits().shared_bytes as i32 - static_shared;
-            call!(driver, cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_shared))?;
+            call!(
+                driver,
+                cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_shared)
+            )?;
         }
         Ok(function)
     }

@@ -12,6 +12,8 @@ pub const TILE_ROWS: u32 = 128;
 pub const CHUNK_BYTES: u32 = 16;
 /// Chunks of a row in one step of a tile's reduction: one for each lane of a quad.
 pub const STEP_CHUNKS: u32 = 4;
+/// Steps whose weights travel together, which halves the work of moving them.
+pub const STAGE_STEPS: u32 = 2;
 /// Output channels that the four lanes of a quad finish together.
 pub const PATCH_COLUMNS: u32 = 32;
 /// A block packs this many steps of this many weight columns.
@@ -101,7 +103,7 @@ pub struct TileParams {
     pub all_column_tiles: Divisor,
     pub steps: u32,
     pub splits: u32,
-    /// How many steps of weights shared memory holds.
+    /// How many stages of weights shared memory holds.
     pub slots: u32,
 }
 
@@ -117,7 +119,12 @@ pub struct Matrix {
 impl Matrix {
     /// A batch of row-major matrices without gaps.
     pub fn dense(address: usize, rows: usize, columns: usize) -> Self {
-        Self { data: address as *mut c_void, batch_stride: (rows * columns) as i64, row_stride: columns as i64, column_stride: 1 }
+        Self {
+            data: address as *mut c_void,
+            batch_stride: (rows * columns) as i64,
+            row_stride: columns as i64,
+            column_stride: 1,
+        }
     }
 }
 

@@ -7,6 +7,9 @@ use tenon_core::{DType, Layout, Region, Result, Workspace};
 use crate::params::*;
 use crate::{Launch, Limits};
 
+/// The most static shared memory that an operator's kernel adds to the weight slots.
+const OPERATOR_SHARED_BYTES: usize = 15 << 10;
+
 /// How the tiled kernels multiply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Math {
@@ -46,10 +49,24 @@ impl Math {
         if self == Self::F32 { 2 } else { 1 }
     }
 
-    /// The tile widths that have kernels. Float32 keeps two sets of sums, so half as many fit in registers.
-    pub fn widths(self) -> &'static [usize] {
-        if self == Self::F32 { &[32, 64, 128] } else { &[32, 64, 128, 256] }
+    /// The tile widths that have kernels and that the device has the shared memory for. Float32 keeps two sets
+    /// of sums, so half as many fit in registers.
+    pub fn widths(self, limits: &Limits) -> impl Iterator<Item = usize> + use<> {
+        let (slots, room) = (slots(limits), limits.shared_bytes - OPERATOR_SHARED_BYTES - PIPE_HEADER_BYTES as usize);
+        [32, 64, 128, 256]
+            .into_iter()
+            .filter(move |width| width * self.passes() <= 256 && slots * self.slot_bytes(*width) <= room)
     }
+
+    /// The bytes of one stage of one tile's weights.
+    fn slot_bytes(self, width: usize) -> usize {
+        self.passes() * width * (STAGE_STEPS * STEP_CHUNKS * CHUNK_BYTES) as usize
+    }
+}
+
+/// Enough slots to cover the latency of L2; any more would come out of the L1 cache that the gather needs.
+fn slots(limits: &Limits) -> usize {
+    PIPE_MIN_SLOTS as usize + usize::from(limits.image_arch == 90)
 }
 
 /// A product of gathered rows with `groups` matrices of `steps` steps by `group_columns` columns.
@@ -81,27 +98,27 @@ impl Tiling {
         rows.div_ceil(TILE_ROWS as usize) * self.all_column_tiles()
     }
 
-    /// The bytes of one step of one tile's weights.
-    pub fn slot_bytes(&self) -> usize {
-        self.math.passes() * self.width * (STEP_CHUNKS * CHUNK_BYTES) as usize
-    }
-
-    /// How many blocks a multiprocessor holds, as the kernels' launch bounds promise.
-    pub fn resident_blocks(&self) -> usize {
-        if self.width * self.math.passes() <= 64 { 2 } else { 1 }
-    }
-
-    /// Enough slots to cover the latency of L2; any more would come out of the L1 cache that the gather needs.
-    fn slots(&self, limits: &Limits) -> usize {
-        let wanted = if limits.image_arch >= 90 { 6 } else { PIPE_MIN_SLOTS as usize };
-        wanted.min((limits.shared_bytes - PIPE_HEADER_BYTES as usize) / self.slot_bytes()).max(PIPE_MIN_SLOTS as usize)
+    /// Roughly what splitting the reduction adds, as measured on an H100.
+    pub fn merge_cycles(&self, rows: usize, limits: &Limits) -> usize {
+        let partial_bytes = self.tiles(rows) * self.splits * TILE_ROWS as usize * self.width * size_of::<f32>();
+        if self.splits > 1 { 4000 + 250 * self.splits + partial_bytes / (8 * limits.multiprocessors) } else { 0 }
     }
 
     pub fn reserve(&self, layout: &mut Layout, rows: usize) -> Result<TileRegions> {
         let partial_copies = if self.splits > 1 { self.splits } else { 0 };
         Ok(TileRegions {
-            weights: layout.reserve(&[self.all_column_tiles(), self.steps, self.slot_bytes()])?,
-            partial_sums: layout.reserve(&[partial_copies, self.tiles(rows), TILE_ROWS as usize, self.width, size_of::<f32>()])?,
+            // The last stage may start on the last step.
+            weights: layout.reserve(&[
+                self.all_column_tiles() * self.steps / STAGE_STEPS as usize + 1,
+                self.math.slot_bytes(self.width),
+            ])?,
+            partial_sums: layout.reserve(&[
+                partial_copies,
+                self.tiles(rows),
+                TILE_ROWS as usize,
+                self.width,
+                size_of::<f32>(),
+            ])?,
         })
     }
 
@@ -116,7 +133,7 @@ impl Tiling {
             all_column_tiles: Divisor::new(self.all_column_tiles()),
             steps: self.steps as u32,
             splits: self.splits as u32,
-            slots: self.slots(limits) as u32,
+            slots: slots(limits) as u32,
         }
     }
 
@@ -125,7 +142,7 @@ impl Tiling {
     }
 
     pub fn product_launch(&self, limits: &Limits, rows: usize) -> Launch {
-        let shared_bytes = PIPE_HEADER_BYTES as usize + self.slots(limits) * self.slot_bytes();
+        let shared_bytes = PIPE_HEADER_BYTES as usize + slots(limits) * self.math.slot_bytes(self.width);
         Launch { blocks: [self.tiles(rows), self.splits, 1], threads: BLOCK_THREADS, shared_bytes }
     }
 

@@ -17,7 +17,8 @@ fn main() {
     for case in BENCHMARKS.iter().filter(|case| names.is_empty() || names.iter().any(|name| name == case.name)) {
         let values = case.values(&mut Rng::with_seed(0), tenon_core::DType::F32);
         for precision in [Precision::F16, Precision::Tf32, Precision::F32] {
-            let mut fixture = fixture::Fixture::new(case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
+            let mut fixture =
+                fixture::Fixture::new(case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
             fixture.runner.raw.flags |= TENON_FLAG_LOAD_CUBLAS;
             let conv = fixture.conv();
             let chosen = tenon_deform::plan(&conv, &fixture.runner.exec()).unwrap().route;
@@ -28,16 +29,14 @@ fn main() {
                 gpu::microseconds(run)
             };
             print!("{} {precision:?}: {chosen:?} {:.1}, columns {:.0};", case.name, time(chosen), time(Route::Columns));
-            for (k, v) in [("NO_STAGGER", "1"), ("REPEAT", "1"), ("REPEAT", "4"), ("STRIP", "8"), ("STRIP", "32")] {
-                unsafe { std::env::set_var(k, v) };
-                print!(" {k}{v} {:.1}", time(chosen));
-                unsafe { std::env::remove_var(k) };
-            }
-            let widths = Math::of(precision.dtype(), precision == Precision::Tf32).unwrap().widths();
-            for &width in widths.iter().filter(|&&width| width <= (case.output_channels / case.groups).max(32)) {
+            let widths = Math::of(precision.dtype(), precision == Precision::Tf32)
+                .unwrap()
+                .widths(&tenon_cuda::Limits::of(0).unwrap());
+            for width in widths.filter(|&width| width <= (case.output_channels / case.groups).max(32)) {
                 let blocks = conv.output.count() / 128 / width;
                 print!("\n  {width}:");
-                for splits in [1, 2, 3, 4, 6, 9, 18].into_iter().filter(|&splits| splits == 1 || splits * blocks < 700) {
+                for splits in [1, 2, 3, 4, 6, 9, 18].into_iter().filter(|&splits| splits == 1 || splits * blocks < 700)
+                {
                     print!(" {splits}={:.1}", time(Route::Fused { width, splits }));
                 }
             }

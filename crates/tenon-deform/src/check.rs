@@ -108,10 +108,14 @@ impl Conv {
             offset_channels / per_group == offset_groups,
             "offset has {offset_channels} channels; a {kh}x{kw} kernel needs {per_group} for each of the {offset_groups} offset_groups"
         );
-        self.offset.expect_shape(&[batch, offset_channels, height, width], "with the input's batch and the output's size")?;
+        self.offset
+            .expect_shape(&[batch, offset_channels, height, width], "with the input's batch and the output's size")?;
         self.offset.expect_like_or_float32(&self.input)?;
         if let Some(mask) = &self.mask {
-            mask.expect_shape(&[batch, offset_channels / 2, height, width], "the offset's shape with half its channels")?;
+            mask.expect_shape(
+                &[batch, offset_channels / 2, height, width],
+                "the offset's shape with half its channels",
+            )?;
             mask.expect_like_or_float32(&self.input)?;
         }
         let reason = "given the input, weight, stride, padding and dilation";
@@ -121,7 +125,8 @@ impl Conv {
     }
 
     pub fn operands(&self) -> Operands<'_> {
-        let inputs = [&self.input, &self.weight, &self.offset].into_iter().chain(&self.mask).chain(self.epilogue.per_channel());
+        let inputs =
+            [&self.input, &self.weight, &self.offset].into_iter().chain(&self.mask).chain(self.epilogue.per_channel());
         Operands { inputs: inputs.collect(), outputs: vec![&self.output], in_place: self.epilogue.residual.as_ref() }
     }
 }
@@ -146,8 +151,14 @@ fn shape_of(args: &tenon_deform_conv2d_args, input: &Tensor, weight: &Tensor) ->
         group_channels.checked_mul(groups) == Some(channels),
         "input has {channels} channels; it must have groups ({groups}) times the weight's {group_channels}"
     );
-    require!(output_channels.is_multiple_of(groups), "weight has {output_channels} output channels; groups ({groups}) must divide them");
-    require!(channels.is_multiple_of(offset_groups), "input has {channels} channels; offset_groups ({offset_groups}) must divide them");
+    require!(
+        output_channels.is_multiple_of(groups),
+        "weight has {output_channels} output channels; groups ({groups}) must divide them"
+    );
+    require!(
+        channels.is_multiple_of(offset_groups),
+        "input has {channels} channels; offset_groups ({offset_groups}) must divide them"
+    );
 
     let (input, kernel) = ([height, width], [kh, kw]);
     let output_size = |axis: usize| {
@@ -155,7 +166,11 @@ fn shape_of(args: &tenon_deform_conv2d_args, input: &Tensor, weight: &Tensor) ->
         let window = dilation[axis] as i128 * (kernel[axis] as i128 - 1) + 1;
         // Truncating toward zero, as torchvision does, accepts a window that overhangs by less than the stride.
         let size = (padded - window) / stride[axis] as i128 + 1;
-        require!(size >= 1, "input has a padded {} of {padded}; the dilated kernel needs {window}", ["height", "width"][axis]);
+        require!(
+            size >= 1,
+            "input has a padded {} of {padded}; the dilated kernel needs {window}",
+            ["height", "width"][axis]
+        );
         Ok(size as usize)
     };
     let output = [output_size(0)?, output_size(1)?];

@@ -2,7 +2,7 @@
 
 use tenon_core::{DType, Exec, Layout, Region, Result};
 use tenon_cuda::Limits;
-use tenon_cuda::params::{CHUNK_BYTES, STEP_CHUNKS, TILE_ROWS};
+use tenon_cuda::params::{CHUNK_BYTES, STEP_CHUNKS};
 use tenon_cuda::product::Product;
 use tenon_cuda::tiles::{Math, TileRegions, Tiling};
 
@@ -11,7 +11,7 @@ use crate::cpu::CpuWork;
 use crate::cuda::params::{BORDER_TOP, MAX_PACKED_EXTENT};
 
 /// Scratch that grows with the batch is cut into pieces of about this size.
-pub const PIECE_BYTES: usize = 128 << 20;
+const PIECE_BYTES: usize = 128 << 20;
 
 /// The packed kernels index with 32 bits, and need room to round up.
 const MAX_PACKED_INDEX: usize = 1 << 29;
@@ -23,7 +23,10 @@ const MAX_FUSED_STEPS: usize = 1 << 12;
 pub enum Route {
     Cpu,
     /// Sampling and product in one kernel, with tiles `width` channels wide and the reduction in `splits` parts.
-    Fused { width: usize, splits: usize },
+    Fused {
+        width: usize,
+        splits: usize,
+    },
     Depthwise,
     /// Bounded column buffers and a plain product: for float64, and for sizes beyond the packed kernels.
     Columns,
@@ -41,24 +44,24 @@ impl Route {
             return Self::Columns;
         }
         let pixels = planes.images_at_once(shape) * shape.image_pixels();
-        let most_splits = (planes.steps(shape) / planes.repeat).min(32);
-        let candidates = math.widths().iter().flat_map(|&width| (1..=most_splits).map(move |splits| (width, splits)));
-        let cycles = |&(width, splits): &(usize, usize)| fused_cycles(&planes.tiling(shape, math, width, splits), pixels, limits);
-        candidates.min_by_key(cycles).map_or(Self::Columns, |(width, splits)| Self::Fused { width, splits })
+        let most_splits = (planes.steps(shape) / planes.repeat).min(16);
+        let tilings = math
+            .widths(limits)
+            .flat_map(|width| (1..=most_splits).map(move |splits| planes.tiling(shape, math, width, splits)));
+        let best = tilings.min_by_key(|tiling| fused_cycles(tiling, pixels, limits));
+        best.map_or(Self::Columns, |Tiling { width, splits, .. }| Self::Fused { width, splits })
     }
 }
 
-/// A rough cost of the fused route, good enough to rank tilings. Constants are fitted to an H100.
+/// A rough cost of the fused route, good enough to rank tilings. `examples/deform_tilings.rs` measures what the
+/// constants are fitted to.
 fn fused_cycles(tiling: &Tiling, pixels: usize, limits: &Limits) -> usize {
-    let blocks = tiling.tiles(pixels) * tiling.splits;
-    let busiest = blocks.div_ceil(limits.multiprocessors);
-    let product = 2 * tiling.width * tiling.math.passes();
-    let (latency, throughput) = (700 + product / 2, product.max(500));
-    let steps = tiling.steps.div_ceil(tiling.splits);
-    let rounds = busiest.div_ceil(tiling.resident_blocks());
-    let main = (rounds * (steps * latency + 3000 + 12 * tiling.width)).max(busiest * steps * throughput);
-    let partial_bytes = blocks * TILE_ROWS as usize * tiling.width * size_of::<f32>();
-    main + if tiling.splits > 1 { 4500 + 100 * tiling.splits + partial_bytes / (10 * limits.multiprocessors) } else { 0 }
+    let busiest = (tiling.tiles(pixels) * tiling.splits).div_ceil(limits.multiprocessors);
+    let step = 600 + 5 * tiling.width / 2 + if tiling.math == Math::F32 { 250 } else { 0 };
+    let block = tiling.steps.div_ceil(tiling.splits) * step + 3500 + 10 * tiling.width;
+    // Two resident blocks hide some of each other's latency.
+    let overlap = if busiest > 1 && tiling.math.passes() * tiling.width <= 64 { 85 } else { 100 };
+    busiest * block * overlap / 100 + tiling.merge_cycles(pixels, limits)
 }
 
 /// The packed copy of the input; see `kernels/deform/planes.cuh`.
@@ -78,9 +81,9 @@ pub struct Planes {
 impl Planes {
     fn fused(shape: &Shape, math: Math) -> Self {
         let planes = Self::new(shape, math, shape.segment_channels(), 1);
-        let wanted = std::env::var("REPEAT").map_or(2, |v| v.parse().unwrap());
-        let repeats = planes.slab_chunks == STEP_CHUNKS as usize && planes.segment_slabs.is_multiple_of(wanted);
-        Self { repeat: if repeats { wanted } else { 1 }, ..planes }
+        // Two slabs to a run halve the samples to locate; more would push the run's pixels out of L1.
+        let paired = planes.slab_chunks == STEP_CHUNKS as usize && planes.segment_slabs.is_multiple_of(2);
+        Self { repeat: if paired { 2 } else { 1 }, ..planes }
     }
 
     fn depthwise(shape: &Shape, math: Math) -> Self {
@@ -126,13 +129,15 @@ impl Planes {
             [shape.input[axis] + shape.pad[axis], reach]
         });
         let weights = (shape.output_channels + 256 * shape.groups).saturating_mul(self.steps(shape)) / 64;
-        let indices = [self.image_chunks() / 4, self.image_items(shape), weights, (self.slabs * 4).saturating_mul(shape.taps())];
+        let indices =
+            [self.image_chunks() / 4, self.image_items(shape), weights, (self.slabs * 4).saturating_mul(shape.taps())];
         extents.max() < Some(MAX_PACKED_EXTENT as usize) && indices.iter().all(|&index| index < MAX_PACKED_INDEX)
     }
 
     /// Evenly sized pieces of the batch.
     fn images_at_once(&self, shape: &Shape) -> usize {
-        let most = (PIECE_BYTES / CHUNK_BYTES as usize / self.image_chunks()).min(MAX_PACKED_INDEX / self.image_items(shape));
+        let most =
+            (PIECE_BYTES / CHUNK_BYTES as usize / self.image_chunks()).min(MAX_PACKED_INDEX / self.image_items(shape));
         shape.batch.div_ceil(shape.batch.div_ceil(most.max(1)).max(1))
     }
 
@@ -160,7 +165,6 @@ pub struct PackedWork {
     pub region: Region,
     /// How many images are packed at a time.
     pub images: usize,
-    pub strip_width: usize,
     pub kernel: PackedKernel,
 }
 
@@ -211,9 +215,14 @@ fn packed_work(shape: &Shape, math: Math, route: Route, layout: &mut Layout) -> 
         let tiling = planes.tiling(shape, math, width, splits);
         PackedKernel::Fused(tiling, tiling.reserve(layout, images * shape.image_pixels())?)
     } else {
-        PackedKernel::Depthwise(layout.reserve(&[planes.slabs, shape.taps(), planes.slab_chunks, CHUNK_BYTES as usize])?)
+        PackedKernel::Depthwise(layout.reserve(&[
+            planes.slabs,
+            shape.taps(),
+            planes.slab_chunks,
+            CHUNK_BYTES as usize,
+        ])?)
     };
-    Ok(PackedWork { planes, region, images, strip_width: std::env::var("STRIP").map_or(16, |v| v.parse().unwrap()), kernel })
+    Ok(PackedWork { planes, region, images, kernel })
 }
 
 fn column_work(shape: &Shape, dtype: DType, layout: &mut Layout) -> Result<ColumnWork> {

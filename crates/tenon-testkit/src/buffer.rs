@@ -22,7 +22,11 @@ impl Buffer {
         let guard = if std::env::var_os("TENON_TEST_NO_GUARDS").is_some() { 0 } else { 1024 };
         let total = (bytes + 2 * guard).max(1);
         let mut host = vec![POISON; if device == Device::Cpu { total + 256 } else { 0 }];
-        let base = if device == Device::Cpu { (host.as_mut_ptr() as usize).next_multiple_of(256) } else { gpu::allocate(total) };
+        let base = if device == Device::Cpu {
+            (host.as_mut_ptr() as usize).next_multiple_of(256)
+        } else {
+            gpu::allocate(total)
+        };
         if device != Device::Cpu {
             gpu::fill(base, POISON, total);
         }

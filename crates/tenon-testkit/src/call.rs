@@ -15,7 +15,10 @@ pub struct Failure {
 impl Failure {
     #[track_caller]
     pub fn assert_is(&self, status: tenon_status, text: &str) {
-        assert!(self.status == status && self.message.contains(text), "expected status {status} and {text:?}, got {self:?}");
+        assert!(
+            self.status == status && self.message.contains(text),
+            "expected status {status} and {text:?}, got {self:?}"
+        );
     }
 }
 

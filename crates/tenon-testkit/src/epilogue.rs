@@ -17,14 +17,16 @@ pub struct EpilogueCase {
 }
 
 impl EpilogueCase {
-    pub const NONE: Self = Self { scale: false, bias: false, residual: false, activation: Activation::None, wide: false };
+    pub const NONE: Self =
+        Self { scale: false, bias: false, residual: false, activation: Activation::None, wide: false };
 
     pub const fn all(activation: Activation) -> Self {
         Self { scale: true, bias: true, residual: true, activation, wide: true }
     }
 
     pub fn random(rng: &mut Rng) -> Self {
-        let activations = [Activation::None, Activation::Relu, Activation::LeakyRelu(0.1), Activation::Selu, Activation::Silu];
+        let activations =
+            [Activation::None, Activation::Relu, Activation::LeakyRelu(0.1), Activation::Selu, Activation::Silu];
         let activation = rng.choice(activations).unwrap();
         Self { scale: rng.bool(), bias: rng.bool(), residual: rng.bool(), activation, wide: rng.bool() }
     }
@@ -33,7 +35,9 @@ impl EpilogueCase {
         let channel_dtype = if self.wide { dtype.sum_type() } else { dtype };
         let channels = &output_shape[1..2];
         EpilogueValues {
-            scale: self.scale.then(|| Array::normal(rng, channels, 0.3, DType::F64).map(|v| 1.0 + v).rounded(channel_dtype)),
+            scale: self
+                .scale
+                .then(|| Array::normal(rng, channels, 0.3, DType::F64).map(|v| 1.0 + v).rounded(channel_dtype)),
             bias: self.bias.then(|| Array::normal(rng, channels, 1.0, channel_dtype)),
             residual: self.residual.then(|| Array::normal(rng, output_shape, 1.0, dtype)),
             activation: self.activation,
@@ -65,8 +69,12 @@ impl EpilogueValues {
         let inner: usize = sums.shape[2..].iter().product();
         Array::from_fn(&sums.shape, |flat| {
             let channel = flat / inner % sums.shape[1];
-            let part = |array: &Option<Array>, index: usize, absent| array.as_ref().map_or(absent, |array| array.values[index]);
-            let x = part(&self.scale, channel, 1.0) * sums.values[flat] + part(&self.bias, channel, 0.0) + part(&self.residual, flat, 0.0);
+            let part = |array: &Option<Array>, index: usize, absent| {
+                array.as_ref().map_or(absent, |array| array.values[index])
+            };
+            let x = part(&self.scale, channel, 1.0) * sums.values[flat]
+                + part(&self.bias, channel, 0.0)
+                + part(&self.residual, flat, 0.0);
             match self.activation {
                 Activation::Relu if x < 0.0 => 0.0,
                 Activation::LeakyRelu(slope) if x < 0.0 => slope * x,
@@ -79,7 +87,8 @@ impl EpilogueValues {
     }
 
     pub fn place(&self, device: Device, arrangement: Arrangement) -> PlacedEpilogue {
-        let place = |array: &Option<Array>, dtype| array.as_ref().map(|array| Placed::new(array, dtype, device, arrangement));
+        let place =
+            |array: &Option<Array>, dtype| array.as_ref().map(|array| Placed::new(array, dtype, device, arrangement));
         let (scale, bias) = (place(&self.scale, self.channel_dtype), place(&self.bias, self.channel_dtype));
         let (residual, (activation, negative_slope)) = (place(&self.residual, self.dtype), self.activation.to_abi());
         let raw = Box::new(tenon_epilogue {

@@ -55,7 +55,8 @@ pub struct Placed {
 impl Placed {
     pub fn poisoned(shape: &[usize], dtype: DType, device: Device, arrangement: Arrangement) -> Self {
         let (strides, first, stored) = arrangement.lay_out(shape);
-        let (shape, buffer) = (shape.iter().map(|&size| size as i64).collect::<Vec<_>>(), Buffer::new(device, stored * dtype.size()));
+        let (shape, buffer) =
+            (shape.iter().map(|&size| size as i64).collect::<Vec<_>>(), Buffer::new(device, stored * dtype.size()));
         let raw = Box::new(tenon_tensor {
             data: buffer.address() as _,
             device: device.to_abi(),

@@ -19,7 +19,8 @@ inline void* driver_library() {
 
 inline void* driver_symbol(const char* name) {
   void* symbol = driver_library() ? dlsym(driver_library(), name) : nullptr;
-  if (!symbol) throw Error(TENON_ERROR_CUDA_UNAVAILABLE, "no GPU with a working NVIDIA driver for CUDA 12 or later; use the CPU");
+  if (!symbol)
+    throw Error(TENON_ERROR_CUDA_UNAVAILABLE, "no GPU with a working NVIDIA driver for CUDA 12 or later; use the CPU");
   return symbol;
 }
 
@@ -28,7 +29,8 @@ inline tenon_status status_of_driver_code(int code) {
   constexpr int kFirstKernelFault = 714, kLastKernelFault = 719;
   if (code == kOutOfMemory) return TENON_ERROR_OUT_OF_MEMORY;
   if (code == kBadDevice) return TENON_ERROR_INVALID_ARGUMENT;
-  const bool fault = code == kIllegalAddress || code == kTimeout || code == kAssert || (code >= kFirstKernelFault && code <= kLastKernelFault);
+  const bool fault = code == kIllegalAddress || code == kTimeout || code == kAssert ||
+                     (code >= kFirstKernelFault && code <= kLastKernelFault);
   return fault ? TENON_ERROR_CUDA_CONTEXT_RUINED : TENON_ERROR_CUDA;
 }
 
@@ -38,7 +40,8 @@ void call_driver(const char* name, void* symbol, Arguments... arguments) {
   if (code == 0) return;
   const char* text = nullptr;
   reinterpret_cast<int (*)(int, const char**)>(driver_symbol("cuGetErrorString"))(code, &text);
-  const std::string message = std::string(name) + " failed with CUDA error " + std::to_string(code) + ", " + (text ? text : "unknown");
+  const std::string message =
+      std::string(name) + " failed with CUDA error " + std::to_string(code) + ", " + (text ? text : "unknown");
   throw Error(status_of_driver_code(code), message, code);
 }
 

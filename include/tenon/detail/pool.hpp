@@ -36,7 +36,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // Frees the unused blocks of one capture, or of none.
   void trim(uint64_t capture) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (auto it = spare_.lower_bound({capture, 0}); it != spare_.end() && it->first.first == capture; it = spare_.erase(it)) {
+    for (auto it = spare_.lower_bound({capture, 0}); it != spare_.end() && it->first.first == capture;
+         it = spare_.erase(it)) {
       release(it->second);
     }
   }
@@ -54,7 +55,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void* take_spare(Key& key) {
     const std::lock_guard<std::mutex> lock(mutex_);
     const auto found = spare_.lower_bound(key);
-    if (found == spare_.end() || found->first.first != key.first || found->first.second / 2 > key.second) return nullptr;
+    if (found == spare_.end() || found->first.first != key.first || found->first.second / 2 > key.second)
+      return nullptr;
     key = found->first;
     return spare_.extract(found).mapped();
   }

@@ -20,8 +20,10 @@ template <class... Tensors>
 at::Tensor without_gradient(const char* name, at::Tensor result, const Tensors&... inputs) {
   if (needs_gradient(inputs...)) {
     using Node = torch::autograd::Error;
-    const std::string message = std::string(name) + " has no gradient in this version of Tenon; call it under no_grad, or detach its inputs";
-    torch::autograd::set_history(result, std::make_shared<Node>(message, torch::autograd::collect_next_edges(inputs...)));
+    const std::string message =
+        std::string(name) + " has no gradient in this version of Tenon; call it under no_grad, or detach its inputs";
+    torch::autograd::set_history(result,
+                                 std::make_shared<Node>(message, torch::autograd::collect_next_edges(inputs...)));
   }
   return result;
 }

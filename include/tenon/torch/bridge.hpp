@@ -39,15 +39,22 @@ inline tenon_dtype dtype_of(const char* name, at::ScalarType type) {
 // Borrows the tensor's shape and strides.
 inline Argument describe(const char* name, const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
-  TORCH_CHECK(tensor.is_cuda() || tensor.is_cpu(), name, " is on ", tensor.device(), "; Tenon runs on the CPU and CUDA");
+  TORCH_CHECK(tensor.is_cuda() || tensor.is_cpu(), name, " is on ", tensor.device(),
+              "; Tenon runs on the CPU and CUDA");
   TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_neg(), name, " must be a plain strided tensor");
   const Device device = tensor.is_cuda() ? Device::cuda(tensor.device().index()) : Device::cpu();
-  return tenon_tensor{tensor.data_ptr(),     device.raw(),            static_cast<int32_t>(tensor.dim()), dtype_of(name, tensor.scalar_type()),
-                      tensor.sizes().data(), tensor.strides().data(), 0};
+  return tenon_tensor{tensor.data_ptr(),
+                      device.raw(),
+                      static_cast<int32_t>(tensor.dim()),
+                      dtype_of(name, tensor.scalar_type()),
+                      tensor.sizes().data(),
+                      tensor.strides().data(),
+                      0};
 }
 
 inline tenon::detail::EpilogueArgument describe(const Epilogue& e) {
-  return {describe("scale", e.scale), describe("bias", e.bias), describe("residual", e.residual), e.activation, e.negative_slope};
+  return {describe("scale", e.scale), describe("bias", e.bias), describe("residual", e.residual), e.activation,
+          e.negative_slope};
 }
 
 // c10::cuda::CUDAStream::stream, found at run time: it is the one way that every libtorch 2.x offers.
@@ -66,7 +73,8 @@ inline void* current_stream(at::Device device) {
 // The older query throws once a program has used the newer settings.
 inline bool matmul_allows_tf32() {
 #if TENON_TORCH_AT_LEAST(10)
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
 #elif TENON_TORCH_AT_LEAST(9)
   return at::globalContext().float32Precision("cuda", "matmul") == "tf32";
 #else

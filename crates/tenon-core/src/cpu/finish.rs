@@ -73,7 +73,14 @@ impl Finisher {
 
     /// Like [`Self::finish`] for `count` positions along axis 3, whose sums start `pitch` apart.
     #[inline(always)]
-    pub fn finish_run<R: Real>(&self, first: [usize; 3], count: usize, channels: std::ops::Range<usize>, sums: &mut [R], pitch: usize) {
+    pub fn finish_run<R: Real>(
+        &self,
+        first: [usize; 3],
+        count: usize,
+        channels: std::ops::Range<usize>,
+        sums: &mut [R],
+        pitch: usize,
+    ) {
         let position = |index: usize| [first[0], first[1], first[2] + index];
         let step = self.output.position_strides[2];
         if self.output.channel_stride == 1 || step != 1 {
@@ -109,7 +116,9 @@ impl Finisher {
         match self.activation {
             Activation::None => {}
             Activation::Relu => sums.for_each(|v| *v = if *v < R::ZERO { R::ZERO } else { *v }),
-            Activation::LeakyRelu(slope) => sums.for_each(|v| *v = if *v < R::ZERO { *v * R::from_f64(slope) } else { *v }),
+            Activation::LeakyRelu(slope) => {
+                sums.for_each(|v| *v = if *v < R::ZERO { *v * R::from_f64(slope) } else { *v })
+            }
             Activation::Selu => sums.for_each(|v| {
                 *v = R::from_f64(SELU_SCALE) * if *v < R::ZERO { R::from_f64(SELU_ALPHA) * v.exp_m1() } else { *v }
             }),

@@ -17,7 +17,13 @@ pub fn panel_width<R: Real>(isa: Isa) -> usize {
 
 /// Adds `rows[r] · panel` to the values of `sums` from `targets[r]` on.
 #[inline(always)]
-pub fn accumulate<S: Simd, R: Real>(simd: S, rows: [&[R]; TILE_ROWS], panel: &[R], sums: &mut [R], targets: [usize; TILE_ROWS]) {
+pub fn accumulate<S: Simd, R: Real>(
+    simd: S,
+    rows: [&[R]; TILE_ROWS],
+    panel: &[R],
+    sums: &mut [R],
+    targets: [usize; TILE_ROWS],
+) {
     let lanes = R::lanes::<S>();
     let depth = panel.len() / (TILE_VECTORS * lanes);
     assert!(rows.iter().all(|row| row.len() >= depth));

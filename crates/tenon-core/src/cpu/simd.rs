@@ -65,6 +65,8 @@ pub trait Real:
     fn from_f32(value: f32) -> Self;
     fn to_f64(self) -> f64;
     fn to_f32(self) -> f32;
+    fn abs(self) -> Self;
+    fn floor(self) -> Self;
     fn exp(self) -> Self;
     fn exp_m1(self) -> Self;
     fn splat<S: Simd>(simd: S, value: Self) -> Self::Vector<S>;
@@ -111,6 +113,14 @@ macro_rules! real {
             #[inline(always)]
             fn to_f32(self) -> f32 {
                 self as f32
+            }
+            #[inline(always)]
+            fn abs(self) -> Self {
+                self.abs()
+            }
+            #[inline(always)]
+            fn floor(self) -> Self {
+                self.floor()
             }
             #[inline(always)]
             fn exp(self) -> Self {

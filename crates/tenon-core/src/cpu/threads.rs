@@ -69,7 +69,9 @@ impl Threads {
         });
         match failure.into_inner().ok().flatten() {
             Some(error) => Err(error),
-            None if next(&items).is_some() => Err(Error::Invalid("exec.parallel_for returned without running its tasks".into())),
+            None if next(&items).is_some() => {
+                Err(Error::Invalid("exec.parallel_for returned without running its tasks".into()))
+            }
             None => Ok(()),
         }
     }
@@ -85,7 +87,12 @@ impl Threads {
             (1, _) => worker(),
             // SAFETY: whoever made the `Exec` promised a valid callback.
             (_, Some(callback)) => unsafe {
-                callback(self.callback_context as *mut c_void, workers as i64, Some(task), &raw const worker as *mut c_void)
+                callback(
+                    self.callback_context as *mut c_void,
+                    workers as i64,
+                    Some(task),
+                    &raw const worker as *mut c_void,
+                )
             },
             (_, None) => pool::run(workers - 1, worker),
         }

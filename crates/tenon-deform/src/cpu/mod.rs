@@ -9,12 +9,14 @@ use tenon_core::cpu::{Finisher, Floats, Real, Threads};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 
 use crate::check::{Conv, Shape};
-use crate::plan::PIECE_BYTES;
 use sample::{Images, Sampler};
 use tile::{DEPTH, Task};
 
 /// A tile's samples stay in L2 while the weights stream past once.
 const MAX_TILE_PIXELS: usize = 16 * TILE_ROWS;
+
+/// Images are packed this much at a time, so that they are still in cache when they are sampled.
+const PIECE_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuWork {
@@ -38,7 +40,9 @@ impl CpuWork {
         let images = most.clamp(1, shape.batch);
 
         let pixels = images * shape.image_pixels();
-        let threads = exec.threads.for_work(pixels.saturating_mul(depth).saturating_mul(shape.output_channels + 4 * shape.groups));
+        let threads = exec
+            .threads
+            .for_work(pixels.saturating_mul(depth).saturating_mul(shape.output_channels + 4 * shape.groups));
         let tiles = pixels.div_ceil(MAX_TILE_PIXELS).next_multiple_of(threads.count());
         let tile_pixels = pixels.div_ceil(tiles).next_multiple_of(TILE_ROWS);
         let (sum_pitch, weight_columns) = if tile::is_channelwise(shape) {
@@ -68,7 +72,8 @@ pub(crate) fn forward(conv: &Conv, exec: &Exec, work: &CpuWork, workspace: &mut 
 
 fn forward_as<R: Real>(conv: &Conv, exec: &Exec, work: &CpuWork, workspace: &mut Workspace) -> Result<()> {
     let (shape, mut slices) = (&conv.shape, workspace.slices());
-    let [packed_images, weights, scratch] = [work.packed_images, work.weights, work.scratch].map(|region| slices.take::<R>(region));
+    let [packed_images, weights, scratch] =
+        [work.packed_images, work.weights, work.scratch].map(|region| slices.take::<R>(region));
     pack_weights(conv, &work.threads, panel_width::<R>(exec.isa), weights)?;
     let (weights, finisher) = (&*weights, &Finisher::new(&conv.epilogue, &conv.output));
 
@@ -90,7 +95,8 @@ fn forward_as<R: Real>(conv: &Conv, exec: &Exec, work: &CpuWork, workspace: &mut
 fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &mut [R]) -> Result<()> {
     let (shape, weight) = (&conv.shape, Floats::new(&conv.weight));
     let [output_stride, channel_stride, row_stride, column_stride] = conv.weight.stride_array();
-    let tap_offset = |tap: usize| (tap / shape.kernel[1]) as isize * row_stride + (tap % shape.kernel[1]) as isize * column_stride;
+    let tap_offset =
+        |tap: usize| (tap / shape.kernel[1]) as isize * row_stride + (tap % shape.kernel[1]) as isize * column_stride;
     if tile::is_channelwise(shape) {
         for (tap, row) in packed.chunks_exact_mut(shape.channels).enumerate() {
             weight.read(tap_offset(tap), output_stride, row);

@@ -6,6 +6,7 @@ use pulp::Simd;
 use tenon_core::Result;
 use tenon_core::cpu::{Floats, Real, Threads};
 
+use super::MAX_TILE_PIXELS;
 use crate::check::{Conv, Shape};
 
 /// Two rows of zeros, so that a sample far outside has a whole 2x2 block of them to read.
@@ -40,7 +41,11 @@ impl<'a, R: Real> Images<'a, R> {
             for first in (0..channels).step_by(block) {
                 for x in 0..width {
                     let pixel = &mut packed[(x + 1) * channels..][first..channels.min(first + block)];
-                    input.read(row + x as isize * column_stride + first as isize * channel_stride, channel_stride, pixel);
+                    input.read(
+                        row + x as isize * column_stride + first as isize * channel_stride,
+                        channel_stride,
+                        pixel,
+                    );
                 }
             }
         })?;
@@ -48,12 +53,43 @@ impl<'a, R: Real> Images<'a, R> {
     }
 }
 
-/// Where one tap of one pixel reads.
-#[derive(Clone, Copy)]
-pub struct Sample<R> {
+/// The output pixels of a tile, as (image, row, column).
+pub struct Positions {
+    all: [[usize; 3]; MAX_TILE_PIXELS],
+    count: usize,
+    width: usize,
+}
+
+impl Positions {
+    /// `pixels` are numbered across the whole batch.
+    pub fn new(shape: &Shape, pixels: Range<usize>) -> Self {
+        let (mut all, [height, width]) = ([[0; 3]; MAX_TILE_PIXELS], shape.output);
+        for (position, pixel) in all.iter_mut().zip(pixels.clone()) {
+            *position = [pixel / width / height, pixel / width % height, pixel % width];
+        }
+        Self { all, count: pixels.len(), width }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// The first position and the indices of each stretch that lies in one row.
+    pub fn rows(&self) -> impl Iterator<Item = ([usize; 3], Range<usize>)> {
+        let mut end = 0;
+        std::iter::from_fn(move || {
+            let (start, first) = (end, *self.all[..self.count].get(end)?);
+            end = self.count.min(start + self.width - first[2]);
+            Some((first, start..end))
+        })
+    }
+}
+
+/// Where one tap of each pixel of a tile reads. Arrays of fields let the arithmetic vectorise.
+pub struct Samples<R> {
     /// Of the upper left corner's first channel.
-    index: usize,
-    weights: [R; 4],
+    index: [usize; MAX_TILE_PIXELS],
+    weights: [[R; MAX_TILE_PIXELS]; 4],
 }
 
 pub struct Sampler<'a, R> {
@@ -69,56 +105,92 @@ impl<'a, R: Real> Sampler<'a, R> {
         Self { shape: &conv.shape, images, offset: strided(&conv.offset), mask: conv.mask.as_ref().map(strided) }
     }
 
-    /// `tap` is (row, column) in the kernel, and `shift` is offset group * taps + the tap's number.
     #[inline(always)]
-    pub fn locate(&self, [image, y, x]: [usize; 3], tap: [usize; 2], shift: usize) -> Sample<R> {
-        let shape = self.shape;
-        let read = |(values, strides): &(Floats, [isize; 4]), channel: usize| -> R {
-            values.get(image as isize * strides[0] + channel as isize * strides[1] + y as isize * strides[2] + x as isize * strides[3])
-        };
-        // The result counts from the border's last row or column.
-        let along = |axis: usize, pixel: usize| {
-            let (whole, fraction) = split(read(&self.offset, 2 * shift + axis));
-            let base = (pixel * shape.stride[axis] + tap[axis] * shape.dilation[axis] + 1) as i64 - shape.pad[axis] as i64;
-            ((base + whole) as usize, fraction)
-        };
-        let ((row, fy), (column, fx)) = (along(0, y), along(1, x));
-        let [rows, pitch] = Images::<R>::padded_size(shape);
-        let inside = row <= shape.input[0] && column <= shape.input[1];
-        let corner = if inside { ((image - self.images.first) * rows + row + BORDER_TOP - 1) * pitch + column } else { 0 };
-        let mask = self.mask.as_ref().map_or(R::ONE, |mask| read(mask, shift));
-        let (upper, lower) = (mask * (R::ONE - fy), mask * fy);
-        Sample { index: corner * shape.channels, weights: [upper * (R::ONE - fx), upper * fx, lower * (R::ONE - fx), lower * fx] }
+    fn read((values, strides): &(Floats, [isize; 4]), positions: &Positions, channel: usize, target: &mut [R]) {
+        for ([image, y, x], range) in positions.rows() {
+            let first =
+                [image, channel, y, x].iter().zip(strides).map(|(&index, stride)| index as isize * stride).sum();
+            values.read(first, strides[3], &mut target[range]);
+        }
     }
 
-    /// Fills `target` with the samples of the channels from `channel` on.
     #[inline(always)]
-    pub fn blend<S: Simd>(&self, simd: S, sample: &Sample<R>, channel: usize, target: &mut [R]) {
-        let (right, count, lanes) = (self.shape.channels, target.len(), R::lanes::<S>());
-        let down = Images::<R>::padded_size(self.shape)[1] * right;
-        let corner = |step: usize| &self.images.values[sample.index + step + channel..][..count];
-        let (corners, weights) = ([corner(0), corner(right), corner(down), corner(down + right)], sample.weights);
-        let mut done = 0;
-        while done + lanes <= count {
-            let mut sum = R::splat(simd, R::ZERO);
-            for c in 0..4 {
-                sum = R::mul_add(simd, R::splat(simd, weights[c]), R::load::<S>(&corners[c][done..]), sum);
-            }
-            R::store::<S>(&mut target[done..], sum);
-            done += lanes;
+    pub fn locate(&self, positions: &Positions, offset_group: usize, tap: usize) -> Samples<R> {
+        let (shape, shift) = (self.shape, offset_group * self.shape.taps() + tap);
+        let ([mut dy, mut dx], mut mask) = ([[R::ZERO; MAX_TILE_PIXELS]; 2], [R::ONE; MAX_TILE_PIXELS]);
+        Self::read(&self.offset, positions, 2 * shift, &mut dy);
+        Self::read(&self.offset, positions, 2 * shift + 1, &mut dx);
+        if let Some(values) = &self.mask {
+            Self::read(values, positions, shift, &mut mask);
         }
-        for i in done..count {
-            target[i] = weights[0] * corners[0][i] + weights[1] * corners[1][i] + weights[2] * corners[2][i] + weights[3] * corners[3][i];
+        let mut samples = Samples { index: [0; MAX_TILE_PIXELS], weights: [[R::ZERO; MAX_TILE_PIXELS]; 4] };
+        for i in 0..positions.count.min(MAX_TILE_PIXELS) {
+            let (fy, fx) = (take_fraction(&mut dy[i]), take_fraction(&mut dx[i]));
+            let (upper, lower) = (mask[i] * (R::ONE - fy), mask[i] * fy);
+            let [a, b, c, d] = &mut samples.weights;
+            (a[i], b[i], c[i], d[i]) = (upper * (R::ONE - fx), upper * fx, lower * (R::ONE - fx), lower * fx);
+        }
+
+        // Rows and columns count from the border's last.
+        let in_kernel = [tap / shape.kernel[1], tap % shape.kernel[1]];
+        let base = |axis: usize, pixel: usize| {
+            (pixel * shape.stride[axis] + in_kernel[axis] * shape.dilation[axis] + 1) as i64 - shape.pad[axis] as i64
+        };
+        let [rows, pitch] = Images::<R>::padded_size(shape);
+        for ([image, y, x], range) in positions.rows() {
+            let (first_row, top, mut left) =
+                ((image - self.images.first) * rows + BORDER_TOP - 1, base(0, y), base(1, x));
+            for i in range {
+                let (row, column) = ((top + dy[i].to_f64() as i64) as usize, (left + dx[i].to_f64() as i64) as usize);
+                if row <= shape.input[0] && column <= shape.input[1] {
+                    samples.index[i] = ((first_row + row) * pitch + column) * shape.channels;
+                }
+                left += shape.stride[1] as i64;
+            }
+        }
+        samples
+    }
+
+    /// Fills each pixel's target with its samples of the channels from `channel` on.
+    #[inline(always)]
+    pub fn blend<'t, S: Simd>(
+        &self,
+        simd: S,
+        samples: &Samples<R>,
+        channel: usize,
+        targets: impl Iterator<Item = &'t mut [R]>,
+    ) {
+        let (right, lanes) = (self.shape.channels, R::lanes::<S>());
+        let down = Images::<R>::padded_size(self.shape)[1] * right;
+        for (i, target) in (0..MAX_TILE_PIXELS).zip(targets) {
+            let count = target.len();
+            let window = &self.images.values[samples.index[i] + channel..][..down + right + count];
+            let corners =
+                [&window[..count], &window[right..][..count], &window[down..][..count], &window[down + right..]];
+            let weights = [samples.weights[0][i], samples.weights[1][i], samples.weights[2][i], samples.weights[3][i]];
+            for done in (0..count / lanes).map(|vector| vector * lanes) {
+                let mut sum = R::splat(simd, R::ZERO);
+                for c in 0..4 {
+                    sum = R::mul_add(simd, R::splat(simd, weights[c]), R::load::<S>(&corners[c][done..]), sum);
+                }
+                R::store::<S>(&mut target[done..], sum);
+            }
+            for k in count / lanes * lanes..count {
+                target[k] = weights[0] * corners[0][k]
+                    + weights[1] * corners[1][k]
+                    + weights[2] * corners[2][k]
+                    + weights[3] * corners[3][k];
+            }
         }
     }
 }
 
-/// The whole part of an offset, apart from its fraction so that a large pixel index cannot round that away.
+/// Leaves the whole part of an offset, so that a large pixel index cannot round its fraction away.
 /// An offset beyond every image is outside whatever its sign, and NaN gives a NaN fraction.
 #[inline(always)]
-fn split<R: Real>(offset: R) -> (i64, R) {
-    const FAR: f64 = (1u64 << 60) as f64;
-    let offset = if offset.to_f64().abs() > FAR { FAR } else { offset.to_f64() };
-    let whole = offset.floor();
-    (whole as i64, R::from_f64(offset - whole))
+fn take_fraction<R: Real>(offset: &mut R) -> R {
+    let far = R::from_f64((1u64 << 60) as f64);
+    let bounded = if offset.abs() > far { far } else { *offset };
+    *offset = bounded.floor();
+    bounded - *offset
 }

@@ -7,8 +7,7 @@ use pulp::{Simd, WithSimd};
 use tenon_core::cpu::product::{TILE_ROWS, accumulate};
 use tenon_core::cpu::{Finisher, Real};
 
-use super::MAX_TILE_PIXELS;
-use super::sample::Sampler;
+use super::sample::{Positions, Sampler};
 use crate::check::Shape;
 
 /// Samples of a pixel that are multiplied at a time: a panel of weights this deep stays in L1.
@@ -38,11 +37,7 @@ impl<R: Real> WithSimd for Task<'_, R> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
-        let (shape, mut positions) = (self.shape, [[0; 3]; MAX_TILE_PIXELS]);
-        let positions = &mut positions[..self.pixels.len()];
-        for (position, pixel) in positions.iter_mut().zip(self.pixels.clone()) {
-            *position = [pixel / shape.image_pixels(), pixel / shape.output[1] % shape.output[0], pixel % shape.output[1]];
-        }
+        let (shape, positions) = (self.shape, &Positions::new(self.shape, self.pixels.clone()));
         if is_channelwise(shape) {
             self.sums.fill(R::ZERO);
             self.sum_channelwise(simd, positions);
@@ -61,20 +56,28 @@ impl<R: Real> Task<'_, R> {
     /// Samples `channels` at one tap into each pixel's samples from `column` on, stopping when those are full or at
     /// the end of an offset group. Returns how many.
     #[inline(always)]
-    fn sample<S: Simd>(&mut self, simd: S, positions: &[[usize; 3]], tap: usize, channels: Range<usize>, column: usize) -> usize {
-        let (shape, per_group) = (self.shape, self.shape.offset_group_channels());
+    fn sample<S: Simd>(
+        &mut self,
+        simd: S,
+        positions: &Positions,
+        tap: usize,
+        channels: Range<usize>,
+        column: usize,
+    ) -> usize {
+        let per_group = self.shape.offset_group_channels();
         let offset_group = channels.start / per_group;
         let count = (channels.end.min((offset_group + 1) * per_group) - channels.start).min(DEPTH - column);
-        let (in_kernel, shift) = ([tap / shape.kernel[1], tap % shape.kernel[1]], offset_group * shape.taps() + tap);
-        for (&position, samples) in positions.iter().zip(self.samples.chunks_exact_mut(DEPTH)) {
-            let sample = self.sampler.locate(position, in_kernel, shift);
-            self.sampler.blend(simd, &sample, channels.start, &mut samples[column..column + count]);
-        }
+        let targets = self
+            .samples
+            .chunks_exact_mut(DEPTH)
+            .take(positions.count())
+            .map(|samples| &mut samples[column..column + count]);
+        self.sampler.blend(simd, &self.sampler.locate(positions, offset_group, tap), channels.start, targets);
         count
     }
 
     #[inline(always)]
-    fn sum_group<S: Simd>(&mut self, simd: S, positions: &[[usize; 3]], group: usize) {
+    fn sum_group<S: Simd>(&mut self, simd: S, positions: &Positions, group: usize) {
         let (channels, panel) = (self.shape.group_channels(), 2 * R::lanes::<S>());
         let depth = channels * self.shape.taps();
         let weights = &self.weights[group * depth * self.sum_pitch..][..depth * self.sum_pitch];
@@ -85,9 +88,9 @@ impl<R: Real> Task<'_, R> {
                 at += self.sample(simd, positions, at / channels, rest_of_tap, at - start);
             }
             for (index, weights) in weights.chunks_exact(depth * panel).enumerate() {
-                for first in (0..positions.len()).step_by(TILE_ROWS) {
+                for first in (0..positions.count()).step_by(TILE_ROWS) {
                     // Rows past the last pixel repeat it, into sums that are never read.
-                    let rows = from_fn(|r| &self.samples[(first + r).min(positions.len() - 1) * DEPTH..][..DEPTH]);
+                    let rows = from_fn(|r| &self.samples[(first + r).min(positions.count() - 1) * DEPTH..][..DEPTH]);
                     let targets = from_fn(|r| (first + r) * self.sum_pitch + index * panel);
                     accumulate(simd, rows, &weights[start * panel..end * panel], self.sums, targets);
                 }
@@ -96,14 +99,16 @@ impl<R: Real> Task<'_, R> {
     }
 
     #[inline(always)]
-    fn sum_channelwise<S: Simd>(&mut self, simd: S, positions: &[[usize; 3]]) {
+    fn sum_channelwise<S: Simd>(&mut self, simd: S, positions: &Positions) {
         let (channels, mut first) = (self.shape.channels, 0);
         while first < channels {
             let mut count = 0;
             for tap in 0..self.shape.taps() {
                 count = self.sample(simd, positions, tap, first..channels, 0);
                 let weights = &self.weights[tap * channels + first..][..count];
-                for (sums, samples) in self.sums.chunks_exact_mut(channels).zip(self.samples.chunks_exact(DEPTH)).take(positions.len()) {
+                for (sums, samples) in
+                    self.sums.chunks_exact_mut(channels).zip(self.samples.chunks_exact(DEPTH)).take(positions.count())
+                {
                     for ((sum, &sample), &weight) in sums[first..].iter_mut().zip(samples).zip(weights) {
                         *sum += sample * weight;
                     }
@@ -114,12 +119,10 @@ impl<R: Real> Task<'_, R> {
     }
 
     #[inline(always)]
-    fn finish(&mut self, positions: &[[usize; 3]], channels: Range<usize>) {
-        let mut done = 0;
-        while let Some(&first) = positions.get(done) {
-            let count = (self.shape.output[1] - first[2]).min(positions.len() - done);
-            self.finisher.finish_run(first, count, channels.clone(), &mut self.sums[done * self.sum_pitch..], self.sum_pitch);
-            done += count;
+    fn finish(&mut self, positions: &Positions, channels: Range<usize>) {
+        for (first, range) in positions.rows() {
+            let sums = &mut self.sums[range.start * self.sum_pitch..];
+            self.finisher.finish_run(first, range.len(), channels.clone(), sums, self.sum_pitch);
         }
     }
 }

@@ -13,6 +13,9 @@ use crate::plan::{PackedKernel, PackedWork};
 
 const THREADS: usize = Launch::THREADS as usize;
 
+/// A warp's pixels are one row of a strip, and a tile is eight such rows.
+const STRIP_WIDTH: usize = 16;
+
 pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace) -> Result<()> {
     let (shape, planes, dtype) = (&conv.shape, &work.planes, conv.input.dtype);
     let (tiles, pack_name, mut weight_blocks) = match &work.kernel {
@@ -35,7 +38,7 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
         let from_first = |tensor: Option<&Tensor>| Strided::optional(&tensor.map(|tensor| tensor.skip(first)));
         let params = ConvParams {
             planes: plane_params(shape, work, workspace),
-            window: window_params(shape, work.strip_width, pixels),
+            window: window_params(shape, pixels),
             offset: from_first(Some(&conv.offset)),
             mask: from_first(conv.mask.as_ref()),
             tiles,
@@ -83,20 +86,20 @@ fn plane_params(shape: &Shape, work: &PackedWork, workspace: &Workspace) -> Plan
         slabs: Divisor::new(planes.slabs),
         segment_channels: planes.segment_channels as u32,
         segment_slabs: Divisor::new(planes.segment_slabs),
-        stagger: (planes.slab_chunks == 4 && std::env::var_os("NO_STAGGER").is_none()).into(),
+        stagger: (planes.slab_chunks == 4).into(),
     }
 }
 
-fn window_params(shape: &Shape, strip_width: usize, pixels: usize) -> WindowParams {
+fn window_params(shape: &Shape, pixels: usize) -> WindowParams {
     let ([height, width], narrow) = (shape.output, |pair: [usize; 2]| pair.map(|value| value as u32));
     WindowParams {
         pixels: pixels as u32,
         image_pixels: Divisor::new(shape.image_pixels()),
         width: width as u32,
-        strip_width: strip_width as u32,
-        strip_pixels: Divisor::new(strip_width * height),
-        full_strip: Divisor::new(strip_width),
-        last_strip: Divisor::new(width % strip_width),
+        strip_width: STRIP_WIDTH as u32,
+        strip_pixels: Divisor::new(STRIP_WIDTH * height),
+        full_strip: Divisor::new(STRIP_WIDTH),
+        last_strip: Divisor::new(width % STRIP_WIDTH),
         taps: Divisor::new(shape.taps()),
         kernel_width: Divisor::new(shape.kernel[1]),
         stride: narrow(shape.stride),

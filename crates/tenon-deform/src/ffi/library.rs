@@ -20,7 +20,11 @@ pub extern "C" fn tenon_deform_build_info() -> *const c_char {
 /// Does now what first calls on `device` would do: loads every kernel, and makes this thread's cuBLAS handle
 /// if the process has cuBLAS and `exec`'s flags allow it. Optional; it may wait for the GPU.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn tenon_deform_prepare(exec: *const tenon_exec, device: tenon_device, error: *mut tenon_error) -> tenon_status {
+pub unsafe extern "C" fn tenon_deform_prepare(
+    exec: *const tenon_exec,
+    device: tenon_device,
+    error: *mut tenon_error,
+) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe {
         guard("deform_prepare", error, || match (Exec::read(exec)?, Device::from_abi("device", device)?) {

@@ -23,12 +23,17 @@ const DENSE: Case = Case::new("dense", [2, 16, 8, 7, 9]);
 const DEPTHWISE: Case = Case { groups: 16, ..Case::new("depthwise", [2, 16, 16, 7, 9]) };
 
 fn a_nan_offset_spoils_only_its_pixel(device: Device) {
-    for (case, precision) in [DENSE, DEPTHWISE].into_iter().flat_map(|case| Precision::ALL.map(|precision| (case, precision))) {
+    for (case, precision) in
+        [DENSE, DEPTHWISE].into_iter().flat_map(|case| Precision::ALL.map(|precision| (case, precision)))
+    {
         for channel in [0, 17] {
             let case = Case { epilogue: EpilogueCase::all(Activation::Relu), ..case };
             let mut values = case.values(&mut Rng::with_seed(3), precision.dtype());
             values.offset[[1, channel, 3, 4]] = f64::NAN;
-            assert_eq!(reference(&case, &values).values.iter().filter(|value| value.is_nan()).count(), case.output_channels);
+            assert_eq!(
+                reference(&case, &values).values.iter().filter(|value| value.is_nan()).count(),
+                case.output_channels
+            );
             check_every_route(&case, &values, precision, device, [Contiguous; 2]);
         }
     }
@@ -43,7 +48,9 @@ fn a_nan_pixel_stays_in_its_group(device: Device) {
 }
 
 fn a_huge_offset_samples_zero(device: Device) {
-    for (case, precision) in [DENSE, DEPTHWISE].into_iter().flat_map(|case| Precision::ALL.map(|precision| (case, precision))) {
+    for (case, precision) in
+        [DENSE, DEPTHWISE].into_iter().flat_map(|case| Precision::ALL.map(|precision| (case, precision)))
+    {
         let mut values = case.values(&mut Rng::with_seed(5), precision.dtype());
         let huge = [65000.0, -65000.0, 3e9, -3e9, 1e30, -1e30, f64::INFINITY, f64::NEG_INFINITY, 4294967296.0];
         values.offset = Array::from_fn(&values.offset.shape, |i| huge[i % 9 * (i / 63 % 2)]).rounded(precision.dtype());
@@ -64,7 +71,9 @@ fn a_small_offset_survives_on_a_wide_row(device: Device) {
         values.weight = Array::full(&[1; 4], 1.0);
         values.offset = Array::from_fn(&values.offset.shape, |i| if i < 2600 { 0.0 } else { offset });
         let expected = Array::from_fn(&case.output_shape(), |x| if x % 2 == 0 { offset } else { 1.0 - offset });
-        run_every_route(&case, &values, precision, device, [Contiguous; 2], |got, what| got.assert_close(&expected, 1e-6, what));
+        run_every_route(&case, &values, precision, device, [Contiguous; 2], |got, what| {
+            got.assert_close(&expected, 1e-6, what)
+        });
     }
 }
 
@@ -93,7 +102,14 @@ fn the_residual_may_be_the_output(device: Device) {
 /// Past the extent that the packed GPU kernels take, and past 2^22, where float32 keeps only half pixels.
 fn a_row_of_millions_of_pixels_works(device: Device) {
     let row = Case::new("long row", [1, 2, 2, 1, 5_000_000]);
-    let case = Case { kernel: [1, 3], stride: [1, 1000], pad_begin: [0, 1], pad_end: [0, 1], offsets: Offsets::Normal(0.3), ..row };
+    let case = Case {
+        kernel: [1, 3],
+        stride: [1, 1000],
+        pad_begin: [0, 1],
+        pad_end: [0, 1],
+        offsets: Offsets::Normal(0.3),
+        ..row
+    };
     let values = case.values(&mut Rng::with_seed(9), DType::F32);
     let got = Fixture::new(&case, &values, Precision::F32, device, [Contiguous; 2]).run().unwrap();
     got.assert_close(&reference(&case, &values), 1e-5, "long row");

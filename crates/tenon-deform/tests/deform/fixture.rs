@@ -21,13 +21,21 @@ pub struct Fixture {
 
 impl Fixture {
     /// `arrangements` are those of the inputs and of the output.
-    pub fn new(case: &Case, values: &Values, precision: Precision, device: Device, arrangements: [Arrangement; 2]) -> Self {
+    pub fn new(
+        case: &Case,
+        values: &Values,
+        precision: Precision,
+        device: Device,
+        arrangements: [Arrangement; 2],
+    ) -> Self {
         let (dtype, place) = (precision.dtype(), |array, dtype| Placed::new(array, dtype, device, arrangements[0]));
         let [offset_dtype, mask_dtype] = case.shift_dtypes(dtype);
-        let (input, weight, offset) = (place(&values.input, dtype), place(&values.weight, dtype), place(&values.offset, offset_dtype));
+        let (input, weight, offset) =
+            (place(&values.input, dtype), place(&values.weight, dtype), place(&values.offset, offset_dtype));
         let mask = values.mask.as_ref().map(|mask| place(mask, mask_dtype));
         let output = Placed::poisoned(&case.output_shape(), dtype, device, arrangements[1]);
-        let (epilogue, wide) = (values.epilogue.place(device, arrangements[0]), |pair: [usize; 2]| pair.map(|value| value as i64));
+        let (epilogue, wide) =
+            (values.epilogue.place(device, arrangements[0]), |pair: [usize; 2]| pair.map(|value| value as i64));
         let args = tenon_deform_conv2d_args {
             input: input.pointer(),
             weight: weight.pointer(),

@@ -8,7 +8,19 @@ use tenon_testkit::Runner;
 
 fn layer(batch: usize, channels: usize, size: [usize; 2]) -> Shape {
     let (ones, kernel) = ([1; 2], [3; 2]);
-    Shape { batch, channels, output_channels: channels, groups: 1, offset_groups: 1, input: size, output: size, kernel, stride: ones, pad: ones, dilation: ones }
+    Shape {
+        batch,
+        channels,
+        output_channels: channels,
+        groups: 1,
+        offset_groups: 1,
+        input: size,
+        output: size,
+        kernel,
+        stride: ones,
+        pad: ones,
+        dilation: ones,
+    }
 }
 
 fn plan(shape: &Shape, dtype: DType, limits: Option<&Limits>) -> Plan {
@@ -41,9 +53,11 @@ fn routes_follow_the_problem() {
 fn tiles_fit_a_small_gpu() {
     for channels in [3, 64, 256, 2048] {
         for dtype in [DType::F16, DType::F32] {
-            let Work::Packed(work) = plan(&layer(4, channels, [64, 64]), dtype, Some(&Limits::T4)).work else { panic!("not packed") };
+            let Work::Packed(work) = plan(&layer(4, channels, [64, 64]), dtype, Some(&Limits::T4)).work else {
+                panic!("not packed")
+            };
             let tenon_deform::plan::PackedKernel::Fused(tiling, _) = work.kernel else { panic!("not fused") };
-            assert!(tiling.product_launch(&Limits::T4, 1).shared_bytes <= Limits::T4.shared_bytes);
+            assert!(tiling.product_launch(&Limits::T4, 1).shared_bytes + (15 << 10) <= Limits::T4.shared_bytes);
         }
     }
 }

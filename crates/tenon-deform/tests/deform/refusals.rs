@@ -34,7 +34,11 @@ const REFUSALS: &[Refusal] = &[
     (|f| (f.args.groups, f.weight.shape[1]) = (3, 2), INVALID, "weight has 4 output channels; groups (3) must divide"),
     (|f| f.args.offset_groups = 0, INVALID, "offset_groups is 0; it must be at least 1"),
     (|f| f.args.offset_groups = 4, INVALID, "offset_groups (4) must divide"),
-    (|f| f.args.offset_groups = 2, INVALID, "offset has 18 channels; a 3x3 kernel needs 18 for each of the 2 offset_groups"),
+    (
+        |f| f.args.offset_groups = 2,
+        INVALID,
+        "offset has 18 channels; a 3x3 kernel needs 18 for each of the 2 offset_groups",
+    ),
     (|f| f.offset.shape[1] = 16, INVALID, "offset has 16 channels; a 3x3 kernel needs a positive multiple of 18"),
     (|f| f.offset.shape[2] = 6, INVALID, "offset has shape [2, 18, 6, 7]; it must be [2, 18, 5, 7]"),
     (|f| f.mask.as_mut().unwrap().shape[3] = 8, INVALID, "mask has shape [2, 9, 5, 8]; it must be [2, 9, 5, 7]"),
@@ -57,7 +61,11 @@ const REFUSALS: &[Refusal] = &[
     (|f| f.weight.raw.data = null_mut(), INVALID, "weight has 216 elements but its data is null"),
     (|f| f.weight.raw.byte_offset = 2, INVALID, "float32 must be aligned to 4 bytes"),
     (|f| f.input.raw.data = f.output.raw.data, INVALID, "output overlaps input"),
-    (|f| f.epilogue.residual.as_mut().unwrap().raw.data = f.output.raw.data.wrapping_byte_add(4), INVALID, "output overlaps residual"),
+    (
+        |f| f.epilogue.residual.as_mut().unwrap().raw.data = f.output.raw.data.wrapping_byte_add(4),
+        INVALID,
+        "output overlaps residual",
+    ),
     (|f| f.output.strides[2] = 0, INVALID, "the elements of an output must not share memory"),
     (|f| f.epilogue.bias.as_mut().unwrap().shape[0] = 3, INVALID, "bias has shape [3]; it must be [4]"),
     (|f| f.epilogue.raw.activation = 5, UNSUPPORTED, "epilogue.activation is 5"),
@@ -91,7 +99,9 @@ fn a_bad_workspace_is_named(device: Device) {
             call(|error| tenon_deform_conv2d_forward_workspace(&f.runner.raw, &f.args, &mut bytes, error)).unwrap();
             f.runner.reserve(bytes);
             spoil(&mut f);
-            call(|error| tenon_deform_conv2d_forward(&f.runner.raw, &f.args, error)).unwrap_err().assert_is(status, text);
+            call(|error| tenon_deform_conv2d_forward(&f.runner.raw, &f.args, error))
+                .unwrap_err()
+                .assert_is(status, text);
         }
         assert!(f.output.is_untouched(), "{text}");
     }
@@ -103,7 +113,9 @@ fn null_arguments_and_a_null_error_are_safe() {
     // SAFETY: every pointer is null or the fixture's.
     unsafe {
         assert_eq!(tenon_deform_conv2d_forward(null(), &f.args, null_mut()), INVALID);
-        call(|error| tenon_deform_conv2d_forward(&f.runner.raw, null(), error)).unwrap_err().assert_is(INVALID, "args is null");
+        call(|error| tenon_deform_conv2d_forward(&f.runner.raw, null(), error))
+            .unwrap_err()
+            .assert_is(INVALID, "args is null");
         let query = |error| tenon_deform_conv2d_forward_workspace(&f.runner.raw, &f.args, null_mut(), error);
         call(query).unwrap_err().assert_is(INVALID, "bytes is null");
     }
@@ -120,5 +132,8 @@ fn a_gpu_that_is_not_there_is_named() {
         (TENON_ERROR_CUDA_UNAVAILABLE, "no GPU is available"),
         (TENON_ERROR_CUDA_UNAVAILABLE, "built without nvcc"),
     ];
-    assert!(causes.iter().any(|(status, text)| failure.status == *status && failure.message.contains(text)), "{failure:?}");
+    assert!(
+        causes.iter().any(|(status, text)| failure.status == *status && failure.message.contains(text)),
+        "{failure:?}"
+    );
 }

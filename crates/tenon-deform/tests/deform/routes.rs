@@ -1,8 +1,9 @@
 //! Every route against the float64 reference.
 
+use tenon_core::Device;
 use tenon_core::abi::{TENON_FLAG_LOAD_CUBLAS, TENON_FLAG_NO_CUBLAS};
 use tenon_core::cpu::Isa;
-use tenon_core::Device;
+use tenon_cuda::Limits;
 use tenon_cuda::tiles::Math;
 use tenon_deform::plan::Route;
 use tenon_testkit::deform::{Case, TABLE, Values, reference};
@@ -27,7 +28,8 @@ pub fn run_every_route(
     if device == Device::Cpu {
         routes.extend(Isa::available().into_iter().map(|isa| (Route::Cpu, isa)));
     } else {
-        let widths = Math::of(precision.dtype(), precision == Precision::Tf32).map_or(&[][..], Math::widths);
+        let math = Math::of(precision.dtype(), precision == Precision::Tf32);
+        let widths: Vec<_> = math.iter().flat_map(|math| math.widths(&Limits::of(0).unwrap())).collect();
         let fused = widths.iter().flat_map(|&width| [1, 3].map(|splits| Route::Fused { width, splits }));
         let depthwise = (!widths.is_empty() && case.groups == case.channels).then_some(Route::Depthwise);
         routes.extend(fused.chain(depthwise).chain([Route::Columns]).map(|route| (route, Isa::best())));
@@ -41,11 +43,19 @@ pub fn run_every_route(
     }
 }
 
-pub fn check_every_route(case: &Case, values: &Values, precision: Precision, device: Device, arrangements: [Arrangement; 2]) {
+pub fn check_every_route(
+    case: &Case,
+    values: &Values,
+    precision: Precision,
+    device: Device,
+    arrangements: [Arrangement; 2],
+) {
     let expected = reference(case, values);
     // The CPU has no TF32, so the flag must cost it no accuracy.
     let promised = if device == Device::Cpu && precision == Precision::Tf32 { Precision::F32 } else { precision };
-    run_every_route(case, values, precision, device, arrangements, |got, what| got.assert_close(&expected, promised.tolerance(), what));
+    run_every_route(case, values, precision, device, arrangements, |got, what| {
+        got.assert_close(&expected, promised.tolerance(), what)
+    });
 }
 
 on_both_devices!(the_table_matches_the_reference, random_cases_match_the_reference, long_sums_of_one_sign_do_not_drift);
@@ -91,7 +101,11 @@ fn gpu_cublas_and_its_stand_in_match_the_reference() {
             fixture.runner.raw.flags = flags;
             let (plan, exec) = fixture.plan(Route::Columns, |_| ());
             tenon_deform::forward(&fixture.conv(), &exec, &plan).unwrap();
-            fixture.output.read().assert_close(&expected, precision.tolerance(), &format!("{precision:?}, flags {flags}"));
+            fixture.output.read().assert_close(
+                &expected,
+                precision.tolerance(),
+                &format!("{precision:?}, flags {flags}"),
+            );
         }
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();

@@ -69,12 +69,23 @@ pub const TABLE: &[Case] = &[
     Case::new("several column tiles", [1, 32, 300, 6, 23]),
     Case::new("long sum", [1, 512, 16, 5, 6]),
     Case { stride: [2, 2], pad_begin: [0, 0], pad_end: [0, 0], ..Case::new("overhanging window", [9, 4, 8, 2, 2]) },
-    Case { kernel: [3, 2], stride: [2, 1], dilation: [2, 3], groups: 2, offset_groups: 3, ..Case::new("crossed groups", [2, 6, 4, 12, 9]) },
+    Case {
+        kernel: [3, 2],
+        stride: [2, 1],
+        dilation: [2, 3],
+        groups: 2,
+        offset_groups: 3,
+        ..Case::new("crossed groups", [2, 6, 4, 12, 9])
+    },
     Case { offset_groups: 8, ..Case::new("narrow offset groups", [1, 64, 64, 10, 18]) },
     Case { offset_groups: 12, ..Case::new("an offset group a channel", [1, 12, 20, 8, 9]) },
     Case { groups: 4, offset_groups: 2, ..Case::new("wide groups", [1, 256, 160, 6, 7]) },
     Case { groups: 64, offset_groups: 4, ..Case::new("depthwise", [2, 64, 64, 9, 21]) },
-    Case { groups: 300, epilogue: EpilogueCase::all(Activation::Silu), ..Case::new("wide depthwise", [1, 300, 300, 5, 7]) },
+    Case {
+        groups: 300,
+        epilogue: EpilogueCase::all(Activation::Silu),
+        ..Case::new("wide depthwise", [1, 300, 300, 5, 7])
+    },
     Case { groups: 6, offset_groups: 6, ..Case::new("depthwise, own offsets", [1, 6, 6, 9, 8]) },
     Case { groups: 10, offset_groups: 2, ..Case::new("depthwise multiplier", [1, 10, 30, 9, 8]) },
 ];
@@ -120,11 +131,13 @@ impl Case {
 
     pub fn random(rng: &mut Rng) -> Self {
         let mut pair = |range: std::ops::Range<usize>| [rng.usize(range.clone()), rng.usize(range)];
-        let (kernel, stride, dilation, pad_begin, pad_end, spare) = (pair(1..5), pair(1..3), pair(1..3), pair(0..3), pair(0..3), pair(3..20));
+        let (kernel, stride, dilation, pad_begin, pad_end, spare) =
+            (pair(1..5), pair(1..3), pair(1..3), pair(0..3), pair(0..3), pair(3..20));
         let (groups, offset_groups) = (rng.choice([1, 1, 2, 3]).unwrap(), rng.choice([1, 1, 2, 4]).unwrap());
         let channels = groups * offset_groups * rng.choice([1, 2, 3, 4, 7, 8, 9, 16, 17, 32]).unwrap();
         let groups = if rng.u8(0..6) == 0 { channels } else { groups };
-        let group_outputs = if groups == channels { rng.usize(1..3) } else { rng.choice([1, 5, 8, 31, 32, 33, 70]).unwrap() };
+        let group_outputs =
+            if groups == channels { rng.usize(1..3) } else { rng.choice([1, 5, 8, 31, 32, 33, 70]).unwrap() };
         Self {
             size: [0, 1].map(|axis| dilation[axis] * (kernel[axis] - 1) + spare[axis]),
             kernel,
@@ -143,7 +156,9 @@ impl Case {
 
     pub fn output_shape(&self) -> [usize; 4] {
         let size = |a: usize| {
-            let room = (self.size[a] + self.pad_begin[a] + self.pad_end[a]) as i64 - (self.dilation[a] * (self.kernel[a] - 1)) as i64 - 1;
+            let room = (self.size[a] + self.pad_begin[a] + self.pad_end[a]) as i64
+                - (self.dilation[a] * (self.kernel[a] - 1)) as i64
+                - 1;
             (room / self.stride[a] as i64 + 1) as usize
         };
         [self.batch, self.output_channels, size(0), size(1)]
@@ -166,7 +181,12 @@ impl Case {
                 Offsets::Zero => offset(0.0),
             },
             input: Array::normal(rng, &[batch, self.channels, self.size[0], self.size[1]], 1.0, dtype),
-            weight: Array::normal(rng, &[outputs, group_channels, kh, kw], ((group_channels * kh * kw) as f64).sqrt().recip(), dtype),
+            weight: Array::normal(
+                rng,
+                &[outputs, group_channels, kh, kw],
+                ((group_channels * kh * kw) as f64).sqrt().recip(),
+                dtype,
+            ),
             mask: self.mask.then(|| Array::normal(rng, &[batch, shifts, height, width], 1.0, mask_dtype)),
             epilogue: self.epilogue.values(rng, &self.output_shape(), dtype),
         }

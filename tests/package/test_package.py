@@ -1,0 +1,99 @@
+"""The installed prefix and the CMake project, as a consumer meets them. Run through `make test`."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+LIBRARIES = sorted(path.stem for path in (ROOT / "include/tenon").glob("*.h") if path.stem != "common")
+FIRST_CALL = ROOT / "examples-cpp/first_call/main.cpp"
+
+
+def run(*command, **environment):
+    done = subprocess.run([str(word) for word in command], env=os.environ | environment, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """A copy somewhere else, with a space in its path."""
+    return Path(shutil.copytree(ROOT / "build/prefix", tmp_path_factory.mktemp("moved") / "a prefix", symlinks=True))
+
+
+def build_consumer(folder, how, *options, source=FIRST_CALL, **environment):
+    (folder / "CMakeLists.txt").write_text(
+        f"cmake_minimum_required(VERSION 3.18)\nproject(app CXX)\n{how}\n"
+        f'add_executable(app "{source}")\ntarget_link_libraries(app PRIVATE Tenon::deform)\n'
+    )
+    run("cmake", "-S", folder, "-B", folder / "build", *options, **environment)
+    return run("cmake", "--build", folder / "build", "--verbose", **environment)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_library_exports_its_header_and_needs_only_the_c_runtime(prefix, library):
+    path = prefix / f"lib/libtenon_{library}.so"
+    header = re.sub(r"//.*", "", (prefix / f"include/tenon/{library}.h").read_text())
+    exported = {line.split()[-1] for line in run("nm", "-D", "--defined-only", path).splitlines()}
+    assert exported == set(re.findall(r"\b(tenon_\w+)\(", header))
+    dynamic = run("readelf", "-d", path)
+    assert f"soname: [libtenon_{library}.so.1]" in dynamic and "NODELETE" in dynamic
+    needed = re.findall(r"Shared library: \[(.+?)\]", dynamic)
+    assert needed and all(re.match(r"(lib(c|m|dl|pthread|gcc_s)\.so|ld-linux)", name) for name in needed)
+
+
+def test_a_moved_prefix_serves_a_consumer_without_rust_or_cuda(prefix, tmp_path):
+    path = os.pathsep.join(folder for folder in os.environ["PATH"].split(os.pathsep) if "cargo" not in folder)
+    how = "find_package(Tenon 0.1 CONFIG REQUIRED)\nfind_package(Tenon CONFIG REQUIRED COMPONENTS deform)"
+    log = build_consumer(tmp_path, how, f"-DCMAKE_PREFIX_PATH={prefix}", PATH=path)
+    assert "libtenon_deform" in log and not re.search(r"cuda|cublas", log.replace(str(tmp_path), ""), re.IGNORECASE)
+    assert run(tmp_path / "build/app").startswith("2.5 on ")
+    assert not [file for file in prefix.glob("lib/*/**/*.*") if str(ROOT) in file.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [("99 CONFIG REQUIRED", "compatible"), ("CONFIG REQUIRED COMPONENTS torch", "TENON_TORCH_ROOT")],
+)
+def test_an_unmet_request_is_explained(prefix, tmp_path, request_, message):
+    with pytest.raises(AssertionError, match=message):
+        build_consumer(tmp_path, f"find_package(Tenon {request_})", f"-DCMAKE_PREFIX_PATH={prefix}")
+
+
+def test_pkg_config_serves_plain_c(prefix, tmp_path):
+    tool = shutil.which("pkg-config") or "pkgconf-pypi"
+    command = (
+        f'eval cc -std=c99 "{ROOT}/tests/cpp/plain_c.c" -o "{tmp_path}/app" "$({tool} --cflags --libs tenon-deform)"'
+    )
+    run("sh", "-c", command, PKG_CONFIG_PATH=str(prefix / "lib/pkgconfig"))
+    run(tmp_path / "app", LD_LIBRARY_PATH=str(prefix / "lib"))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        f'add_subdirectory("{ROOT}" tenon EXCLUDE_FROM_ALL)',
+        f'include(FetchContent)\nFetchContent_Declare(Tenon SOURCE_DIR "{ROOT}")\nFetchContent_MakeAvailable(Tenon)',
+    ],
+    ids=["add_subdirectory", "FetchContent"],
+)
+def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, how):
+    source = tmp_path / "main.cpp"
+    ask_for_a_gpu = (
+        "tenon_error e; auto exec = context.exec(); tenon_deform_prepare(&exec, {TENON_DEVICE_CUDA, 0}, &e);"
+        'std::printf("%d %s\\n", e.status, e.message); auto input'
+    )
+    source.write_text(FIRST_CALL.read_text().replace("> 0 ?", "< 0 ?").replace("auto input", ask_for_a_gpu))
+    how += '\nif(NOT TARGET Tenon::torch_deform)\nmessage(FATAL_ERROR "no adapter target")\nendif()'
+    options = "-DTENON_NVCC=none", f"-DTENON_CARGO_TARGET_DIR={ROOT}/target/without-nvcc"
+    assert "building for the CPU only" in build_consumer(tmp_path, how, *options, source=source)
+    refusal, result = run(tmp_path / "build/app").splitlines()
+    assert refusal.startswith("5 deform_prepare: this Tenon was built without nvcc") and result == "2.5 on CPU"
+
+
+def test_the_readme_shows_the_first_example():
+    assert FIRST_CALL.read_text() in (ROOT / "README.md").read_text()
