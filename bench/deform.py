@@ -1,6 +1,7 @@
 """deform_conv2d against torchvision on the GPU, and against ONNX Runtime on the CPU."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -63,10 +64,15 @@ LARGE = [
 GROUPED = [Case("depthwise", 8, 128, 128, 56, 56, 8, groups=128), Case("resnext", 2, 512, 512, 50, 84, groups=32)]
 
 
+def tenon_call(tensors: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
+    input, offset, weight, mask = tensors["input"], tensors["offset"], tensors["weight"], tensors.get("mask")
+    return lambda: tenon.deform_conv2d(input, offset, weight, padding=(1, 1), mask=mask)
+
+
 def calls(case: Case, device: str, name: str) -> tuple[Work, Work]:
     """Tenon's call and torchvision's, once Tenon's result has been checked."""
     tensors = case.tensors(device, PRECISIONS[name])
-    ours = partial(tenon.deform_conv2d, *list(tensors.values())[:3], padding=(1, 1), mask=tensors.get("mask"))
+    ours = tenon_call(tensors)
     exact = torchvision.ops.deform_conv2d(**{key: value.double() for key, value in tensors.items()}, padding=1)
     check(f"{case.name} {name}", ours(), exact, TOLERANCES[name])
     return ours, partial(torchvision.ops.deform_conv2d, **tensors, padding=(1, 1))
@@ -82,8 +88,8 @@ def on_gpu(kernels: bool) -> None:
             ours, theirs, parts = [], [], []
             for name in PRECISIONS:
                 with precision(name):
-                    tenon_call, peer_call = calls(case, "cuda", name)
-                    parts.append(kernel_times(tenon_call))
+                    own_call, peer_call = calls(case, "cuda", name)
+                    parts.append(kernel_times(own_call))
                     ours.append(sum(parts[-1].values()))
                     theirs.append(kernel_time(peer_call, 3))
             ratios.append([peer / own for peer, own in zip(theirs, ours, strict=True)])
@@ -106,8 +112,8 @@ def on_gpu(kernels: bool) -> None:
 def compare_wall(title: str, peer: str, pairs: dict[str, tuple[Work, Work]]) -> None:
     table = Table(title, ["Case", "Tenon", peer, "Ratio"])
     ours, theirs = [], []
-    for name, (tenon_call, peer_call) in pairs.items():
-        ours.append(wall_time(tenon_call))
+    for name, (own_call, peer_call) in pairs.items():
+        ours.append(wall_time(own_call))
         theirs.append(wall_time(peer_call))
         table.row(name, figures(ours[-1:]), figures(theirs[-1:]), figures([theirs[-1] / ours[-1]]))
     table.row("Geometric mean", "", "", figures([mean_ratio(theirs, ours)]))
@@ -129,7 +135,7 @@ def cpu_calls(case: Case, threads: int) -> tuple[Work, Work]:
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     theirs = partial(session.run, None, {name: tensor.numpy() for name, tensor in tensors.items()})
-    ours = partial(tenon.deform_conv2d, *list(tensors.values())[:3], padding=1, mask=tensors.get("mask"))
+    ours = tenon_call(tensors)
     # The peer adds offsets to pixel indices in float32, which costs it the last digit of the tolerance.
     check(case.name, ours(), torch.from_numpy(theirs()[0]).double(), 1e-4)
     return ours, theirs

@@ -5,6 +5,15 @@ import pytest
 import torch
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+
+
+def pytest_itemcollected(item):
+    if "cuda" in item.fixturenames or ("device" in item.fixturenames and item.callspec.params["device"] == "gpu"):
+        item.add_marker("gpu")
+
+
 @pytest.fixture
 def cuda():
     if not torch.cuda.is_available():

@@ -160,4 +160,7 @@ typedef struct tenon_epilogue {
 // A fault in Tenon itself.
 #define TENON_ERROR_INTERNAL 8
 
+// A result has more rows than the caller made room for. The message says how many.
+#define TENON_ERROR_CAPACITY_EXCEEDED 9
+
 #endif  /* TENON_COMMON_H */

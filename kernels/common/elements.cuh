@@ -102,12 +102,18 @@ TENON_DEVICE Chunk load_chunk(const void* address) {
 
 // `count` elements that lie `stride` apart, and zeros after them. `first` is not read if `count` is not positive.
 template <class T>
-TENON_DEVICE Chunk gather_chunk(const T* first, int64_t stride, int count) {
-  if (stride == 1 && count >= kChunkElements<T> && aligned_for<Chunk>(first)) return load_chunk(first);
+TENON_DEVICE Chunk gather_elements(const T* first, int64_t stride, int count) {
   Vector<T, kChunkElements<T>> values;
 #pragma unroll
   for (int i = 0; i < kChunkElements<T>; ++i) values.at[i] = i < count ? first[i * stride] : narrow<T>(0);
   return bit_cast<Chunk>(values);
+}
+
+// The same, with one load where that is possible.
+template <class T>
+TENON_DEVICE Chunk gather_chunk(const T* first, int64_t stride, int count) {
+  const bool whole = stride == 1 && count >= kChunkElements<T> && aligned_for<Chunk>(first);
+  return whole ? load_chunk(first) : gather_elements(first, stride, count);
 }
 
 template <class T>

@@ -11,6 +11,7 @@ namespace tenon {
 struct OutputRow {
   int64_t output, residual;
   bool present;
+  bool padding = false;  // past a count: zero is stored, and the residual is not read
 
   // The position's indices are those of axes 0, 2 and 3.
   static TENON_DEVICE OutputRow at(const EpilogueParams& p, bool present, int64_t i, int64_t j = 0, int64_t k = 0) {
@@ -72,7 +73,7 @@ TENON_DEVICE void finish(const EpilogueParams& p, const OutputRow (&rows)[kRows]
 
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (!p.residual.data || !rows[r].present) continue;
+    if (!p.residual.data || !rows[r].present || rows[r].padding) continue;
     const int64_t stride = p.residual.strides[1];
     const T* first = element<T>(p.residual, rows[r].residual + channel * stride);
     Run run;
@@ -86,6 +87,8 @@ TENON_DEVICE void finish(const EpilogueParams& p, const OutputRow (&rows)[kRows]
     for (int i = 0; i < N; ++i) values[r * N + i] += widen(run.at[i]);
   }
   activate(p, values);
+#pragma unroll
+  for (int i = 0; i < kRows * N; ++i) values[i] = rows[i / N].padding ? 0 : values[i];
 
   const int64_t stride = p.output.strides[1];
   if constexpr (kRows == 2) {

@@ -72,10 +72,8 @@ TENON_DEVICE uint64_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride
 // With `a` in registers, 64 columns already run at the full rate.
 template <class Operand, int kColumns>
 TENON_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kColumns == 16 || kColumns == 32 || kColumns == 64);
-  if constexpr (kColumns == 16) {
-    TENON_WGMMA("n16", "{" TENON_FIRST_8 "}, {%8, %9, %10, %11}, %12", TENON_SUMS_8(0));
-  } else if constexpr (kColumns == 32) {
+  static_assert(kColumns == 32 || kColumns == 64);
+  if constexpr (kColumns == 32) {
     TENON_WGMMA("n32", "{" TENON_FIRST_16 "}, {%16, %17, %18, %19}, %20", TENON_SUMS_16(0));
   } else {
     TENON_WGMMA("n64", "{" TENON_FIRST_32 "}, {%32, %33, %34, %35}, %36", TENON_SUMS_16(0), TENON_SUMS_16(16));

@@ -1,4 +1,4 @@
-// A warp's sums, and one step of the product into them, in the layout that tile.cuh describes.
+// A warp's sums, and some steps of the product into them, in the layout that tile.cuh describes.
 //
 // Float32 splits each operand x into its TF32 part and a remainder r. One TF32 product takes the two TF32
 // parts, and one bfloat16 product adds ra·b + a·rb. That leaves about 2^-20 of each term, for two tensor-core
@@ -9,20 +9,20 @@
 
 namespace tenon {
 
-template <class Math, int kWidth>
+template <class Math, int kWidth, int kSteps>
 class Product {
  public:
   // Sum 4j + 2r + e is that of row r and column 8j + 2 * quad_lane() + e.
   static constexpr int kSums = kWidth / 2;
 
-  // Starts to add `rows` times one step of `weights`. Shared memory is in use until `wait` returns.
-  TENON_DEVICE void start(const Chunk (&rows)[2], const Chunk* weights) {
-    if constexpr (kTensorCores) {
-      arrange(rows);
-      multiply_on_tensor_cores(weights);
-    } else {
-      multiply_plainly(rows, weights);
+  // Starts to add `rows` times kSteps steps of `weights`. Shared memory is in use until `wait` returns.
+  TENON_DEVICE void start(const Chunk (&rows)[kSteps][2], const Chunk* weights) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (kTensorCores) arrange(rows[step], step);
+      else multiply_plainly(rows[step], weights + step * kStepChunks<Math, kWidth>);
     }
+    if constexpr (kTensorCores) multiply_on_tensor_cores(weights);
   }
 
   TENON_DEVICE void wait() {
@@ -31,7 +31,7 @@ class Product {
     pin_registers();
 #endif
     // Tensor cores truncate as they add, so float32 moves its sums out of them before the bias matters.
-    if (kCarries && ++steps_ % kCarrySteps == 0) {
+    if (kCarries && (steps_ += kSteps) % kCarrySteps == 0) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) carried_[i] += sums_[i], sums_[i] = 0;
     }
@@ -59,14 +59,14 @@ class Product {
   static constexpr int kPassChunks = STEP_CHUNKS * kWidth;
 
   // A step is two instructions deep: words 0 and 1 of each chunk, then words 2 and 3.
-  TENON_DEVICE void arrange(const Chunk (&rows)[2]) {
+  TENON_DEVICE void arrange(const Chunk (&rows)[2], int step) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t bits = rows[i % 2].at[i / 2];
       const uint32_t main = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
-      operands_[0][i / 4][i % 4] = main;
+      operands_[0][2 * step + i / 4][i % 4] = main;
       if constexpr (kPasses<Math> == 2) {
-        operands_[1][i / 4][i % 4] =
+        operands_[1][2 * step + i / 4][i % 4] =
             pack_pair<bf16>(__uint_as_float(bits) - __uint_as_float(main), __uint_as_float(bits));
       }
     }
@@ -89,15 +89,16 @@ class Product {
 
 #ifdef TENON_HOPPER
   template <class Operand>
-  TENON_DEVICE void pass(const uint32_t (&a)[2][4], const Chunk* weights) {
+  TENON_DEVICE void pass(const uint32_t (&a)[2 * kSteps][4], const Chunk* weights) {
     constexpr int kColumns = kWidth < 64 ? kWidth : 64;
     const uint64_t descriptor = wgmma_descriptor(weights, kWidth * CHUNK_BYTES);
     wgmma_fence();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2 * kSteps; ++half) {
 #pragma unroll
       for (int column = 0; column < kWidth; column += kColumns) {
-        wgmma<Operand, kColumns>(sums_ + column / 2, a[half], descriptor + 2 * half * kWidth + column);
+        wgmma<Operand, kColumns>(sums_ + column / 2, a[half],
+                                 descriptor + half / 2 * kStepChunks<Math, kWidth> + half % 2 * 2 * kWidth + column);
       }
     }
   }
@@ -106,17 +107,18 @@ class Product {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) pin(sums_[i]);
 #pragma unroll
-    for (int i = 0; i < 8 * kPasses<Math>; ++i) pin(operands_[i / 8][i / 4 % 2][i % 4]);
+    for (int i = 0; i < 8 * kSteps * kPasses<Math>; ++i) pin(operands_[i / (8 * kSteps)][i / 4 % (2 * kSteps)][i % 4]);
   }
 #else
   template <class Operand>
-  TENON_DEVICE void pass(const uint32_t (&a)[2][4], const Chunk* weights) {
+  TENON_DEVICE void pass(const uint32_t (&a)[2 * kSteps][4], const Chunk* weights) {
     const Chunk* row = weights + threadIdx.x % 32 / 8 * kWidth + threadIdx.x % 8;
 #pragma unroll
-    for (int column = 0; column < kWidth; column += 8) {
-      const Chunk b = load_matrices(row + column);
-      mma<Operand>(sums_ + column / 2, a[0], b.at[0], b.at[1]);
-      mma<Operand>(sums_ + column / 2, a[1], b.at[2], b.at[3]);
+    for (int i = 0; i < kSteps * kWidth; i += 8) {
+      const int step = i / kWidth, column = i % kWidth;
+      const Chunk b = load_matrices(row + step * kStepChunks<Math, kWidth> + column);
+      mma<Operand>(sums_ + column / 2, a[2 * step], b.at[0], b.at[1]);
+      mma<Operand>(sums_ + column / 2, a[2 * step + 1], b.at[2], b.at[3]);
     }
   }
 #endif
@@ -148,7 +150,7 @@ class Product {
 
   float sums_[kSums] = {};
   float carried_[kSums] = {};
-  uint32_t operands_[kPasses<Math>][2][4];
+  uint32_t operands_[kPasses<Math>][2 * kSteps][4];
   uint32_t steps_ = 0;
 };
 

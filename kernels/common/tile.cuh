@@ -7,7 +7,7 @@
 //
 // That fixes an order of the reduction and of the columns, which the packed weights follow:
 //  - One step of a tile is [pass][word][column] chunks. Each holds that word of the four lanes' weight chunks.
-//  - Within a patch of up to 32 columns, the columns are permuted so that a lane's sums are adjacent channels.
+//  - Within a patch of 32 columns, the columns are permuted so that a lane's sums are adjacent channels.
 #pragma once
 
 #include "hopper.cuh"
@@ -32,12 +32,8 @@ constexpr int kPasses = kSame<Math, f32> ? 2 : 1;
 template <class Math, int kWidth>
 constexpr int kStepChunks = kPasses<Math> * STEP_CHUNKS * kWidth;
 
-template <class Math, int kWidth>
-constexpr int kResidentBlocks = kWidth * kPasses<Math> <= 64 ? 2 : 1;
-
 // The channels of one patch that a lane holds.
-template <int kWidth>
-constexpr int kLaneChannels = (kWidth < PATCH_COLUMNS ? kWidth : PATCH_COLUMNS) / 4;
+constexpr int kLaneChannels = PATCH_COLUMNS / 4;
 
 TENON_DEVICE uint32_t quad_lane() { return threadIdx.x % 4; }
 
@@ -45,9 +41,9 @@ TENON_DEVICE uint32_t quad_lane() { return threadIdx.x % 4; }
 TENON_DEVICE uint32_t first_tile_row() { return threadIdx.x / 4 * 2; }
 
 // The channel, counted within the tile, whose weights go to `column`.
-TENON_DEVICE uint32_t channel_of_column(uint32_t column, uint32_t width) {
-  const uint32_t patch = min(width, uint32_t{PATCH_COLUMNS}), within = column & (patch - 1);
-  return column - within + within % 8 / 2 * (patch / 4) + within / 8 * 2 + within % 2;
+TENON_DEVICE uint32_t channel_of_column(uint32_t column) {
+  const uint32_t within = column % PATCH_COLUMNS;
+  return column - within + within % 8 / 2 * kLaneChannels + within / 8 * 2 + within % 2;
 }
 
 // Where a tile lies in the output. Tiles of the same rows are adjacent, so they find those rows in L2.

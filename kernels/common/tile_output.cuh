@@ -14,7 +14,7 @@ TENON_DEVICE float4* partial_sums(const TileParams& p, uint32_t split) {
 }
 
 // `sums` are this lane's 2 * N sums of the patch, in Product's order.
-template <class T, int N>
+template <class T, int N = kLaneChannels>
 TENON_DEVICE void finish_patch(const EpilogueParams& epilogue, const Tile& tile, const OutputRow (&rows)[2],
                                uint32_t patch, const float* sums) {
   float values[2 * N];
@@ -36,17 +36,17 @@ TENON_DEVICE void output_tile(const TileParams& p, const EpilogueParams& epilogu
     return;
   }
   // Shifting the registers down keeps one copy of the epilogue's code, however wide the tile.
-  constexpr int N = kLaneChannels<kWidth>;
+  constexpr int N = kLaneChannels;
 #pragma unroll 1
   for (uint32_t patch = 0; patch < kWidth / (4 * N); ++patch) {
-    finish_patch<T, N>(epilogue, tile, rows, patch, sums);
+    finish_patch<T>(epilogue, tile, rows, patch, sums);
 #pragma unroll
     for (int i = 2 * N; i < kWidth / 2; ++i) sums[i - 2 * N] = sums[i];
   }
 }
 
 // Adds up the splits of patch blockIdx.y in order, and finishes it.
-template <class T, int N = kLaneChannels<PATCH_COLUMNS>>
+template <class T, int N = kLaneChannels>
 TENON_DEVICE void merge_patch(const TileParams& p, const EpilogueParams& epilogue, const Tile& tile,
                               const OutputRow (&rows)[2]) {
   float sums[2 * N] = {};
@@ -59,7 +59,7 @@ TENON_DEVICE void merge_patch(const TileParams& p, const EpilogueParams& epilogu
       sums[4 * i] += part.x, sums[4 * i + 1] += part.y, sums[4 * i + 2] += part.z, sums[4 * i + 3] += part.w;
     }
   }
-  finish_patch<T, N>(epilogue, tile, rows, blockIdx.y, sums);
+  finish_patch<T>(epilogue, tile, rows, blockIdx.y, sums);
 }
 
 }  // namespace tenon

@@ -18,7 +18,7 @@ TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chun
   const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
   // A warp reads along one channel's weights...
-  const uint32_t channel = channel_of_column(first_column + warp, p.width);
+  const uint32_t channel = channel_of_column(first_column + warp);
   const bool present = channel < tile.channels && first_step + lane / 4 < p.steps;
   staged[warp][lane] =
       present ? chunk_of(tile.group, tile.first_channel + channel, first_step + lane / 4, lane % 4) : Chunk{};

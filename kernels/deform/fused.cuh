@@ -26,7 +26,7 @@ TENON_DEVICE void fused(const ConvParams& p) {
 
   WeightPipe<STAGE_STEPS * kChunks, decltype(source)> pipe(p.tiles, (steps + STAGE_STEPS - 1) / STAGE_STEPS, source);
   SampleStream<T> stream(p, tile, range.x);
-  Product<Math, kWidth> product;
+  Product<Math, kWidth, 1> product;
   Corners corners[2];
   CornerWeights<T> corner_weights[2];
   const auto fetch_next = [&] {
@@ -44,7 +44,7 @@ TENON_DEVICE void fused(const ConvParams& p) {
     const Chunk* stage = nullptr;
 #pragma unroll
     for (int i = 0; i < STAGE_STEPS && step < steps; ++i, ++step) {
-      const Chunk rows[2] = {blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])};
+      const Chunk rows[1][2] = {{blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])}};
       if (step + 1 < steps) fetch_next();
       if (i == 0) stage = pipe.acquire();
       product.start(rows, stage + i * kChunks);
@@ -67,9 +67,9 @@ TENON_DEVICE void merge(const ConvParams& p) {
 
 }  // namespace tenon
 
-#define TENON_FUSED(Math, width)                                                                            \
-  TENON_RESIDENT_KERNEL(deform_fused_##Math##_##width, ConvParams, (tenon::kResidentBlocks<Math, width>)) { \
-    tenon::fused<Math, width>(p);                                                                           \
+#define TENON_FUSED(Math, width)                                                                                   \
+  TENON_RESIDENT_KERNEL(deform_fused_##Math##_##width, ConvParams, (width * tenon::kPasses<Math> <= 64 ? 2 : 1)) { \
+    tenon::fused<Math, width>(p);                                                                                  \
   }
 #define TENON_MERGE(T) \
   TENON_KERNEL(deform_merge_##T, ConvParams) { tenon::merge<T>(p); }

@@ -92,7 +92,7 @@ def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, how):
     options = "-DTENON_NVCC=none", f"-DTENON_CARGO_TARGET_DIR={ROOT}/target/without-nvcc"
     assert "building for the CPU only" in build_consumer(tmp_path, how, *options, source=source)
     refusal, result = run(tmp_path / "build/app").splitlines()
-    assert refusal.startswith("5 deform_prepare: this Tenon was built without nvcc") and result == "2.5 on CPU"
+    assert refusal.startswith("5 prepare: this Tenon was built without nvcc") and result == "2.5 on CPU"
 
 
 def test_the_readme_shows_the_first_example():

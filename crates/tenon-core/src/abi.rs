@@ -23,6 +23,8 @@ pub const TENON_ERROR_CUDA: tenon_status = 6;
 pub const TENON_ERROR_CUDA_CONTEXT_RUINED: tenon_status = 7;
 /// A fault in Tenon itself.
 pub const TENON_ERROR_INTERNAL: tenon_status = 8;
+/// A result has more rows than the caller made room for. The message says how many.
+pub const TENON_ERROR_CAPACITY_EXCEEDED: tenon_status = 9;
 
 /// Where a call explains its status. It is 1 KiB in every version.
 #[repr(C)]

@@ -22,6 +22,8 @@ pub enum Error {
     ContextRuined { message: String, driver_code: i32 },
     #[error("internal fault, please report it: {0}")]
     Internal(String),
+    #[error("{0}")]
+    CapacityExceeded(String),
 }
 
 impl Error {
@@ -35,6 +37,7 @@ impl Error {
             Self::Cuda { .. } => TENON_ERROR_CUDA,
             Self::ContextRuined { .. } => TENON_ERROR_CUDA_CONTEXT_RUINED,
             Self::Internal(_) => TENON_ERROR_INTERNAL,
+            Self::CapacityExceeded(_) => TENON_ERROR_CAPACITY_EXCEEDED,
         }
     }
 

@@ -17,3 +17,7 @@ pub use error::{Error, Result};
 pub use exec::Exec;
 pub use tensor::Tensor;
 pub use workspace::{Layout, Region, Workspace};
+
+pub fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

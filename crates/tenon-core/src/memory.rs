@@ -4,18 +4,33 @@ use std::ops::Range;
 
 use crate::abi::TENON_WORKSPACE_ALIGNMENT;
 use crate::tensor::MAX_RANK;
-use crate::{Error, Exec, Result, Tensor, Workspace, require};
+use crate::{Epilogue, Error, Exec, Result, Tensor, Workspace, require};
 
 /// The tensors of one call.
 #[derive(Default)]
 pub struct Operands<'a> {
-    pub inputs: Vec<&'a Tensor>,
-    pub outputs: Vec<&'a Tensor>,
+    inputs: Vec<&'a Tensor>,
+    outputs: Vec<&'a Tensor>,
     /// An input that may be the very same view as an output.
-    pub in_place: Option<&'a Tensor>,
+    in_place: Option<&'a Tensor>,
 }
 
 impl<'a> Operands<'a> {
+    pub fn reading(mut self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        self.inputs.extend(tensors);
+        self
+    }
+
+    pub fn writing(mut self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        self.outputs.extend(tensors);
+        self
+    }
+
+    /// Adds a convolution's output and the parts of its epilogue.
+    pub fn finishing(self, epilogue: &'a Epilogue, output: &'a Tensor) -> Self {
+        Self { in_place: epilogue.residual.as_ref(), ..self.reading(epilogue.per_channel()).writing([output]) }
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &'a Tensor> {
         self.inputs.iter().chain(&self.outputs).chain(&self.in_place).copied().filter(|tensor| !tensor.is_empty())
     }

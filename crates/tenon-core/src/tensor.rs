@@ -79,6 +79,25 @@ impl Tensor {
         (!raw.is_null()).then(|| unsafe { Self::read(name, raw) }).transpose()
     }
 
+    /// `count` adjacent int32 values that are not described by a `tenon_tensor`.
+    ///
+    /// # Safety
+    /// As for [`Self::read`].
+    pub unsafe fn words(name: &'static str, address: usize, count: usize, device: Device) -> Result<Self> {
+        let (shape, strides, dtype) = ([count as i64], std::ptr::null(), DType::I32.to_abi());
+        let raw = tenon_tensor {
+            data: address as _,
+            device: device.to_abi(),
+            ndim: 1,
+            dtype,
+            shape: shape.as_ptr(),
+            strides,
+            byte_offset: 0,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { Self::read(name, &raw) }
+    }
+
     pub fn address(&self) -> usize {
         self.address
     }
@@ -96,6 +115,12 @@ impl Tensor {
         std::array::from_fn(|axis| self.strides[axis])
     }
 
+    /// The element offset of an index into the first `N` axes.
+    #[inline(always)]
+    pub fn offset<const N: usize>(&self, index: [usize; N]) -> isize {
+        index.iter().zip(&self.strides).map(|(&index, stride)| index as isize * stride).sum()
+    }
+
     pub fn count(&self) -> usize {
         self.shape().iter().product()
     }
@@ -111,6 +136,11 @@ impl Tensor {
         rest.shape[0] -= count;
         rest.address = self.address.wrapping_add_signed(count as isize * self.strides[0] * self.dtype.size() as isize);
         rest
+    }
+
+    /// Whether the elements fill their span of memory, in whatever order of the axes.
+    pub fn is_gapless(&self) -> bool {
+        self.reach().len() == self.count()
     }
 
     /// The element offsets that the tensor reaches, relative to its first element.
@@ -147,6 +177,18 @@ impl Tensor {
             self.dtype
         );
         Ok(())
+    }
+
+    pub fn expect_dtype(&self, dtype: DType) -> Result<()> {
+        require!(self.dtype == dtype, "{} is {}; it must be {dtype}", self.name, self.dtype);
+        Ok(())
+    }
+
+    /// Requires one int32, as a count that lives on `other`'s device.
+    pub fn expect_count_beside(&self, other: &Self) -> Result<()> {
+        require!(self.count() == 1, "{} has shape {:?}; it must be one number", self.name, self.shape());
+        self.expect_dtype(DType::I32)?;
+        self.expect_on_device_of(other)
     }
 
     pub fn expect_on_device_of(&self, other: &Self) -> Result<()> {

@@ -30,6 +30,8 @@ function_table!(Driver {
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamSynchronize(CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuStreamIsCapturing(CUstream, *mut c_int);
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *const *mut c_void, CUdeviceptr);

@@ -136,6 +136,25 @@ impl Gpu {
         Ok(())
     }
 
+    /// Waits for the stream and returns the first `N` numbers of an admitted int64 tensor without gaps.
+    pub fn download<const N: usize>(&self, tensor: &Tensor) -> Result<[i64; N]> {
+        assert!(tensor.dtype.size() == 8 && tensor.reach().end >= N as isize);
+        require!(
+            !self.is_capturing()?,
+            "exec.stream is being captured, so the call cannot wait for it; make it after a replay"
+        );
+        let mut values = [0; N];
+        // SAFETY: both sides hold `N` numbers, and a copy to pageable memory is done with it on return.
+        unsafe {
+            call!(
+                self.driver,
+                cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), tensor.address() as u64, 8 * N, self.stream)
+            )?;
+            call!(self.driver, cuStreamSynchronize(self.stream))?;
+        }
+        Ok(values)
+    }
+
     /// Queues the kernel `name`, whose one argument is `params`. An empty launch does nothing.
     ///
     /// `P` must be the kernel's parameter struct, and the memory it points at must have been admitted.

@@ -6,6 +6,7 @@ mod driver;
 mod gpu;
 mod loader;
 mod module;
+pub mod operation;
 pub mod params;
 pub mod product;
 pub mod tiles;

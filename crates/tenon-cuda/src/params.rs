@@ -46,7 +46,7 @@ impl Divisor {
 
 /// A tensor of up to four axes. Null `data` means that it is absent.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Strided {
     pub data: *mut c_void,
     /// In elements.
@@ -62,13 +62,13 @@ impl Strided {
     }
 
     pub fn optional(tensor: &Option<Tensor>) -> Self {
-        tensor.as_ref().map_or(Self { data: std::ptr::null_mut(), strides: [0; 4], float32: false }, Self::new)
+        tensor.as_ref().map(Self::new).unwrap_or_default()
     }
 }
 
 /// Channels are axis 1 of `output` and `residual`, and axis 0 of `scale` and `bias`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct EpilogueParams {
     pub output: Strided,
     pub residual: Strided,
@@ -108,7 +108,7 @@ pub struct TileParams {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Matrix {
     pub data: *mut c_void,
     pub batch_stride: i64,
@@ -130,7 +130,7 @@ impl Matrix {
 
 /// `result = left · right`, added to what `result` holds if `accumulate` is 1.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct ProductParams {
     pub left: Matrix,
     pub right: Matrix,

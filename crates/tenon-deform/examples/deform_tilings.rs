@@ -21,17 +21,11 @@ fn main() {
                 fixture::Fixture::new(case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
             fixture.runner.raw.flags |= TENON_FLAG_LOAD_CUBLAS;
             let conv = fixture.conv();
-            let chosen = tenon_deform::plan(&conv, &fixture.runner.exec()).unwrap().route;
-            let mut time = |route| {
-                let (plan, exec) = fixture.plan(route, |_| ());
-                let run = || tenon_deform::forward(&conv, &exec, &plan).unwrap();
-                run();
-                gpu::microseconds(run)
-            };
+            let (limits, allow_tf32) = (tenon_cuda::Limits::of(0).unwrap(), precision == Precision::Tf32);
+            let chosen = Route::choose(&conv.shape, precision.dtype(), allow_tf32, &limits);
+            let mut time = |route| gpu::microseconds(fixture.run_route(&conv, route));
             print!("{} {precision:?}: {chosen:?} {:.1}, columns {:.0};", case.name, time(chosen), time(Route::Columns));
-            let widths = Math::of(precision.dtype(), precision == Precision::Tf32)
-                .unwrap()
-                .widths(&tenon_cuda::Limits::of(0).unwrap());
+            let widths = Math::of(precision.dtype(), allow_tf32).unwrap().widths(&limits);
             for width in widths.filter(|&width| width <= (case.output_channels / case.groups).max(32)) {
                 let blocks = conv.output.count() / 128 / width;
                 print!("\n  {width}:");

@@ -2,7 +2,8 @@
 
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
-use tenon_core::{Epilogue, Result, Tensor, require, supported};
+use tenon_core::{Device, Epilogue, Result, Tensor, gcd, require, supported};
+use tenon_cuda::operation::Problem;
 
 use crate::ffi::tenon_deform_conv2d_args;
 
@@ -53,11 +54,7 @@ impl Shape {
 
     /// Aligned runs of this many channels lie in one weight group and one offset group.
     pub fn segment_channels(&self) -> usize {
-        let (mut a, mut b) = (self.group_channels(), self.offset_group_channels());
-        while b != 0 {
-            (a, b) = (b, a % b);
-        }
-        a
+        gcd(self.group_channels(), self.offset_group_channels())
     }
 }
 
@@ -72,10 +69,11 @@ pub struct Conv {
     pub epilogue: Epilogue,
 }
 
-impl Conv {
-    /// # Safety
-    /// `args` is null or readable, and its tensors are as [`Tensor::read`] requires.
-    pub unsafe fn read(args: *const tenon_deform_conv2d_args) -> Result<Self> {
+impl Problem for Conv {
+    type Args = tenon_deform_conv2d_args;
+    const NAME: &str = "deform_conv2d";
+
+    unsafe fn read(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
@@ -93,6 +91,19 @@ impl Conv {
         }
     }
 
+    fn device(&self) -> Device {
+        self.input.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .reading([&self.input, &self.weight, &self.offset])
+            .reading(&self.mask)
+            .finishing(&self.epilogue, &self.output)
+    }
+}
+
+impl Conv {
     fn check_tensors(&self) -> Result<()> {
         let Shape { batch, output_channels, offset_groups, output: [height, width], kernel: [kh, kw], .. } = self.shape;
         self.input.expect_float()?;
@@ -122,12 +133,6 @@ impl Conv {
         self.output.expect_shape(&[batch, output_channels, height, width], reason)?;
         self.output.expect_like(&self.input)?;
         self.epilogue.check(&self.output)
-    }
-
-    pub fn operands(&self) -> Operands<'_> {
-        let inputs =
-            [&self.input, &self.weight, &self.offset].into_iter().chain(&self.mask).chain(self.epilogue.per_channel());
-        Operands { inputs: inputs.collect(), outputs: vec![&self.output], in_place: self.epilogue.residual.as_ref() }
     }
 }
 

@@ -1,13 +1,12 @@
-//! Which route a convolution takes, how it is tiled, and its workspace. Needs no GPU.
+//! Which route a convolution takes on a GPU, how it is tiled, and its workspace. Needs no GPU.
 
-use tenon_core::{DType, Exec, Layout, Region, Result};
+use tenon_core::{DType, Layout, Region, Result};
 use tenon_cuda::Limits;
 use tenon_cuda::params::{CHUNK_BYTES, STEP_CHUNKS};
 use tenon_cuda::product::Product;
 use tenon_cuda::tiles::{Math, TileRegions, Tiling};
 
 use crate::check::Shape;
-use crate::cpu::CpuWork;
 use crate::cuda::params::{BORDER_TOP, MAX_PACKED_EXTENT};
 
 /// Scratch that grows with the batch is cut into pieces of about this size.
@@ -21,7 +20,6 @@ const MAX_FUSED_STEPS: usize = 1 << 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    Cpu,
     /// Sampling and product in one kernel, with tiles `width` channels wide and the reduction in `splits` parts.
     Fused {
         width: usize,
@@ -182,28 +180,17 @@ pub struct ColumnWork {
 pub enum Work {
     /// The output is empty.
     Nothing,
-    Cpu(CpuWork),
     Packed(PackedWork),
     Columns(ColumnWork),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Plan {
-    pub route: Route,
-    pub work: Work,
-    pub workspace_bytes: usize,
-}
-
-impl Plan {
-    pub fn new(shape: &Shape, dtype: DType, exec: &Exec, route: Route) -> Result<Self> {
-        let mut layout = Layout::default();
-        let work = match (route, Math::of(dtype, exec.allow_tf32)) {
-            _ if shape.batch == 0 || shape.output_channels == 0 => Work::Nothing,
-            (Route::Cpu, _) => Work::Cpu(CpuWork::new(shape, dtype, exec, &mut layout)?),
-            (Route::Columns, _) | (_, None) => Work::Columns(column_work(shape, dtype, &mut layout)?),
-            (_, Some(math)) => Work::Packed(packed_work(shape, math, route, &mut layout)?),
-        };
-        Ok(Self { route, work, workspace_bytes: layout.bytes() })
+impl Work {
+    pub fn new(shape: &Shape, dtype: DType, allow_tf32: bool, route: Route, layout: &mut Layout) -> Result<Self> {
+        Ok(match (route, Math::of(dtype, allow_tf32)) {
+            _ if shape.batch == 0 || shape.output_channels == 0 => Self::Nothing,
+            (Route::Columns, _) | (_, None) => Self::Columns(column_work(shape, dtype, layout)?),
+            (_, Some(math)) => Self::Packed(packed_work(shape, math, route, layout)?),
+        })
     }
 }
 

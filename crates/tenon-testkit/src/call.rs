@@ -1,8 +1,10 @@
 //! Calling the C ABI as a C program would.
 
 use tenon_core::abi::{TENON_OK, tenon_error, tenon_exec, tenon_status};
+use tenon_core::cpu::Isa;
 use tenon_core::ffi::Growable;
-use tenon_core::{Device, Exec};
+use tenon_core::{Device, Exec, Layout};
+use tenon_cuda::operation::{OnCpu, OnGpu, run_on_cpu, run_on_gpu};
 
 use crate::{Buffer, gpu};
 
@@ -51,6 +53,39 @@ impl Runner {
     pub fn exec(&self) -> Exec {
         // SAFETY: the workspace lives as long as `self`, which tests keep until their calls are done.
         unsafe { Exec::read(&self.raw) }.unwrap()
+    }
+
+    /// Runs `problem` on the CPU with one instruction set.
+    pub fn run_with_isa<P: OnCpu>(&mut self, problem: &P, isa: Isa) {
+        let exec = |runner: &Self| {
+            let mut exec = runner.exec();
+            exec.isa = isa;
+            exec
+        };
+        let mut layout = Layout::default();
+        let plan = problem.plan(&exec(self), &mut layout).unwrap();
+        self.reserve(layout.bytes());
+        run_on_cpu(problem, &exec(self), &plan, &layout).unwrap();
+        self.finish();
+    }
+
+    /// Runs `problem` once on the GPU with a plan of the test's choosing, and returns what queues it again.
+    pub fn run_plan<'a, P: OnGpu>(
+        &'a mut self,
+        problem: &'a P,
+        plan: impl FnOnce(&mut Layout) -> tenon_core::Result<P::Plan>,
+    ) -> impl Fn() + 'a
+    where
+        P::Plan: 'a,
+    {
+        let mut layout = Layout::default();
+        let plan = plan(&mut layout).unwrap();
+        self.reserve(layout.bytes());
+        let exec = self.exec();
+        let queue = move || run_on_gpu(problem, 0, &exec, &plan, &layout).unwrap();
+        queue();
+        self.finish();
+        queue
     }
 
     /// Waits for the GPU and checks the workspace's guard bands.

@@ -7,6 +7,7 @@ pub mod deform;
 mod epilogue;
 pub mod gpu;
 mod placed;
+pub mod sparse;
 
 pub use array::{Array, Precision, Rng, seeds};
 pub use buffer::Buffer;

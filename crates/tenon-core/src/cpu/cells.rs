@@ -3,8 +3,8 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::Real;
-use crate::{DType, Device, Tensor};
+use super::{Real, Threads};
+use crate::{DType, Device, Result, Tensor};
 
 /// A tensor's elements, addressed by their offset from the first one.
 ///
@@ -135,6 +135,33 @@ impl Floats {
             Self::F32(cells) => cells.write(at, stride, values, R::to_f32),
             Self::F64(cells) => cells.write(at, stride, values, R::to_f64),
         }
+    }
+
+    /// Fills the rows of a panel of weights `width` wide, with zeros past `columns`. `strides` are along its
+    /// rows and its columns.
+    pub fn read_panel<R: Real>(&self, at: isize, strides: [isize; 2], columns: usize, width: usize, panel: &mut [R]) {
+        for (index, row) in panel.chunks_exact_mut(width).enumerate() {
+            let (present, padding) = row.split_at_mut(width.min(columns));
+            self.read(at + index as isize * strides[0], strides[1], present);
+            padding.fill(R::ZERO);
+        }
+    }
+
+    /// Zeroes every element of `tensor`, which is the one that `self` was made from.
+    pub fn clear(&self, tensor: &Tensor, threads: &Threads) -> Result<()> {
+        const RUN: usize = 1 << 12;
+        let (count, gapless, lowest) = (tensor.count(), tensor.is_gapless(), tensor.reach().start);
+        threads.for_work(count).for_each((0..count).step_by(RUN), |first| {
+            if gapless {
+                return self.write(lowest + first as isize, 1, &[0.0f32; RUN][..RUN.min(count - first)]);
+            }
+            for flat in first..count.min(first + RUN) {
+                let axes = tensor.shape().iter().zip(tensor.strides()).rev();
+                let (_, at) = axes
+                    .fold((flat, 0), |(rest, at), (size, stride)| (rest / size, at + (rest % size) as isize * stride));
+                self.set(at, 0.0f32);
+            }
+        })
     }
 
     /// `count` adjacent elements of an input, if they already have the type `R`.

@@ -71,6 +71,14 @@ impl Finisher {
         self.output.values.write(self.output.offset(position, channel), self.output.channel_stride, sums);
     }
 
+    /// Stores zeros in place of results.
+    pub fn clear(&self, position: [usize; 3], channels: usize) {
+        for channel in (0..channels).step_by(BATCH) {
+            let zeros = &[0.0f32; BATCH][..BATCH.min(channels - channel)];
+            self.output.values.write(self.output.offset(position, channel), self.output.channel_stride, zeros);
+        }
+    }
+
     /// Like [`Self::finish`] for `count` positions along axis 3, whose sums start `pitch` apart.
     #[inline(always)]
     pub fn finish_run<R: Real>(

@@ -7,6 +7,7 @@ mod tile;
 use tenon_core::cpu::product::{TILE_ROWS, panel_width};
 use tenon_core::cpu::{Finisher, Floats, Real, Threads};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
+use tenon_cuda::operation::OnCpu;
 
 use crate::check::{Conv, Shape};
 use sample::{Images, Sampler};
@@ -32,7 +33,7 @@ pub struct CpuWork {
 }
 
 impl CpuWork {
-    pub(crate) fn new(shape: &Shape, dtype: DType, exec: &Exec, layout: &mut Layout) -> Result<Self> {
+    pub fn new(shape: &Shape, dtype: DType, exec: &Exec, layout: &mut Layout) -> Result<Self> {
         let size = dtype.sum_type().size();
         let panel = if size == 4 { panel_width::<f32>(exec.isa) } else { panel_width::<f64>(exec.isa) };
         let ([rows, pitch], depth) = (Images::<f32>::padded_size(shape), shape.group_channels() * shape.taps());
@@ -63,10 +64,20 @@ impl CpuWork {
     }
 }
 
-pub(crate) fn forward(conv: &Conv, exec: &Exec, work: &CpuWork, workspace: &mut Workspace) -> Result<()> {
-    match conv.input.dtype {
-        DType::F64 => forward_as::<f64>(conv, exec, work, workspace),
-        _ => forward_as::<f32>(conv, exec, work, workspace),
+impl OnCpu for Conv {
+    /// None for an empty output.
+    type Plan = Option<CpuWork>;
+
+    fn plan(&self, exec: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
+        (!self.output.is_empty()).then(|| CpuWork::new(&self.shape, self.input.dtype, exec, layout)).transpose()
+    }
+
+    fn run(&self, exec: &Exec, work: &Self::Plan, workspace: &mut Workspace) -> Result<()> {
+        match (work, self.input.dtype) {
+            (None, _) => Ok(()),
+            (Some(work), DType::F64) => forward_as::<f64>(self, exec, work, workspace),
+            (Some(work), _) => forward_as::<f32>(self, exec, work, workspace),
+        }
     }
 }
 
@@ -108,11 +119,7 @@ fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &
         let (group, first) = (index / outputs.div_ceil(panel), index % outputs.div_ceil(panel) * panel);
         for (tap, rows) in packed.chunks_exact_mut(channels * panel).enumerate() {
             let start = (group * outputs + first) as isize * output_stride + tap_offset(tap);
-            for (channel, row) in rows.chunks_exact_mut(panel).enumerate() {
-                let (present, padding) = row.split_at_mut(panel.min(outputs - first));
-                weight.read(start + channel as isize * channel_stride, output_stride, present);
-                padding.fill(R::ZERO);
-            }
+            weight.read_panel(start, [channel_stride, output_stride], outputs - first, panel, rows);
         }
     })
 }

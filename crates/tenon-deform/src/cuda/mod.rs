@@ -4,21 +4,31 @@ mod columns;
 mod packed;
 pub mod params;
 
-use tenon_core::{Exec, Result, Workspace};
-use tenon_cuda::Gpu;
+use tenon_core::{Exec, Layout, Result, Workspace};
+use tenon_cuda::operation::OnGpu;
+use tenon_cuda::{Gpu, Limits};
 
 use crate::check::Conv;
-use crate::plan::Work;
+use crate::plan::{Route, Work};
 
 pub(crate) mod kernels {
     use tenon_cuda::{Image, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
-pub(crate) fn forward(gpu: &Gpu, conv: &Conv, exec: &Exec, work: &Work, workspace: &Workspace) -> Result<()> {
-    match work {
-        Work::Packed(work) => packed::forward(gpu, conv, work, workspace),
-        Work::Columns(work) => columns::forward(gpu, conv, exec, work, workspace),
-        Work::Nothing | Work::Cpu(_) => unreachable!("not a GPU plan"),
+impl OnGpu for Conv {
+    type Plan = Work;
+
+    fn plan(&self, exec: &Exec, limits: &Limits, layout: &mut Layout) -> Result<Work> {
+        let (shape, dtype) = (&self.shape, self.input.dtype);
+        Work::new(shape, dtype, exec.allow_tf32, Route::choose(shape, dtype, exec.allow_tf32, limits), layout)
+    }
+
+    fn run(&self, gpu: &Gpu, exec: &Exec, work: &Work, workspace: &Workspace) -> Result<()> {
+        match work {
+            Work::Nothing => Ok(()),
+            Work::Packed(work) => packed::forward(gpu, self, work, workspace),
+            Work::Columns(work) => columns::forward(gpu, self, exec, work, workspace),
+        }
     }
 }

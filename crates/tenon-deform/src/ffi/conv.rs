@@ -1,6 +1,6 @@
 use tenon_core::abi::{tenon_epilogue, tenon_error, tenon_exec, tenon_status, tenon_tensor};
-use tenon_core::ffi::{guard, write_result};
-use tenon_core::{Exec, growable};
+use tenon_core::growable;
+use tenon_cuda::operation::{execute, query};
 
 use crate::check::Conv;
 
@@ -53,12 +53,7 @@ pub unsafe extern "C" fn tenon_deform_conv2d_forward_workspace(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe {
-        guard("deform_conv2d", error, || {
-            let (exec, conv) = (Exec::read(exec)?, Conv::read(args)?);
-            write_result("bytes", bytes, crate::plan(&conv, &exec)?.workspace_bytes)
-        })
-    }
+    unsafe { query::<Conv>(exec, args, bytes, error) }
 }
 
 /// Computes `args->output`. On a GPU the work is queued on `exec->stream` and the call does not wait for it.
@@ -69,10 +64,5 @@ pub unsafe extern "C" fn tenon_deform_conv2d_forward(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe {
-        guard("deform_conv2d", error, || {
-            let (exec, conv) = (Exec::read(exec)?, Conv::read(args)?);
-            crate::forward(&conv, &exec, &crate::plan(&conv, &exec)?)
-        })
-    }
+    unsafe { execute::<Conv>(exec, args, error) }
 }

@@ -1,9 +1,7 @@
 use std::ffi::c_char;
 
 use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
-use tenon_core::ffi::guard;
-use tenon_core::{Device, Exec};
-use tenon_cuda::Gpu;
+use tenon_cuda::operation::prepare;
 
 /// The library's version, such as "0.1.0". The string is static.
 #[unsafe(no_mangle)]
@@ -27,12 +25,6 @@ pub unsafe extern "C" fn tenon_deform_prepare(
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe {
-        guard("deform_prepare", error, || match (Exec::read(exec)?, Device::from_abi("device", device)?) {
-            (_, Device::Cpu) => Ok(()),
-            (exec, Device::Cuda(ordinal)) => Gpu::with(ordinal, &exec, |gpu| {
-                gpu.load(crate::cuda::kernels::ALL)?;
-                gpu.prepare_products()
-            }),
-        })
+        prepare(exec, device, error, |gpu| gpu.load(crate::cuda::kernels::ALL).and_then(|()| gpu.prepare_products()))
     }
 }

@@ -1,10 +1,11 @@
 //! A case's tensors on a device, with the C arguments that name them.
 
+use tenon_core::Device;
 use tenon_core::ffi::Growable;
-use tenon_core::{Device, Exec};
+use tenon_cuda::operation::Problem;
 use tenon_deform::check::Conv;
 use tenon_deform::ffi::*;
-use tenon_deform::plan::{Plan, Route};
+use tenon_deform::plan::{Route, Work};
 use tenon_testkit::deform::{Case, Values};
 use tenon_testkit::{Arrangement, Array, Failure, Placed, PlacedEpilogue, Precision, Runner};
 
@@ -65,16 +66,9 @@ impl Fixture {
         Ok(self.output.read())
     }
 
-    /// Plans `route` and reserves its workspace. `adjust` may change how the call runs.
-    pub fn plan(&mut self, route: Route, adjust: impl Fn(&mut Exec)) -> (Plan, Exec) {
-        let adjusted = |runner: &Runner| {
-            let mut exec = runner.exec();
-            adjust(&mut exec);
-            exec
-        };
-        let conv = self.conv();
-        let plan = Plan::new(&conv.shape, conv.input.dtype, &adjusted(&self.runner), route).unwrap();
-        self.runner.reserve(plan.workspace_bytes);
-        (plan, adjusted(&self.runner))
+    /// Runs one GPU route, and returns what queues it again.
+    pub fn run_route<'a>(&'a mut self, conv: &'a Conv, route: Route) -> impl Fn() + 'a {
+        let allow_tf32 = self.runner.exec().allow_tf32;
+        self.runner.run_plan(conv, move |layout| Work::new(&conv.shape, conv.input.dtype, allow_tf32, route, layout))
     }
 }

@@ -1,9 +1,10 @@
 //! Plans, which need no GPU.
 
-use tenon_core::{DType, Device};
+use tenon_core::{DType, Device, Layout};
 use tenon_cuda::Limits;
 use tenon_deform::check::Shape;
-use tenon_deform::plan::{Plan, Route, Work};
+use tenon_deform::cpu::CpuWork;
+use tenon_deform::plan::{Route, Work};
 use tenon_testkit::Runner;
 
 fn layer(batch: usize, channels: usize, size: [usize; 2]) -> Shape {
@@ -23,18 +24,18 @@ fn layer(batch: usize, channels: usize, size: [usize; 2]) -> Shape {
     }
 }
 
-fn plan(shape: &Shape, dtype: DType, limits: Option<&Limits>) -> Plan {
-    let route = limits.map_or(Route::Cpu, |limits| Route::choose(shape, dtype, false, limits));
-    Plan::new(shape, dtype, &Runner::new(Device::Cpu, 0).exec(), route).unwrap()
+fn plan(shape: &Shape, dtype: DType, limits: &Limits) -> (Work, usize) {
+    let mut layout = Layout::default();
+    (Work::new(shape, dtype, false, Route::choose(shape, dtype, false, limits), &mut layout).unwrap(), layout.bytes())
 }
 
 #[test]
 fn workspace_stays_under_256_mib_however_large_the_batch() {
     for (batch, dtype) in [23, 100_000].into_iter().flat_map(|batch| DType::FLOATS.map(|dtype| (batch, dtype))) {
-        for limits in [None, Some(&Limits::H100), Some(&Limits::T4)] {
-            let bytes = plan(&layer(batch, 160, [256, 256]), dtype, limits).workspace_bytes;
-            assert!(bytes <= 256 << 20, "{bytes} bytes for {batch} of {dtype} on {limits:?}");
-        }
+        let (shape, mut on_cpu) = (layer(batch, 160, [256, 256]), Layout::default());
+        CpuWork::new(&shape, dtype, &Runner::new(Device::Cpu, 0).exec(), &mut on_cpu).unwrap();
+        let bytes = [on_cpu.bytes(), plan(&shape, dtype, &Limits::H100).1, plan(&shape, dtype, &Limits::T4).1];
+        assert!(bytes.iter().all(|&bytes| bytes <= 256 << 20), "{bytes:?} bytes for {batch} of {dtype}");
     }
 }
 
@@ -53,7 +54,7 @@ fn routes_follow_the_problem() {
 fn tiles_fit_a_small_gpu() {
     for channels in [3, 64, 256, 2048] {
         for dtype in [DType::F16, DType::F32] {
-            let Work::Packed(work) = plan(&layer(4, channels, [64, 64]), dtype, Some(&Limits::T4)).work else {
+            let Work::Packed(work) = plan(&layer(4, channels, [64, 64]), dtype, &Limits::T4).0 else {
                 panic!("not packed")
             };
             let tenon_deform::plan::PackedKernel::Fused(tiling, _) = work.kernel else { panic!("not fused") };

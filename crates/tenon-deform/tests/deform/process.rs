@@ -4,7 +4,7 @@ use tenon_core::{DType, Device};
 use tenon_deform::ffi::{tenon_deform_conv2d_forward, tenon_deform_prepare};
 use tenon_testkit::Arrangement::Contiguous;
 use tenon_testkit::deform::{Case, reference};
-use tenon_testkit::{Precision, Rng, call, gpu, on_both_devices};
+use tenon_testkit::{Array, Precision, Rng, call, gpu, on_both_devices};
 
 use crate::fixture::Fixture;
 
@@ -40,8 +40,8 @@ fn gpu_a_thread_without_a_context_is_left_without_one() {
     let values = CASE.values(&mut Rng::with_seed(0), DType::F32);
     for default_stream in [false, true] {
         let mut f = Fixture::new(&CASE, &values, Precision::F32, Device::Cuda(0), [Contiguous; 2]);
-        let route = tenon_deform::plan(&f.conv(), &f.runner.exec()).unwrap().route;
-        f.plan(route, |_| ());
+        f.run().unwrap();
+        f.output.write(&Array::full(&CASE.output_shape(), f64::NAN));
         if default_stream {
             f.runner.raw.stream = std::ptr::null_mut();
         }

@@ -24,22 +24,23 @@ pub fn run_every_route(
     let what = format!("{case:?}, {precision:?}, {arrangements:?}");
     check(&fixture.run().unwrap(), &what);
 
-    let mut routes = Vec::new();
+    let (conv, poison) = (fixture.conv(), Array::full(&case.output_shape(), f64::NAN));
     if device == Device::Cpu {
-        routes.extend(Isa::available().into_iter().map(|isa| (Route::Cpu, isa)));
-    } else {
-        let math = Math::of(precision.dtype(), precision == Precision::Tf32);
-        let widths: Vec<_> = math.iter().flat_map(|math| math.widths(&Limits::of(0).unwrap())).collect();
-        let fused = widths.iter().flat_map(|&width| [1, 3].map(|splits| Route::Fused { width, splits }));
-        let depthwise = (!widths.is_empty() && case.groups == case.channels).then_some(Route::Depthwise);
-        routes.extend(fused.chain(depthwise).chain([Route::Columns]).map(|route| (route, Isa::best())));
+        for isa in Isa::available() {
+            fixture.output.write(&poison);
+            fixture.runner.run_with_isa(&conv, isa);
+            check(&fixture.output.read(), &format!("{isa:?}, {what}"));
+        }
+        return;
     }
-    for (route, isa) in routes {
-        fixture.output.write(&Array::full(&case.output_shape(), f64::NAN));
-        let (plan, exec) = fixture.plan(route, |exec| exec.isa = isa);
-        tenon_deform::forward(&fixture.conv(), &exec, &plan).unwrap();
-        fixture.runner.finish();
-        check(&fixture.output.read(), &format!("{route:?}, {isa:?}, {what}"));
+    let math = Math::of(precision.dtype(), precision == Precision::Tf32);
+    let widths = math.iter().flat_map(|math| math.widths(&Limits::of(0).unwrap()));
+    let fused = widths.flat_map(|width| [1, 3].map(|splits| Route::Fused { width, splits }));
+    let depthwise = (math.is_some() && case.groups == case.channels).then_some(Route::Depthwise);
+    for route in fused.chain(depthwise).chain([Route::Columns]) {
+        fixture.output.write(&poison);
+        _ = fixture.run_route(&conv, route);
+        check(&fixture.output.read(), &format!("{route:?}, {what}"));
     }
 }
 
@@ -99,8 +100,7 @@ fn gpu_cublas_and_its_stand_in_match_the_reference() {
         for flags in [TENON_FLAG_NO_CUBLAS, TENON_FLAG_LOAD_CUBLAS] {
             let mut fixture = Fixture::new(&case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
             fixture.runner.raw.flags = flags;
-            let (plan, exec) = fixture.plan(Route::Columns, |_| ());
-            tenon_deform::forward(&fixture.conv(), &exec, &plan).unwrap();
+            _ = fixture.run_route(&fixture.conv(), Route::Columns);
             fixture.output.read().assert_close(
                 &expected,
                 precision.tolerance(),
@@ -110,4 +110,25 @@ fn gpu_cublas_and_its_stand_in_match_the_reference() {
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     assert!(maps.contains("libcublas.so"), "the load flag found no cuBLAS on the library path");
+}
+
+/// Short enough for racecheck, and long enough for the weight slots to be reused.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_every_kernel_runs_once() {
+    let dense = Case::new("dense", [1, 64, 24, 5, 7]);
+    for precision in Precision::ALL {
+        check_every_route(
+            &dense,
+            &dense.values(&mut Rng::with_seed(3), precision.dtype()),
+            precision,
+            Device::Cuda(0),
+            [Arrangement::Contiguous; 2],
+        );
+    }
+    let depthwise = Case { groups: 2, kernel: [1, 2], ..Case::new("depthwise", [1, 2, 2, 4, 4]) };
+    for precision in [Precision::F16, Precision::BF16, Precision::F32] {
+        let values = depthwise.values(&mut Rng::with_seed(3), precision.dtype());
+        check_every_route(&depthwise, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
+    }
 }

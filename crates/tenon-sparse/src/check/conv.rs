@@ -1,0 +1,230 @@
+//! Convolution and pooling.
+
+use tenon_core::ffi::read_struct;
+use tenon_core::memory::Operands;
+use tenon_core::{Device, Epilogue, Error, Result, Tensor, require, supported};
+use tenon_cuda::operation::Problem;
+
+use super::{Map, Sites};
+use crate::ffi::*;
+use crate::geometry::AXES;
+use crate::params::{REDUCE_MAX, REDUCE_MEAN, REDUCE_SUM};
+use crate::report::Report;
+
+/// Keeps the kernels' channel arithmetic inside 32 bits.
+const MAX_CHANNELS: usize = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i32)]
+pub enum Reduction {
+    Sum = REDUCE_SUM,
+    Mean = REDUCE_MEAN,
+    Max = REDUCE_MAX,
+}
+
+impl Reduction {
+    pub(super) fn from_abi(value: i32, reserved: i32) -> Result<Self> {
+        require!(reserved == 0, "args.reserved is {reserved}; it must be 0");
+        match value {
+            TENON_SPARSE_REDUCE_SUM => Ok(Self::Sum),
+            TENON_SPARSE_REDUCE_MEAN => Ok(Self::Mean),
+            TENON_SPARSE_REDUCE_MAX => Ok(Self::Max),
+            _ => Err(Error::Unsupported(format!(
+                "reduction is {value}; it must be a TENON_SPARSE_REDUCE_* value, 1 to 3"
+            ))),
+        }
+    }
+}
+
+/// What convolution and pooling share: features that a map carries to an output.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather {
+    pub map: Map,
+    pub features: Tensor,
+    pub output: Tensor,
+    pub epilogue: Epilogue,
+}
+
+impl Gather {
+    pub fn channels(&self) -> usize {
+        self.features.shape()[1]
+    }
+
+    pub fn output_channels(&self) -> usize {
+        self.output.shape()[1]
+    }
+
+    unsafe fn read(
+        map: *const tenon_sparse_map,
+        [features, output]: [*const tenon_core::abi::tenon_tensor; 2],
+        epilogue: *const tenon_core::abi::tenon_epilogue,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let gather = unsafe {
+            let (features, output) = (Tensor::read("features", features)?, Tensor::read("output", output)?);
+            Self { map: Map::read(map)?, features, output, epilogue: Epilogue::read(epilogue)? }
+        };
+        for (tensor, side, expected) in
+            [(&gather.features, "input", gather.map.input_rows), (&gather.output, "output", gather.map.output_rows)]
+        {
+            let [rows, channels] = tensor.sizes("[rows, channels]")?;
+            require!(rows == expected, "{} has {rows} rows; the map was built for {expected} {side} rows", tensor.name);
+            supported!(channels <= MAX_CHANNELS, "{} has {channels} channels; the limit is 2^24", tensor.name);
+        }
+        gather.features.expect_float()?;
+        gather.features.expect_on_device_of(&gather.map.memory)?;
+        gather.output.expect_like(&gather.features)?;
+        gather.epilogue.check(&gather.output).map(|()| gather)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().reading([&self.map.memory, &self.features]).finishing(&self.epilogue, &self.output)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Conv {
+    pub gather: Gather,
+    pub weight: Tensor,
+    pub groups: usize,
+}
+
+impl Problem for Conv {
+    type Args = tenon_sparse_conv_args;
+    const NAME: &str = "sparse_conv";
+
+    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let (args, gather, weight) = unsafe {
+            let args = read_struct("args", args)?;
+            (
+                args,
+                Gather::read(args.map, [args.features, args.output], args.epilogue)?,
+                Tensor::read("weight", args.weight)?,
+            )
+        };
+        require!(args.groups >= 1, "groups is {}; it must be at least 1", args.groups);
+        let (groups, channels, kernel) =
+            (args.groups as usize, gather.channels(), &gather.map.kernel[AXES - gather.map.dimensions..]);
+        let (outputs, group_channels) = match weight.shape() {
+            [outputs, sizes @ .., group_channels] if sizes == kernel => (*outputs, *group_channels),
+            shape => {
+                let message = format!(
+                    "weight has shape {shape:?}, but the map was built for the kernel {kernel:?}; it must be [Co, kernel, C / groups]"
+                );
+                return Err(Error::Invalid(message));
+            }
+        };
+        require!(channels > 0, "features has 0 channels; it needs at least 1");
+        require!(
+            group_channels.checked_mul(groups) == Some(channels),
+            "features has {channels} channels; it must have groups ({groups}) times the weight's {group_channels}"
+        );
+        require!(
+            outputs.is_multiple_of(groups),
+            "weight has {outputs} output channels; groups ({groups}) must divide them"
+        );
+        gather.output.expect_shape(&[gather.map.output_rows, outputs], "with the weight's output channels")?;
+        weight.expect_like(&gather.features).map(|()| Self { gather, weight, groups })
+    }
+
+    fn device(&self) -> Device {
+        self.weight.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.gather.operands().reading([&self.weight])
+    }
+}
+
+impl Conv {
+    pub fn group_channels(&self) -> usize {
+        self.gather.channels() / self.groups
+    }
+
+    pub fn group_outputs(&self) -> usize {
+        self.gather.output_channels() / self.groups
+    }
+
+    /// Each output channel reads only the input channel of the same number, so there is no matrix product.
+    pub fn is_channelwise(&self) -> bool {
+        self.group_channels() == 1 && self.group_outputs() == 1
+    }
+
+    /// The weight's strides along its output channels, the four axes and its input channels.
+    pub fn weight_strides(&self) -> (isize, [isize; AXES], isize) {
+        let (strides, dimensions) = (self.weight.strides(), self.gather.map.dimensions);
+        let along = |axis: usize| axis.checked_sub(AXES - dimensions).map_or(0, |own| strides[1 + own]);
+        (strides[0], std::array::from_fn(along), strides[1 + dimensions])
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    pub gather: Gather,
+    pub reduction: Reduction,
+}
+
+impl Problem for Pool {
+    type Args = tenon_sparse_pool_args;
+    const NAME: &str = "sparse_pool";
+
+    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let (args, gather) = unsafe {
+            let args = read_struct("args", args)?;
+            (args, Gather::read(args.map, [args.features, args.output], args.epilogue)?)
+        };
+        gather.output.expect_shape(&[gather.map.output_rows, gather.channels()], "with the features' channels")?;
+        Ok(Self { gather, reduction: Reduction::from_abi(args.reduction, args.reserved)? })
+    }
+
+    fn device(&self) -> Device {
+        self.gather.features.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.gather.operands()
+    }
+}
+
+pub struct GlobalPool {
+    pub sites: Sites,
+    pub features: Tensor,
+    pub output: Tensor,
+    pub reduction: Reduction,
+    pub(crate) report: Report,
+}
+
+impl Problem for GlobalPool {
+    type Args = tenon_sparse_global_pool_args;
+    const NAME: &str = "sparse_global_pool";
+
+    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let args = read_struct("args", args)?;
+            let sites = Sites::read(Sites::ONLY, args.sites)?;
+            let (features, output) = (Tensor::read("features", args.features)?, Tensor::read("output", args.output)?);
+            output.expect_shape(
+                &[sites.grid.batch_size as usize, sites.channels_of(&features)?],
+                "one row for each sample",
+            )?;
+            output.expect_like(&features)?;
+            let report = Report::new(Tensor::read_optional("report", args.report)?, &features)?;
+            Ok(Self { sites, features, output, reduction: Reduction::from_abi(args.reduction, args.reserved)?, report })
+        }
+    }
+
+    fn device(&self) -> Device {
+        self.features.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .reading(self.sites.tensors())
+            .reading([&self.features])
+            .writing([&self.output])
+            .writing(&self.report.0)
+    }
+}

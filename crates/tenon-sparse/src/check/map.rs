@@ -1,0 +1,240 @@
+//! Finding output sites, building a kernel map, and the map's descriptor.
+
+use tenon_core::ffi::read_struct;
+use tenon_core::memory::Operands;
+use tenon_core::{Device, Result, Tensor, require, supported};
+use tenon_cuda::operation::Problem;
+
+use super::{Geometry, Sites};
+use crate::ffi::*;
+use crate::geometry::AXES;
+use crate::report::Report;
+
+/// Below this, a convolution's tiles all run at once and take as long as the fullest, so sorting gains nothing.
+const SORT_FROM_ROWS: usize = 24_000;
+
+/// The words in front of the table. The first is the count.
+const HEADER_WORDS: usize = 32;
+
+type State = [u64; 30];
+
+/// A kernel map. Its words are the header, the table [output row][tap], and the order of the rows if sorted.
+#[derive(Clone, Copy, Debug)]
+pub struct Map {
+    pub memory: Tensor,
+    pub input_rows: usize,
+    pub output_rows: usize,
+    pub expected_rows: usize,
+    pub dimensions: usize,
+    pub kernel: [usize; AXES],
+    pub sorted: bool,
+}
+
+impl Map {
+    pub const TABLE_START: usize = HEADER_WORDS;
+
+    pub fn taps(&self) -> usize {
+        self.kernel.iter().product()
+    }
+
+    pub fn order_start(&self) -> usize {
+        Self::TABLE_START + self.output_rows * self.taps()
+    }
+
+    pub fn bytes(&self) -> usize {
+        4 * (self.order_start() + if self.sorted { self.output_rows } else { 0 })
+    }
+
+    /// The descriptor's private part. Its last word is a checksum, so that garbage is refused.
+    pub fn state(&self) -> State {
+        let device = if let Device::Cuda(ordinal) = self.memory.device { ordinal as usize + 1 } else { 0 };
+        let fields =
+            [device, self.input_rows, self.output_rows, self.expected_rows, self.dimensions, self.sorted.into()];
+        let mut state = State::default();
+        state.iter_mut().zip(fields.iter().chain(&self.kernel)).for_each(|(word, &field)| *word = field as u64);
+        state[29] = checksum(&state);
+        state
+    }
+
+    /// # Safety
+    /// `raw` is null or readable, and its `data` is as [`Tensor::read`] requires.
+    pub unsafe fn read(raw: *const tenon_sparse_map) -> Result<Self> {
+        require!(!raw.is_null(), "map is null");
+        // SAFETY: the caller's promise.
+        let raw = unsafe { raw.read_unaligned() };
+        require!(
+            raw.state[29] == checksum(&raw.state),
+            "map was not made by tenon_sparse_map_build of this Tenon, or has been changed"
+        );
+        let [device, input_rows, output_rows, expected_rows, dimensions, sorted, a, b, c, d, ..] =
+            raw.state.map(|word| word as usize);
+        let device = if device == 0 { Device::Cpu } else { Device::Cuda(device as i32 - 1) };
+        let memory = Self::no_memory(device)?;
+        let map = Self {
+            memory,
+            input_rows,
+            output_rows,
+            expected_rows,
+            dimensions,
+            kernel: [a, b, c, d],
+            sorted: sorted != 0,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { map.over(raw.data as usize, raw.bytes) }
+    }
+
+    fn no_memory(device: Device) -> Result<Tensor> {
+        // SAFETY: it has no elements.
+        unsafe { Tensor::words("map", 0, 0, device) }
+    }
+
+    unsafe fn over(self, address: usize, bytes: usize) -> Result<Self> {
+        require!(bytes >= self.bytes(), "map.bytes is {bytes}; this map needs {}", self.bytes());
+        // SAFETY: the caller promises `bytes` bytes at `address`.
+        Ok(Self { memory: unsafe { Tensor::words("map", address, self.bytes() / 4, self.memory.device) }?, ..self })
+    }
+}
+
+fn checksum(state: &State) -> u64 {
+    let version = env!("CARGO_PKG_VERSION").bytes().map(u64::from);
+    version
+        .chain(state[..29].iter().copied())
+        .fold(1, |sum, word| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+}
+
+pub struct FindSites {
+    pub input: Sites,
+    pub output: Sites,
+    pub geometry: Geometry,
+    pub(crate) report: Report,
+}
+
+impl Problem for FindSites {
+    type Args = tenon_sparse_find_sites_args;
+    const NAME: &str = "sparse_find_sites";
+
+    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let args = read_struct("args", args)?;
+            let (input, output) = (Sites::read(Sites::INPUT, args.input)?, Sites::read(Sites::OUTPUT, args.output)?);
+            let geometry = Geometry::read(args.window, &input.grid)?;
+            require!(
+                geometry.makes_sites(),
+                "window.kind is {}; only regular and transposed layers make sites",
+                geometry.kind
+            );
+            output.expect_count("output")?;
+            output.expect_beside(&input)?;
+            Ok(Self {
+                input,
+                output,
+                geometry,
+                report: Report::new(Tensor::read_optional("report", args.report)?, &input.coordinates)?,
+            })
+        }
+    }
+
+    fn device(&self) -> Device {
+        self.input.coordinates.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().reading(self.input.tensors()).writing(self.output.tensors()).writing(&self.report.0)
+    }
+}
+
+impl FindSites {
+    /// The most distinct sites that the inputs can reach.
+    pub fn most_sites(&self) -> usize {
+        self.input.capacity() * self.geometry.window.candidates()
+    }
+}
+
+pub struct MapBuild {
+    pub input: Sites,
+    /// None in a submanifold map.
+    pub output: Option<Sites>,
+    pub geometry: Geometry,
+    pub map: Map,
+    pub(crate) report: Report,
+    descriptor: *mut tenon_sparse_map,
+}
+
+impl Problem for MapBuild {
+    type Args = tenon_sparse_map_args;
+    const NAME: &str = "sparse_map_build";
+
+    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let (args, input, geometry, output, report) = unsafe {
+            let args = read_struct("args", args)?;
+            let input = Sites::read(Sites::INPUT, args.input)?;
+            let geometry = Geometry::read(args.window, &input.grid)?;
+            let output = (geometry.kind != TENON_SPARSE_SUBMANIFOLD)
+                .then(|| Sites::read(Sites::OUTPUT, args.output))
+                .transpose()?;
+            (args, input, geometry, output, Tensor::read_optional("report", args.report)?)
+        };
+        require!(
+            output.is_some() || args.output.is_null(),
+            "output must be null for a submanifold window, whose output is its input"
+        );
+        supported!(
+            args.flags & !TENON_SPARSE_MAP_SINGLE_USE == 0,
+            "args.flags is {:#x}, which has unknown bits",
+            args.flags
+        );
+        let (rows, device) = (output.as_ref().unwrap_or(&input), input.coordinates.device);
+        rows.expect_beside(&input)?;
+        let reused = args.flags & TENON_SPARSE_MAP_SINGLE_USE == 0;
+        let map = Map {
+            memory: Map::no_memory(device)?,
+            input_rows: input.capacity(),
+            output_rows: rows.capacity(),
+            expected_rows: rows.expected,
+            dimensions: input.grid.dimensions as usize,
+            kernel: geometry.window.sizes(),
+            sorted: device != Device::Cpu && reused && rows.expected >= SORT_FROM_ROWS && geometry.window.taps() > 1,
+        };
+        Ok(Self {
+            input,
+            output,
+            geometry,
+            map,
+            report: Report::new(report, &input.coordinates)?,
+            descriptor: args.map,
+        })
+    }
+
+    fn device(&self) -> Device {
+        self.input.coordinates.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        let lists = self.input.tensors().chain(self.output.iter().flat_map(Sites::tensors));
+        Operands::default().reading(lists).writing([&self.map.memory]).writing(&self.report.0)
+    }
+}
+
+impl MapBuild {
+    /// Puts the map over the caller's bytes, which the size queries do without. Returns the descriptor.
+    ///
+    /// # Safety
+    /// As for [`Problem::read`].
+    pub unsafe fn attach_memory(&mut self) -> Result<*mut tenon_sparse_map> {
+        let raw = self.descriptor;
+        require!(!raw.is_null(), "map is null");
+        // SAFETY: the caller's promise. The state may be uninitialised, and is not read.
+        self.map = unsafe {
+            self.map
+                .over((&raw const (*raw).data).read_unaligned() as usize, (&raw const (*raw).bytes).read_unaligned())
+        }?;
+        Ok(raw)
+    }
+
+    /// The most sites in either list.
+    pub fn most_sites(&self) -> usize {
+        self.map.input_rows.max(self.map.output_rows)
+    }
+}

@@ -1,0 +1,165 @@
+//! Convolution. A task owns some output rows. For each tap it lists the rows that have a neighbour there and
+//! multiplies those neighbours in place, so no product is with an absent row.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use pulp::{Simd, WithSimd};
+use tenon_core::cpu::product::{TILE_ROWS, accumulate, panel_width};
+use tenon_core::cpu::{Floats, Real, Threads};
+use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
+use tenon_cuda::operation::OnCpu;
+
+use super::rows::{RowPlan, Rows, TASK_ROWS};
+use crate::check::Conv;
+
+/// Channels that are multiplied at a time: a panel of weights this deep stays in L1.
+const DEPTH: usize = 256;
+
+impl OnCpu for Conv {
+    /// With the packed weights; none for an empty output.
+    type Plan = Option<(RowPlan, Region)>;
+
+    fn plan(&self, exec: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
+        if self.gather.output.is_empty() {
+            return Ok(None);
+        }
+        let (size, outputs) = (self.weight.dtype.sum_type().size(), self.gather.output_channels());
+        let panel = if size == 4 { panel_width::<f32>(exec.isa) } else { panel_width::<f64>(exec.isa) };
+        let padded = self.group_outputs().next_multiple_of(panel);
+        let (sum_pitch, columns) =
+            if self.is_channelwise() { (outputs, outputs) } else { (padded, self.groups * padded) };
+        let rows = RowPlan::new(&self.gather, exec, self.group_channels() * outputs / 4, sum_pitch, layout)?;
+        Ok(Some((rows, layout.reserve(&[self.gather.map.taps(), columns, self.group_channels(), size])?)))
+    }
+
+    fn run(&self, exec: &Exec, plan: &Self::Plan, workspace: &mut Workspace) -> Result<()> {
+        match (plan, self.weight.dtype) {
+            (None, _) => Ok(()),
+            (Some(plan), DType::F64) => convolve::<f64>(self, exec, plan, workspace),
+            (Some(plan), _) => convolve::<f32>(self, exec, plan, workspace),
+        }
+    }
+}
+
+fn convolve<R: Real>(
+    conv: &Conv,
+    exec: &Exec,
+    (plan, weights): &(RowPlan, Region),
+    workspace: &mut Workspace,
+) -> Result<()> {
+    let mut slices = workspace.slices();
+    let [copy, sums, weights] = [plan.copy, plan.sums, *weights].map(|region| slices.take::<R>(region));
+    pack_weights(conv, &plan.threads.for_work(32 * weights.len()), panel_width::<R>(exec.isa), weights)?;
+    let (rows, weights) = (&Rows::new(&conv.gather, &plan.threads, copy)?, &*weights);
+    rows.for_each_task(plan, sums, |sums, range| {
+        exec.isa.run(Task { conv, rows, weights, range, sums, pitch: plan.sum_pitch })
+    })
+}
+
+/// To [tap][group][panel][channel][column]; for a channelwise layer, to [tap][channel].
+fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &mut [R]) -> Result<()> {
+    let (weight, (output_stride, tap_strides, channel_stride)) = (Floats::new(&conv.weight), conv.weight_strides());
+    let (map, channels, outputs) = (&conv.gather.map, conv.group_channels(), conv.group_outputs());
+    threads.for_each(packed.chunks_exact_mut(packed.len() / map.taps()).enumerate(), |(mut tap, packed)| {
+        let mut start = 0;
+        for (size, stride) in map.kernel.iter().zip(tap_strides).rev() {
+            (start, tap) = (start + (tap % size) as isize * stride, tap / size);
+        }
+        if conv.is_channelwise() {
+            return weight.read(start, output_stride, packed);
+        }
+        for (index, packed) in packed.chunks_exact_mut(channels * panel).enumerate() {
+            let (group, first) = (index / outputs.div_ceil(panel), index % outputs.div_ceil(panel) * panel);
+            let start = start + (group * outputs + first) as isize * output_stride;
+            weight.read_panel(start, [channel_stride, output_stride], outputs - first, panel, packed);
+        }
+    })
+}
+
+struct Task<'a, R> {
+    conv: &'a Conv,
+    rows: &'a Rows<'a, R>,
+    weights: &'a [R],
+    range: Range<usize>,
+    sums: &'a mut [R],
+    pitch: usize,
+}
+
+impl<R: Real> WithSimd for Task<'_, R> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let channelwise = self.conv.is_channelwise();
+        let (groups, outputs) =
+            if channelwise { (1, self.pitch) } else { (self.conv.groups, self.conv.group_outputs()) };
+        for group in 0..groups {
+            self.sums.fill(R::ZERO);
+            if channelwise {
+                self.sum_channelwise();
+            } else {
+                self.sum_group(simd, group);
+            }
+            for (row, sums) in self.range.clone().zip(self.sums.chunks_exact_mut(self.pitch)) {
+                self.rows.finisher.finish([row, 0, 0], group * outputs, &mut sums[..outputs]);
+            }
+        }
+    }
+}
+
+impl<R: Real> Task<'_, R> {
+    #[inline(always)]
+    fn sum_group<S: Simd>(&mut self, simd: S, group: usize) {
+        let (channels, taps, panel) = (self.conv.group_channels(), self.conv.gather.map.taps(), 2 * R::lanes::<S>());
+        let (table, rows) = (self.rows.table(&self.range), self.rows);
+        // The input row and the start of the sums of each pair.
+        let mut pairs = [(0, 0); TASK_ROWS + TILE_ROWS];
+        let mut inputs: [&[R]; TASK_ROWS + TILE_ROWS] = [&[]; _];
+        for tap in 0..taps {
+            let mut count = 0;
+            for (index, &entry) in table[tap..].iter().step_by(taps).enumerate() {
+                // Written either way, because a branch here would be mispredicted half the time.
+                pairs[count] = (entry, index * self.pitch);
+                count += usize::from(rows.is_input(entry));
+            }
+            // The last tile is filled up with products into the spare row.
+            let (padded, spare) = (count.next_multiple_of(TILE_ROWS), (pairs[0].0, TASK_ROWS * self.pitch));
+            pairs[count..padded].fill(spare);
+
+            let weights =
+                &self.weights[(tap * self.conv.groups + group) * channels * self.pitch..][..channels * self.pitch];
+            for start in (0..channels).step_by(DEPTH) {
+                for (input, pair) in inputs.iter_mut().zip(&pairs[..padded]) {
+                    *input = &rows.input(pair.0)[group * channels + start..];
+                }
+                for (index, weights) in weights.chunks_exact(channels * panel).enumerate() {
+                    let weights = &weights[start * panel..channels.min(start + DEPTH) * panel];
+                    for (pairs, inputs) in pairs[..padded].chunks_exact(TILE_ROWS).zip(inputs.chunks_exact(TILE_ROWS)) {
+                        accumulate(
+                            simd,
+                            from_fn(|r| inputs[r]),
+                            weights,
+                            self.sums,
+                            from_fn(|r| pairs[r].1 + index * panel),
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn sum_channelwise(&mut self) {
+        let table = self.rows.table(&self.range).chunks_exact(self.conv.gather.map.taps());
+        for (entries, sums) in table.zip(self.sums.chunks_exact_mut(self.pitch)) {
+            for (&entry, weights) in entries.iter().zip(self.weights.chunks_exact(self.pitch)) {
+                if self.rows.is_input(entry) {
+                    for ((sum, &value), &weight) in sums.iter_mut().zip(self.rows.input(entry)).zip(weights) {
+                        *sum += value * weight;
+                    }
+                }
+            }
+        }
+    }
+}

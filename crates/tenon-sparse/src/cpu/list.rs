@@ -1,0 +1,89 @@
+//! Reading and writing a list of sites.
+
+use tenon_core::cpu::Cells;
+
+use crate::check::Sites;
+use crate::geometry::{AXES, Site};
+use crate::params::{FAULT_CAPACITY, FAULT_OUTSIDE, Fault, Grid};
+use crate::report::Source;
+
+#[derive(Clone, Copy)]
+pub struct List {
+    pub grid: Grid,
+    pub capacity: usize,
+    coordinates: Cells<i32>,
+    strides: [isize; 2],
+    count: Option<Cells<i32>>,
+    source: Source,
+}
+
+impl List {
+    pub fn new(sites: &Sites, source: Source) -> Self {
+        let (coordinates, strides) = (Cells::new(&sites.coordinates), sites.coordinates.stride_array());
+        Self {
+            grid: sites.grid,
+            capacity: sites.capacity(),
+            coordinates,
+            strides,
+            count: sites.count.as_ref().map(Cells::new),
+            source,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count.map_or(self.capacity, |count| (count.get(0).max(0) as usize).min(self.capacity))
+    }
+
+    #[inline(always)]
+    fn offset(&self, row: usize, column: usize) -> isize {
+        row as isize * self.strides[0] + column as isize * self.strides[1]
+    }
+
+    #[inline(always)]
+    pub fn site(&self, row: usize) -> Site {
+        let (read, first) =
+            (|column| i64::from(self.coordinates.get(self.offset(row, column))), self.grid.first_axis());
+        Site { batch: read(0), at: std::array::from_fn(|axis| if axis < first { 0 } else { read(1 + axis - first) }) }
+    }
+
+    pub fn fault(&self, kind: i64, rows: [usize; 2], site: &Site) -> Fault {
+        Fault::new(kind, self.source, &self.grid, rows, site)
+    }
+
+    /// Calls `visit` with the row, site and key of each site inside the grid, and returns the first fault.
+    pub fn for_each(&self, mut visit: impl FnMut(usize, &Site, u64) -> Option<Fault>) -> Option<Fault> {
+        let mut first = None;
+        for row in 0..self.count() {
+            let site = self.site(row);
+            let fault = match self.grid.key(&site) {
+                Some(key) => visit(row, &site, key),
+                None => Some(self.fault(FAULT_OUTSIDE, [row, 0], &site)),
+            };
+            if first.is_none() && fault.is_some() {
+                first = fault;
+            }
+        }
+        first
+    }
+
+    /// Does nothing past the capacity.
+    #[inline(always)]
+    pub fn put(&self, row: usize, site: &Site) {
+        if row < self.capacity {
+            self.coordinates.set(self.offset(row, 0), site.batch as i32);
+            self.coordinates.write(
+                self.offset(row, 1),
+                self.strides[1],
+                &site.at[self.grid.first_axis()..AXES],
+                |at| at as i32,
+            );
+        }
+    }
+
+    /// Stores the count and zeroes the rows past it.
+    pub fn close(&self, found: usize) -> Option<Fault> {
+        self.count.iter().for_each(|count| count.set(0, found.min(self.capacity) as i32));
+        (found..self.capacity).for_each(|row| self.put(row, &Site::default()));
+        (found > self.capacity).then(|| self.fault(FAULT_CAPACITY, [found, self.capacity], &Site::default()))
+    }
+}

@@ -1,0 +1,10 @@
+//! The CPU back end.
+
+mod conv;
+mod dense;
+mod hash;
+mod list;
+mod map;
+mod pool;
+mod rows;
+mod voxelize;

@@ -1,0 +1,110 @@
+//! Pooling through a map, and over whole samples.
+
+use tenon_core::cpu::{Floats, Real};
+use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
+use tenon_cuda::operation::OnCpu;
+
+use super::list::List;
+use super::rows::{RowPlan, Rows};
+use crate::check::{GlobalPool, Pool, Reduction};
+use crate::report::Source;
+
+impl Reduction {
+    /// Takes `value` into `total`, which holds `seen` values so far. NaN stays.
+    #[inline(always)]
+    pub(super) fn step<R: Real>(self, total: R, value: R, seen: usize) -> R {
+        match self {
+            _ if seen == 0 => value,
+            Self::Max if total.partial_cmp(&total).is_none() || total >= value => total,
+            Self::Max => value,
+            _ => total + value,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn result<R: Real>(self, total: R, seen: usize) -> R {
+        match self {
+            _ if seen == 0 => R::ZERO,
+            Self::Mean => total / R::from_f64(seen as f64),
+            _ => total,
+        }
+    }
+}
+
+impl OnCpu for Pool {
+    type Plan = RowPlan;
+
+    fn plan(&self, exec: &Exec, layout: &mut Layout) -> Result<RowPlan> {
+        RowPlan::new(&self.gather, exec, self.gather.channels(), self.gather.channels(), layout)
+    }
+
+    fn run(&self, _: &Exec, plan: &RowPlan, workspace: &mut Workspace) -> Result<()> {
+        match self.gather.features.dtype {
+            _ if self.gather.output.is_empty() => Ok(()),
+            DType::F64 => pool::<f64>(self, plan, workspace),
+            _ => pool::<f32>(self, plan, workspace),
+        }
+    }
+}
+
+fn pool<R: Real>(pool: &Pool, plan: &RowPlan, workspace: &mut Workspace) -> Result<()> {
+    let mut slices = workspace.slices();
+    let [copy, sums] = [plan.copy, plan.sums].map(|region| slices.take::<R>(region));
+    let rows = Rows::new(&pool.gather, &plan.threads, copy)?;
+    rows.for_each_task(plan, sums, |sums, range| {
+        let totals = &mut sums[..plan.sum_pitch];
+        for (entries, row) in rows.table(&range).chunks_exact(pool.gather.map.taps()).zip(range) {
+            let mut seen = 0;
+            for &entry in entries.iter().filter(|&&entry| rows.is_input(entry)) {
+                totals
+                    .iter_mut()
+                    .zip(rows.input(entry))
+                    .for_each(|(total, &value)| *total = pool.reduction.step(*total, value, seen));
+                seen += 1;
+            }
+            totals.iter_mut().for_each(|total| *total = pool.reduction.result(*total, seen));
+            rows.finisher.finish([row, 0, 0], 0, totals);
+        }
+    })
+}
+
+impl OnCpu for GlobalPool {
+    /// Each sample's count and float64 totals, and one row of values.
+    type Plan = [Region; 3];
+
+    fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
+        let (samples, channels) = (self.output.shape()[0], self.output.shape()[1]);
+        Ok([
+            layout.reserve(&[samples, size_of::<usize>()])?,
+            layout.reserve(&[samples, channels, 8])?,
+            layout.reserve(&[channels, 8])?,
+        ])
+    }
+
+    fn run(&self, _: &Exec, plan: &Self::Plan, workspace: &mut Workspace) -> Result<()> {
+        let mut slices = workspace.slices();
+        let (seen, totals, values) =
+            (slices.take::<usize>(plan[0]), slices.take::<f64>(plan[1]), slices.take::<f64>(plan[2]));
+        let (features, [row_stride, stride], channels) =
+            (Floats::new(&self.features), self.features.stride_array(), values.len());
+        seen.fill(0);
+        self.report.record(List::new(&self.sites, Source::GlobalPool).for_each(|row, site, _| {
+            let sample = site.batch as usize;
+            features.read(row as isize * row_stride, stride, values);
+            for (total, &value) in totals[sample * channels..].iter_mut().zip(&*values) {
+                *total = self.reduction.step(*total, value, seen[sample]);
+            }
+            seen[sample] += 1;
+            None
+        }))?;
+        let (output, [row_stride, stride]) = (Floats::new(&self.output), self.output.stride_array());
+        for (sample, &seen) in seen.iter().enumerate() {
+            values
+                .iter_mut()
+                .zip(&totals[sample * channels..])
+                .for_each(|(value, &total)| *value = self.reduction.result(total, seen));
+            output.write(sample as isize * row_stride, stride, values);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! Output sites and kernel maps.
+
+use std::cmp::Reverse;
+
+use tenon_core::{Exec, Layout, Result, Workspace};
+use tenon_cuda::operation::OnGpu;
+use tenon_cuda::{Gpu, Launch, Limits};
+
+use super::kernels::MAPS;
+use super::primitives::{CompactionPlan, HashPlan, SortPlan};
+use crate::check::{FindSites, MapBuild};
+use crate::geometry::AXES;
+use crate::params::{MapParams, MapView, SORT_TAPS, SiteList};
+use crate::report::Source;
+
+impl OnGpu for FindSites {
+    type Plan = (HashPlan, CompactionPlan);
+
+    fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
+        let claims = self.most_sites();
+        Ok((HashPlan::new(layout, claims + claims / 4)?, CompactionPlan::new(layout, claims)?))
+    }
+
+    fn run(&self, gpu: &Gpu, _: &Exec, (hash, compaction): &Self::Plan, workspace: &Workspace) -> Result<()> {
+        let params = MapParams {
+            input: SiteList::new(&self.input, &self.report, Source::FindInput),
+            output: SiteList::new(&self.output, &self.report, Source::FindOutput),
+            window: self.geometry.window,
+            hash: hash.clear(gpu, workspace)?,
+            compaction: compaction.params(workspace),
+            ..MapParams::default()
+        };
+        gpu.launch(&MAPS, "sparse_sites_claim", Launch::striding(self.most_sites()), &params)?;
+        gpu.launch(&MAPS, "sparse_sites_mark", compaction.launch(), &params)?;
+        gpu.launch(&MAPS, "sparse_sites_list", compaction.launch(), &params)
+    }
+}
+
+impl OnGpu for MapBuild {
+    type Plan = (HashPlan, Option<SortPlan>);
+
+    fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
+        let (map, hash) = (&self.map, HashPlan::for_index(layout, self.most_sites())?);
+        Ok((
+            hash,
+            map.sorted.then(|| SortPlan::new(layout, map.output_rows, SORT_TAPS.min(map.taps() as u32))).transpose()?,
+        ))
+    }
+
+    fn run(&self, gpu: &Gpu, _: &Exec, (hash, sort): &Self::Plan, workspace: &Workspace) -> Result<()> {
+        let input = SiteList::new(&self.input, &self.report, Source::MapInput);
+        let output = self.output.as_ref().map(|sites| SiteList::new(sites, &self.report, Source::MapOutput));
+        if let Some(output) = &output {
+            hash.index(gpu, workspace, output)?;
+        }
+        let mut params = MapParams {
+            input,
+            output: output.unwrap_or(input),
+            window: self.geometry.window,
+            hash: hash.index(gpu, workspace, &input)?,
+            map: MapView::new(&self.map),
+            ..MapParams::default()
+        };
+        let (rows, kernel) = (self.map.output_rows, self.map.kernel);
+        gpu.launch(
+            &MAPS,
+            "sparse_map_table",
+            Launch::striding((rows * self.map.taps() / kernel[AXES - 1]).max(1)),
+            &params,
+        )?;
+
+        let Some(sort) = sort else { return Ok(()) };
+        for (slot, tap) in params.sort_taps.iter_mut().zip(rarest_first(kernel)) {
+            *slot = tap as u16;
+            params.sort_tap_count += 1;
+        }
+        params.sort_keys = sort.keys(workspace);
+        gpu.launch(&MAPS, "sparse_map_sort_keys", Launch::striding(rows), &params)?;
+        sort.run(gpu, workspace, params.map.order).map(drop)
+    }
+}
+
+/// On a surface, the taps farthest from the centre have the fewest neighbours. Sorting by those first leaves the
+/// most tiles without them, and is within 2% of sorting by their true frequencies.
+fn rarest_first(kernel: [usize; AXES]) -> Vec<usize> {
+    let distance = |tap: usize| {
+        kernel.iter().rev().fold((tap, 0), |(rest, sum), size| (rest / size, sum + (rest % size).abs_diff(size / 2))).1
+    };
+    let mut taps: Vec<usize> = (0..kernel.iter().product()).collect();
+    taps.sort_by_key(|&tap| Reverse(distance(tap)));
+    taps
+}

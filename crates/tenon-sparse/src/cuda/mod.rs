@@ -1,0 +1,66 @@
+//! The GPU back end: each problem's plan and launches.
+
+mod conv;
+mod dense;
+mod map;
+mod primitives;
+mod voxelize;
+
+pub use conv::{ConvPlan, Route};
+pub(crate) use primitives::fill;
+
+use std::ptr::null_mut;
+
+use tenon_core::{DType, Tensor};
+use tenon_cuda::params::Strided;
+
+use crate::check::{Map, Sites};
+use crate::params::{AnyFloats, MapView, SiteList};
+use crate::report::{Report, Source};
+
+pub(crate) mod kernels {
+    use tenon_cuda::{Image, Module};
+    include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
+}
+
+fn pointer<T>(tensor: &Option<Tensor>) -> *mut T {
+    tensor.map_or(null_mut(), |tensor| tensor.address() as *mut T)
+}
+
+impl SiteList {
+    fn new(sites: &Sites, report: &Report, source: Source) -> Self {
+        Self {
+            coordinates: Strided::new(&sites.coordinates),
+            count: pointer(&sites.count),
+            capacity: sites.capacity() as u32,
+            grid: sites.grid,
+            report: pointer(&report.0),
+            source: source as i64,
+        }
+    }
+}
+
+impl MapView {
+    fn new(map: &Map) -> Self {
+        let word = |index: usize| map.memory.address() + 4 * index;
+        Self {
+            count: word(0) as _,
+            table: word(Map::TABLE_START) as _,
+            order: if map.sorted { word(map.order_start()) } else { 0 } as _,
+            rows: map.output_rows as u32,
+            input_rows: map.input_rows as u32,
+            taps: map.taps() as u32,
+        }
+    }
+}
+
+impl AnyFloats {
+    fn new(tensor: &Tensor) -> Self {
+        let (data, strides) = (tensor.address() as _, tensor.stride_array().map(|stride| stride as i64));
+        Self { data, strides, bytes: tensor.dtype.size() as u8, bfloat: tensor.dtype == DType::BF16 }
+    }
+
+    fn optional(tensor: &Option<Tensor>) -> Self {
+        tensor.as_ref().map(Self::new).unwrap_or_default()
+    }
+}

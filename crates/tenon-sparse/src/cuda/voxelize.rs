@@ -1,0 +1,83 @@
+//! Points to voxels; see `kernels/sparse/voxelize.cu`.
+
+use std::ptr::null_mut;
+
+use tenon_core::{Exec, Layout, Region, Result, Workspace};
+use tenon_cuda::operation::OnGpu;
+use tenon_cuda::params::Strided;
+use tenon_cuda::{Gpu, Launch, Limits};
+
+use super::kernels::VOXELIZE;
+use super::primitives::{CompactionPlan, SortPlan};
+use crate::check::Voxelize;
+use crate::params::{AnyFloats, SiteList, VoxelParams};
+use crate::report::Source;
+
+pub struct Plan {
+    sort: SortPlan,
+    compaction: CompactionPlan,
+    start_of_point: Region,
+    rank_of_point: Region,
+    voxel_of_start: Region,
+    start_of_voxel: Region,
+}
+
+impl OnGpu for Voxelize {
+    type Plan = Plan;
+
+    fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Plan> {
+        let points = self.point_rows();
+        Ok(Plan {
+            sort: SortPlan::up_to(layout, points, self.output.grid.volume() as u64)?,
+            compaction: CompactionPlan::new(layout, points)?,
+            start_of_point: layout.reserve(&[self.hard.into(), points, 4])?,
+            rank_of_point: layout.reserve(&[self.limits_voxels().into(), points, 4])?,
+            voxel_of_start: layout.reserve(&[points, 4])?,
+            start_of_voxel: layout.reserve(&[points.min(self.output.capacity()), 4])?,
+        })
+    }
+
+    fn run(&self, gpu: &Gpu, _: &Exec, plan: &Plan, workspace: &Workspace) -> Result<()> {
+        let points = self.point_rows();
+        let mut params = VoxelParams {
+            points: AnyFloats::new(&self.points),
+            point_rows: points as u32,
+            columns: self.columns() as u32,
+            offsets: Strided::optional(&self.offsets),
+            origin: self.origin,
+            size: self.size,
+            output: SiteList::new(&self.output, &self.report, Source::Voxels),
+            dropped_key: self.output.grid.volume() as u64,
+            keys: plan.sort.keys(workspace),
+            start_of_point: workspace.address(plan.start_of_point) as _,
+            voxel_of_start: workspace.address(plan.voxel_of_start) as _,
+            start_of_voxel: workspace.address(plan.start_of_voxel) as _,
+            compaction: plan.compaction.params(workspace),
+            hard: self.hard,
+            max_points: self.max_points as u32,
+            max_voxels: self.max_voxels as u32,
+            reduction: self.reduction as i32,
+            features: AnyFloats::optional(&self.features),
+            voxels: AnyFloats::optional(&self.voxels),
+            point_counts: Strided::optional(&self.point_counts),
+            point_voxels: Strided::optional(&self.point_voxels),
+            ..VoxelParams::default()
+        };
+        let launch = |stage: &str, launch, params: &VoxelParams| {
+            gpu.launch(&VOXELIZE, &format!("sparse_voxel_{stage}"), launch, params)
+        };
+        launch("keys", Launch::striding(points.max(1)), &params)?;
+        (params.sorted_keys, params.sorted_points) = plan.sort.run(gpu, workspace, null_mut())?;
+        if self.hard {
+            launch("starts", Launch::striding(points), &params)?;
+        }
+        if self.limits_voxels() {
+            launch("mark", plan.compaction.launch(), &params)?;
+            params.rank_of_point = workspace.address(plan.rank_of_point) as _;
+            launch("rank", plan.compaction.launch(), &params)?;
+        }
+        launch("mark", plan.compaction.launch(), &params)?;
+        launch("number", plan.compaction.launch(), &params)?;
+        launch("gather", Launch::striding(points.max(self.output.capacity() * self.columns())), &params)
+    }
+}

@@ -1,0 +1,16 @@
+//! The exports of `<tenon/sparse.h>`. Their documentation becomes the header's; pointer rules are in docs/c-abi.md.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod conv;
+mod dense;
+mod library;
+mod map;
+mod report;
+mod voxelize;
+
+pub use conv::*;
+pub use dense::*;
+pub use library::*;
+pub use map::*;
+pub use report::*;
+pub use voxelize::*;

@@ -1,0 +1,255 @@
+//! What the host and the sparse kernels share. Kernels see this file as `sparse_params.h`.
+//!
+//! Arrays over axes always have four entries. A grid of fewer dimensions has leading axes of size 1.
+
+use std::ffi::c_void;
+
+use tenon_cuda::params::{Divisor, EpilogueParams, Strided, TileParams};
+
+pub const MAX_TAPS: u32 = 8192;
+/// The most stages of the reduction that one block can list.
+pub const MAX_BLOCK_STAGES: u32 = 2048;
+/// Rows are sorted by which of this many taps they have. More would cost a pass and save 2% of the work.
+pub const SORT_TAPS: u32 = 24;
+pub const RADIX_BITS: u32 = 8;
+/// Items that a block ranks at a time while sorting.
+pub const SORT_ROUND: u32 = 1024;
+
+pub const FAULT_OUTSIDE: i64 = 1;
+pub const FAULT_DUPLICATE: i64 = 2;
+pub const FAULT_CAPACITY: i64 = 3;
+pub const FAULT_RESULT_OUTSIDE: i64 = 4;
+pub const FAULT_OFFSETS: i64 = 5;
+
+pub const REDUCE_SUM: i32 = 1;
+pub const REDUCE_MEAN: i32 = 2;
+pub const REDUCE_MAX: i32 = 3;
+
+/// The contents of a report. All zero means no fault.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fault {
+    pub kind: i64,
+    /// Which list of which call; see `report::Source`.
+    pub source: i64,
+    /// The row at fault, or the number of rows needed.
+    pub row: i64,
+    /// The other row of a duplicate, or the capacity.
+    pub other: i64,
+    /// The batch index and the four coordinates.
+    pub site: [i64; 5],
+    pub dimensions: i64,
+    pub batch_size: i64,
+    pub lowest: i64,
+    pub extent: [i64; 4],
+}
+
+/// A site's key is its row-major index in the grid, so no two sites share one.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Grid {
+    pub batch_size: i64,
+    /// 0, or the negative limit of an unbounded grid.
+    pub lower: [i64; 4],
+    pub extent: [i64; 4],
+    pub dimensions: i64,
+}
+
+/// Through tap k, a regular layer joins output o to input `o * stride - padding + k * dilation`. A transposed
+/// one joins the same pairs with the roles swapped.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Window {
+    pub kernel: [Divisor; 4],
+    pub stride: [i32; 4],
+    pub padding: [i32; 4],
+    pub dilation: [i32; 4],
+    /// The taps through which an input reaches an output are this far apart.
+    pub period: [i32; 4],
+    /// The most outputs that an input reaches along each axis.
+    pub reach: [Divisor; 4],
+    pub transposed: bool,
+}
+
+/// The coordinates of some sites, and where to report a bad one.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SiteList {
+    pub coordinates: Strided,
+    /// Null means that every row is a site.
+    pub count: *mut i32,
+    pub capacity: u32,
+    pub grid: Grid,
+    pub report: *mut Fault,
+    pub source: i64,
+}
+
+/// Open addressing, from keys to the lowest row that gave each. Free slots are all ones.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HashParams {
+    pub keys: *mut u64,
+    pub rows: *mut u32,
+    pub slots: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FillParams {
+    pub words: *mut u32,
+    pub count: i64,
+    pub value: u32,
+}
+
+/// See `kernels/sparse/compact.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Compaction {
+    pub marks: *mut u32,
+    pub totals: *mut u32,
+    pub items: i64,
+    /// Items for each block.
+    pub span: i64,
+}
+
+/// One pass of the radix sort.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SortParams {
+    pub keys: *const u64,
+    /// Null in the first pass, where an item's value is its index.
+    pub values: *const u32,
+    pub sorted_keys: *mut u64,
+    pub sorted_values: *mut u32,
+    pub histograms: *mut u32,
+    pub items: u32,
+    pub span: u32,
+    pub shift: u32,
+}
+
+/// The parts of a kernel map's bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MapView {
+    pub count: *mut i32,
+    /// [output row][tap]: the input row, or -1.
+    pub table: *mut i32,
+    /// The output rows, with those that use the same taps together. May be null.
+    pub order: *mut u32,
+    pub rows: u32,
+    pub input_rows: u32,
+    pub taps: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MapParams {
+    pub input: SiteList,
+    pub output: SiteList,
+    pub window: Window,
+    pub hash: HashParams,
+    pub map: MapView,
+    pub compaction: Compaction,
+    pub sort_keys: *mut u64,
+    pub sort_taps: [u16; 24],
+    pub sort_tap_count: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ConvParams {
+    pub map: MapView,
+    pub features: Strided,
+    pub epilogue: EpilogueParams,
+    /// The direct kernels use only `weights`, `groups` and `group_columns`.
+    pub tiles: TileParams,
+    pub group_channels: u32,
+    /// Chunks of a group's channels: input channels when tiled, output channels when direct.
+    pub group_chunks: Divisor,
+    /// Whether every chunk of `features` is whole, adjacent and aligned.
+    pub whole_chunks: bool,
+    pub reduction: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PackParams {
+    pub conv: ConvParams,
+    pub weight: *const c_void,
+    pub output_stride: i64,
+    pub tap_strides: [i64; 4],
+    pub channel_stride: i64,
+    pub kernel: [Divisor; 4],
+    pub weight_blocks: u32,
+    /// The caller's features, when the blocks after `weight_blocks` copy them to `conv.features`.
+    pub loose_features: Strided,
+    pub loose_channels: u32,
+}
+
+/// A float tensor whose type is chosen at run time, for kernels that are bound by memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AnyFloats {
+    pub data: *mut c_void,
+    pub strides: [i64; 6],
+    pub bytes: u8,
+    pub bfloat: bool,
+}
+
+/// See `kernels/sparse/voxelize.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct VoxelParams {
+    pub points: AnyFloats,
+    pub point_rows: u32,
+    pub columns: u32,
+    pub offsets: Strided,
+    pub origin: [f64; 4],
+    pub size: [f64; 4],
+    pub output: SiteList,
+    pub dropped_key: u64,
+    pub keys: *mut u64,
+    pub sorted_keys: *const u64,
+    pub sorted_points: *const u32,
+    pub start_of_point: *mut i32,
+    pub rank_of_point: *mut u32,
+    pub voxel_of_start: *mut i32,
+    pub start_of_voxel: *mut u32,
+    pub compaction: Compaction,
+    pub hard: bool,
+    pub max_points: u32,
+    pub max_voxels: u32,
+    pub reduction: i32,
+    pub features: AnyFloats,
+    pub voxels: AnyFloats,
+    pub point_counts: Strided,
+    pub point_voxels: Strided,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DenseParams {
+    pub sites: SiteList,
+    pub features: AnyFloats,
+    /// Strides of the batch, the channels and the four axes.
+    pub dense: AnyFloats,
+    pub channels: i64,
+    /// Its items are the cells of the grid.
+    pub compaction: Compaction,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GlobalPoolParams {
+    pub sites: SiteList,
+    pub features: AnyFloats,
+    pub output: AnyFloats,
+    pub channels: i64,
+    pub keys: *mut u64,
+    pub sorted_keys: *const u64,
+    pub sorted_rows: *const u32,
+    /// [sample][part][channel].
+    pub partial: *mut f64,
+    pub parts: i64,
+    pub reduction: i32,
+}

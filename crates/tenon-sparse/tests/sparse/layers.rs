@@ -1,0 +1,196 @@
+//! Every kind of layer, on every route, against the dense float64 reference.
+
+use tenon_core::cpu::Isa;
+use tenon_core::ffi::Growable;
+use tenon_core::{DType, Device};
+use tenon_cuda::Limits;
+use tenon_cuda::operation::Problem;
+use tenon_cuda::tiles::Math;
+use tenon_sparse::check::Conv;
+use tenon_sparse::cuda::{ConvPlan, Route};
+use tenon_sparse::ffi::*;
+use tenon_testkit::sparse::{Case, Kind, TABLE, Values, convolve, pool};
+use tenon_testkit::{Arrangement, Array, Precision, Rng, on_both_devices, seeds};
+
+use crate::fixture::{Bench, Map, conv_args, padded, window};
+
+on_both_devices!(
+    the_table_matches_the_reference,
+    random_cases_match_the_reference,
+    pooling_matches_the_reference,
+    a_large_map_matches_the_reference_and_repeats_its_bits,
+    an_unbounded_grid_is_a_shifted_bounded_one
+);
+
+pub const REDUCTIONS: [(i32, fn(&[f64]) -> f64); 3] = [
+    (TENON_SPARSE_REDUCE_SUM, |values| values.iter().sum()),
+    (TENON_SPARSE_REDUCE_MEAN, |values| values.iter().sum::<f64>() / values.len() as f64),
+    (TENON_SPARSE_REDUCE_MAX, |values| {
+        values.iter().copied().reduce(|a, b| if a.is_nan() || a > b { a } else { b }).unwrap()
+    }),
+];
+
+/// The case's map, with `spare` rows past each count. Sites that Tenon finds must be the reference's, in order.
+fn map_of(bench: &mut Bench, case: &Case, values: &Values, spare: usize) -> Map {
+    let input = bench.sites(&values.inputs, spare, case.batch, &case.input_shape());
+    let output = match case.kind {
+        Kind::Submanifold => None,
+        Kind::Inverse => Some(bench.sites(&values.outputs, spare, case.batch, case.shape)),
+        _ => {
+            let (shape, most) = Bench::output_shape(&input, &window(case)).unwrap();
+            assert!(shape == case.output_shape() && most >= values.outputs.len(), "{case:?}");
+            let found = bench.find_sites(&input, &window(case), Some(values.outputs.len() + spare)).unwrap();
+            assert!(found.read() == values.outputs, "other output sites for {case:?}");
+            Some(found)
+        }
+    };
+    let map = bench.map(&input, &window(case), output.as_ref()).unwrap();
+    bench.check().unwrap();
+    map
+}
+
+/// Returns the planner's result.
+fn check_every_route(case: &Case, values: &Values, precision: Precision, mut bench: Bench, spare: usize) -> Array {
+    let (dtype, device, rows) = (precision.dtype(), bench.runner.device, values.outputs.len() + spare);
+    let (map, expected) = (map_of(&mut bench, case, values, spare), padded(&convolve(case, values), rows, 0.0));
+    let features = bench.place(&padded(&values.features, values.inputs.len() + spare, f64::NAN), dtype);
+    let (weight, output, mut epilogue) =
+        (bench.place(&values.weight, dtype), bench.poisoned(&expected.shape, dtype), values.epilogue.clone());
+    epilogue.residual = epilogue.residual.map(|residual| padded(&residual, rows, f64::NAN));
+    let epilogue = epilogue.place(device, bench.arrangement);
+    let (args, arrangement) =
+        (conv_args(&map, [&features, &weight, &output], &*epilogue.raw, case.groups), bench.arrangement);
+    let check = |route: &dyn std::fmt::Debug| {
+        let (got, what) =
+            (output.read(), format!("{route:?}, {precision:?}, {arrangement:?}, {spare} spare, {case:?}"));
+        got.assert_close(&expected, precision.tolerance(), &what);
+        assert!(got.values[values.outputs.len() * case.output_channels..].iter().all(|&value| value == 0.0), "{what}");
+        output.write(&Array::full(&expected.shape, f64::NAN));
+        got
+    };
+
+    bench.runner.raw.flags = precision.flags();
+    bench.convolve(&args).unwrap();
+    // SAFETY: the arguments name the tensors above.
+    let (planned, conv) = (check(&"planned"), unsafe { Conv::read(&args) }.unwrap());
+    if device == Device::Cpu {
+        for isa in Isa::available() {
+            bench.runner.run_with_isa(&conv, isa);
+            check(&isa);
+        }
+        return planned;
+    }
+    let allow_tf32 = precision == Precision::Tf32;
+    let widths = Math::of(dtype, allow_tf32).into_iter().flat_map(|math| math.widths(&Limits::of(0).unwrap()));
+    for route in widths.flat_map(|width| [1, 3].map(|splits| Route::Tiled { width, splits })).chain([Route::Direct]) {
+        _ = bench.runner.run_plan(&conv, |layout| ConvPlan::new(&conv, allow_tf32, route, layout));
+        check(&route);
+    }
+    planned
+}
+
+fn the_table_matches_the_reference(device: Device) {
+    for (index, case) in TABLE.iter().enumerate() {
+        for (turn, precision) in Precision::ALL.into_iter().enumerate() {
+            let (values, arrangement) = (
+                case.values(&mut Rng::with_seed(index as u64), precision.dtype()),
+                Arrangement::ALL[(index + turn) % 4],
+            );
+            check_every_route(case, &values, precision, Bench::new(device, arrangement), turn % 2 * 150);
+        }
+    }
+}
+
+fn random_cases_match_the_reference(device: Device) {
+    for seed in seeds(80) {
+        println!("seed {seed}");
+        let rng = &mut Rng::with_seed(seed);
+        let (case, precision, arrangement) =
+            (Case::random(rng), rng.choice(Precision::ALL).unwrap(), rng.choice(Arrangement::ALL).unwrap());
+        check_every_route(
+            &case,
+            &case.values(rng, precision.dtype()),
+            precision,
+            Bench::new(device, arrangement),
+            rng.usize(0..3) * 70,
+        );
+    }
+}
+
+/// Large enough for the GPU to sort the rows, and for the CPU to use several threads.
+fn a_large_map_matches_the_reference_and_repeats_its_bits(device: Device) {
+    let large =
+        Case { shape: &[200, 300], kernel: &[5, 5], density: 0.22, channels: 8, output_channels: 8, ..TABLE[0] };
+    for case in [large, Case { kind: Kind::Regular, kernel: &[3, 2], stride: [2, 1, 1, 1], ..large }] {
+        let values = case.values(&mut Rng::with_seed(1), DType::F32);
+        assert!(values.outputs.len() > 25_000);
+        let run =
+            || check_every_route(&case, &values, Precision::F32, Bench::new(device, Arrangement::Contiguous), 300);
+        assert!(run() == run());
+    }
+}
+
+fn check_pooling(case: &Case, precision: Precision, mut bench: Bench) {
+    let (dtype, spare) = (precision.dtype(), 3);
+    let mut values = case.values(&mut Rng::with_seed(2), dtype);
+    values.features.values.iter_mut().take(1).for_each(|value| *value = f64::NAN);
+    let map = map_of(&mut bench, case, &values, spare);
+    let features = bench.place(&padded(&values.features, values.inputs.len() + spare, f64::NAN), dtype);
+    for (reduction, reduce) in REDUCTIONS {
+        let expected = padded(&pool(case, &values, reduce), values.outputs.len() + spare, 0.0);
+        let output = bench.poisoned(&expected.shape, dtype);
+        let args = tenon_sparse_pool_args {
+            map: &*map.raw,
+            features: features.pointer(),
+            output: output.pointer(),
+            reduction,
+            ..Growable::new()
+        };
+        bench.runner.run(tenon_sparse_pool_forward_workspace, tenon_sparse_pool_forward, &args).unwrap();
+        let tolerance = if reduction == TENON_SPARSE_REDUCE_MAX { 0.0 } else { precision.tolerance() };
+        output.read().assert_close(&expected, tolerance, &format!("reduction {reduction}, {case:?}"));
+    }
+}
+
+fn pooling_matches_the_reference(device: Device) {
+    for (index, case) in TABLE.iter().enumerate() {
+        check_pooling(case, Precision::ALL[index % 5], Bench::new(device, Arrangement::ALL[index % 4]));
+    }
+}
+
+fn an_unbounded_grid_is_a_shifted_bounded_one(device: Device) {
+    // No input is near the far edge, and the shift makes room at the near one, so the bounds cut nothing off.
+    let case = Case { shape: &[12, 12, 12], ..TABLE[1] };
+    let values = Case { shape: &[9, 9, 9], ..case }.values(&mut Rng::with_seed(3), DType::F32);
+    let outputs = tenon_testkit::sparse::output_sites(&case, &values.inputs);
+    let values = Values { outputs, ..values };
+    for shift in [-4, -(1 << 17), (1 << 17) - 8] {
+        let shifted = |sites: &[Vec<i64>], by: i64| {
+            sites.iter().map(|s| vec![s[0], s[1] + by, s[2] + by, s[3] + by]).collect::<Vec<_>>()
+        };
+        let mut bench = Bench::new(device, Arrangement::Contiguous);
+        let input = bench.sites(&shifted(&values.inputs, shift), 0, 1000, &[0; 3]);
+        let found = bench.find_sites(&input, &window(&case), Some(values.outputs.len())).unwrap();
+        assert!(found.read() == shifted(&values.outputs, shift / 2));
+        let (map, expected) = (bench.map(&input, &window(&case), Some(&found)).unwrap(), convolve(&case, &values));
+        let [features, weight, output] = [&values.features, &values.weight, &Array::full(&expected.shape, f64::NAN)]
+            .map(|a| bench.place(a, DType::F32));
+        bench.convolve(&conv_args(&map, [&features, &weight, &output], std::ptr::null(), 1)).unwrap();
+        bench.check().unwrap();
+        output.read().assert_close(&expected, 1e-5, "unbounded");
+    }
+}
+
+/// Short enough for racecheck, and long enough for the weight slots to be reused.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_every_kernel_runs_once() {
+    let bench = || Bench::new(Device::Cuda(0), Arrangement::Contiguous);
+    let case = Case { batch: 1, shape: &[4, 4, 4], density: 0.7, ..TABLE[1] };
+    for precision in Precision::ALL {
+        check_every_route(&case, &case.values(&mut Rng::with_seed(4), precision.dtype()), precision, bench(), 1);
+    }
+    check_pooling(&case, Precision::F32, bench());
+    crate::voxelize::check_random_scan(Device::Cuda(0), 0, 1500);
+    crate::dense::check_round_trip(bench(), DType::F32, &[5, 6]);
+}

@@ -1,0 +1,9 @@
+//! Tests of `libtenon_sparse`. Those that need a GPU are ignored unless asked for, and then fail without one.
+
+mod dense;
+mod faults;
+mod fixture;
+mod layers;
+mod refusals;
+mod scale;
+mod voxelize;

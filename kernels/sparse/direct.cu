@@ -1,0 +1,75 @@
+// Layers without tensor cores: pooling, depthwise layers, tiny groups and float64.
+// A thread computes one chunk of one output row, from the taps that the row has.
+#include "common/epilogue.cuh"
+#include "reduce.cuh"
+
+namespace tenon {
+
+enum class Direct { pool, channelwise, grouped };
+
+template <class T, Direct kKind>
+TENON_DEVICE void direct(const ConvParams& p) {
+  constexpr int N = kChunkElements<T>;
+  const uint32_t row_chunks = p.tiles.groups * p.group_chunks.value, count = clamped_count(p.map.count, p.map.rows);
+  const int64_t* strides = p.features.strides;
+  for_each_item(int64_t{p.map.rows} * row_chunks, [&](int64_t item) {
+    const Split split(item, row_chunks);
+    const uint32_t group = split.remainder / p.group_chunks, column = split.remainder % p.group_chunks * N;
+    const int columns = p.tiles.group_columns - column;
+    OutputRow rows[1] = {OutputRow::at(p.epilogue, true, split.quotient)};
+    rows[0].padding = split.quotient >= count;
+
+    Sum<T> sums[N] = {};
+    uint32_t seen = 0;
+    for (uint32_t first = 0; first < p.map.taps && !rows[0].padding; first += 32) {
+      // Finding the taps first lets lanes on different rows load their neighbours together.
+      const int32_t* entries = p.map.table + split.quotient * p.map.taps + first;
+      uint32_t present = 0;
+#pragma unroll 9
+      for (uint32_t bit = 0; bit < min(32u, p.map.taps - first); ++bit)
+        present |= uint32_t(uint32_t(__ldg(entries + bit)) < p.map.input_rows) << bit;
+
+      for (; present != 0; present &= present - 1, ++seen) {
+        const uint32_t bit = __ffs(present) - 1;
+        const T* input = element<T>(p.features, __ldg(entries + bit) * strides[0]);
+        const Chunk* weights = static_cast<const Chunk*>(p.tiles.weights) +
+                               size_t{first + bit} * p.group_channels * row_chunks + split.remainder;
+        if constexpr (kKind == Direct::grouped) {
+          Sum<T> of_tap[N] = {};
+#pragma unroll 4
+          for (uint32_t channel = 0; channel < p.group_channels; ++channel) {
+            const Sum<T> value = widen(input[(group * p.group_channels + channel) * strides[1]]);
+            const auto weight = widen_chunk<T>(load_chunk(weights + size_t{channel} * row_chunks));
+#pragma unroll
+            for (int i = 0; i < N; ++i) of_tap[i] += value * weight.at[i];
+          }
+#pragma unroll
+          for (int i = 0; i < N; ++i) sums[i] += of_tap[i];
+        } else {
+          const auto values = widen_chunk<T>(gather_chunk(input + column * strides[1], strides[1], columns));
+          const auto weight = widen_chunk<T>(kKind == Direct::channelwise ? load_chunk(weights) : Chunk{});
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            sums[i] = kKind == Direct::pool ? reduce_step(p.reduction, sums[i], values.at[i], seen)
+                                            : sums[i] + values.at[i] * weight.at[i];
+          }
+        }
+      }
+    }
+    if constexpr (kKind == Direct::pool) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] = reduce_result(p.reduction, sums[i], seen);
+    }
+    finish<T, N>(p.epilogue, rows, group * p.tiles.group_columns + column, columns, sums);
+  });
+}
+
+}  // namespace tenon
+
+#define TENON_DIRECT(kind, T) \
+  TENON_KERNEL(sparse_##kind##_##T, ConvParams) { tenon::direct<T, tenon::Direct::kind>(p); }
+#define TENON_ALL_DIRECT(T)    \
+  TENON_DIRECT(pool, T)        \
+  TENON_DIRECT(channelwise, T) \
+  TENON_DIRECT(grouped, T)
+TENON_FOR_EACH_FLOAT(TENON_ALL_DIRECT)

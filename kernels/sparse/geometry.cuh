@@ -1,0 +1,115 @@
+// Sites, keys, windows and fault reports. `crates/tenon-sparse/src/geometry.rs` is the same arithmetic for the CPU.
+#pragma once
+
+#include "common/elements.cuh"
+#include "sparse_params.h"
+
+namespace tenon {
+
+constexpr int kAxes = 4;
+constexpr uint64_t kNoKey = ~uint64_t{0};
+
+struct Site {
+  int64_t batch;
+  int64_t at[kAxes];
+};
+
+// kNoKey outside the grid.
+TENON_DEVICE uint64_t key_of(const Grid& grid, const Site& site) {
+  uint64_t key = site.batch;
+  bool inside = key < uint64_t(grid.batch_size);
+#pragma unroll
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const uint64_t index = site.at[axis] - grid.lower[axis];
+    inside &= index < uint64_t(grid.extent[axis]);
+    key = key * uint32_t(grid.extent[axis]) + index;
+  }
+  return inside ? key : kNoKey;
+}
+
+TENON_DEVICE Site site_of(const Grid& grid, uint64_t key) {
+  Site site;
+#pragma unroll
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    site.at[axis] = key % grid.extent[axis] + grid.lower[axis];
+    key /= grid.extent[axis];
+  }
+  site.batch = key;
+  return site;
+}
+
+TENON_DEVICE uint32_t clamped_count(const int32_t* count, uint32_t capacity) {
+  return count ? min(uint32_t(max(*count, 0)), capacity) : capacity;
+}
+
+TENON_DEVICE uint32_t count_of(const SiteList& list) { return clamped_count(list.count, list.capacity); }
+
+// Column 0 is the batch index, and the last column is the last axis.
+TENON_DEVICE int32_t& coordinate(const SiteList& list, int64_t row, int column) {
+  return *element<int32_t>(list.coordinates, row * list.coordinates.strides[0] + column * list.coordinates.strides[1]);
+}
+
+TENON_DEVICE Site load_site(const SiteList& list, int64_t row) {
+  Site site{coordinate(list, row, 0), {}};
+#pragma unroll
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const int column = axis + 1 + int(list.grid.dimensions) - kAxes;
+    if (column > 0) site.at[axis] = coordinate(list, row, column);
+  }
+  return site;
+}
+
+TENON_DEVICE void store_site(const SiteList& list, int64_t row, const Site& site) {
+  coordinate(list, row, 0) = site.batch;
+#pragma unroll
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const int column = axis + 1 + int(list.grid.dimensions) - kAxes;
+    if (column > 0) coordinate(list, row, column) = site.at[axis];
+  }
+}
+
+// The first fault wins.
+TENON_DEVICE void report(const SiteList& list, int64_t kind, int64_t row, int64_t other, const Site& site = {}) {
+  if (atomicCAS(reinterpret_cast<unsigned long long*>(&list.report->kind), 0, kind) != 0) return;
+  const Grid& g = list.grid;
+  *list.report = {kind,
+                  list.source,
+                  row,
+                  other,
+                  {site.batch, site.at[0], site.at[1], site.at[2], site.at[3]},
+                  g.dimensions,
+                  g.batch_size,
+                  g.lower[kAxes - 1],
+                  {g.extent[0], g.extent[1], g.extent[2], g.extent[3]}};
+}
+
+// The site's key, after reporting it if it is outside the grid.
+TENON_DEVICE uint64_t checked_key(const SiteList& list, int64_t row, const Site& site) {
+  const uint64_t key = key_of(list.grid, site);
+  if (key == kNoKey) report(list, FAULT_OUTSIDE, row, 0, site);
+  return key;
+}
+
+// The coordinate that `x`, which is inside its grid, is joined to through tap k: an input's if x is an output's,
+// or the reverse. False if the stride leaves none.
+TENON_DEVICE bool across(const Window& w, int axis, int32_t x, int32_t k, bool x_is_output, int64_t& joined) {
+  const int32_t shift = k * w.dilation[axis] - w.padding[axis], stride = w.stride[axis];
+  if (x_is_output != w.transposed) {
+    joined = int64_t{x} * stride + shift;
+    return true;
+  }
+  const int32_t quotient = stride == 1 ? x - shift : stride == 2 ? (x - shift) >> 1 : (x - shift) / stride;
+  joined = quotient;
+  return quotient * stride == x - shift;
+}
+
+// item / size and item % size, without a 64-bit division where a 32-bit one will do.
+struct Split {
+  int64_t quotient;
+  uint32_t remainder;
+
+  TENON_DEVICE Split(int64_t item, uint32_t size)
+      : quotient(item >> 32 ? item / size : uint32_t(item) / size), remainder(item - quotient * size) {}
+};
+
+}  // namespace tenon

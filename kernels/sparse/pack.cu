@@ -1,0 +1,73 @@
+// Packs a layer's weights and, in the blocks after `weight_blocks`, features whose chunks are not whole.
+#include "common/weight_pack.cuh"
+#include "geometry.cuh"
+
+namespace tenon {
+
+template <class T>
+TENON_DEVICE const T* tap_weights(const PackParams& p, uint32_t tap) {
+  const T* weights = static_cast<const T*>(p.weight);
+#pragma unroll
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    weights += tap % p.kernel[axis] * p.tap_strides[axis];
+    tap = tap / p.kernel[axis];
+  }
+  return weights;
+}
+
+// To [row][group][chunk].
+template <class T>
+TENON_DEVICE void copy_features(const PackParams& p) {
+  const ConvParams& conv = p.conv;
+  const uint32_t row_chunks = conv.tiles.groups * conv.group_chunks.value;
+  const int64_t threads = int64_t{gridDim.x - p.weight_blocks} * BLOCK_THREADS, *strides = p.loose_features.strides;
+  for (int64_t item = int64_t{blockIdx.x - p.weight_blocks} * BLOCK_THREADS + threadIdx.x;
+       item < int64_t{conv.map.input_rows} * row_chunks; item += threads) {
+    const Split split(item, row_chunks);
+    const uint32_t group = split.remainder / conv.group_chunks,
+                   channel = split.remainder % conv.group_chunks * kChunkElements<T>;
+    const T* first =
+        element<T>(p.loose_features, split.quotient * strides[0] + (group * p.loose_channels + channel) * strides[1]);
+    static_cast<Chunk*>(conv.features.data)[item] = gather_chunk(first, strides[1], p.loose_channels - channel);
+  }
+}
+
+template <class Math>
+TENON_DEVICE void pack_for_tiled(const PackParams& p) {
+  using T = Element<Math>;
+  if (blockIdx.x >= p.weight_blocks) return copy_features<T>(p);
+  pack_weights<Math>(p.conv.tiles, blockIdx.x, [&](uint32_t, uint32_t output, uint32_t step, uint32_t lane) {
+    const uint32_t chunk = step * STEP_CHUNKS + lane, tap = chunk / p.conv.group_chunks;
+    const uint32_t channel = chunk % p.conv.group_chunks * kChunkElements<T>;
+    return gather_chunk(tap_weights<T>(p, tap) + output * p.output_stride + channel * p.channel_stride,
+                        p.channel_stride, tap < p.conv.map.taps ? p.loose_channels - channel : 0);
+  });
+}
+
+// To [tap][input channel of the group][group][chunk of output channels].
+template <class T>
+TENON_DEVICE void pack_for_direct(const PackParams& p) {
+  const ConvParams& conv = p.conv;
+  const uint32_t row_chunks = conv.tiles.groups * conv.group_chunks.value;
+  for_each_item(int64_t{conv.map.taps} * conv.group_channels * row_chunks, [&](int64_t item) {
+    const Split across(item, row_chunks), down(across.quotient, conv.group_channels);
+    const uint32_t column = across.remainder % conv.group_chunks * kChunkElements<T>;
+    const uint32_t output = across.remainder / conv.group_chunks * conv.tiles.group_columns + column;
+    const T* first = tap_weights<T>(p, down.quotient) + output * p.output_stride + down.remainder * p.channel_stride;
+    static_cast<Chunk*>(conv.tiles.weights)[item] =
+        gather_chunk(first, p.output_stride, conv.tiles.group_columns - column);
+  });
+}
+
+}  // namespace tenon
+
+#define TENON_PACK(route, Math) \
+  TENON_KERNEL(sparse_pack_##route##_##Math, PackParams) { tenon::pack_for_##route<Math>(p); }
+TENON_PACK(tiled, f16)
+TENON_PACK(tiled, bf16)
+TENON_PACK(tiled, tf32)
+TENON_PACK(tiled, f32)
+TENON_PACK(direct, f16)
+TENON_PACK(direct, bf16)
+TENON_PACK(direct, f32)
+TENON_PACK(direct, f64)

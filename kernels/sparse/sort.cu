@@ -1,0 +1,121 @@
+// A stable radix sort of 64-bit keys with 32-bit values, and a fill.
+//
+// A pass is two launches of the same shape. Each block counts the digits of `span` adjacent items, and then
+// moves them to where the counts of all blocks say. Thread d of a block looks after digit d.
+#include "compact.cuh"
+
+namespace tenon {
+
+constexpr uint32_t kDigits = 1 << RADIX_BITS;
+static_assert(kDigits == BLOCK_THREADS);
+
+TENON_DEVICE uint32_t digit_of(const SortParams& p, uint64_t key) { return key >> p.shift & (kDigits - 1); }
+
+TENON_DEVICE uint32_t span_end(const SortParams& p) {
+  return min(uint64_t{p.items}, uint64_t{blockIdx.x + 1} * p.span);
+}
+
+TENON_DEVICE void count_digits(const SortParams& p) {
+  __shared__ uint32_t counts[kDigits];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+#pragma unroll 4
+  for (uint32_t i = blockIdx.x * p.span + threadIdx.x; i < span_end(p); i += BLOCK_THREADS)
+    atomicAdd(counts + digit_of(p, __ldg(p.keys + i)), 1);
+  __syncthreads();
+  p.histograms[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
+}
+
+// Where this block's first item with digit threadIdx.x goes.
+TENON_DEVICE uint32_t first_position(const SortParams& p) {
+  __shared__ uint32_t of_warp[kWarps];
+  uint32_t before = 0, total = 0;
+#pragma unroll 32
+  for (uint32_t block = 0; block < gridDim.x; ++block) {
+    const uint32_t count = __ldg(p.histograms + block * kDigits + threadIdx.x);
+    total += count, before += block < blockIdx.x ? count : 0;
+  }
+  uint32_t running = total;
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    const uint32_t lower = __shfl_up_sync(kAllLanes, running, distance);
+    if (threadIdx.x % 32 >= distance) running += lower;
+  }
+  if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = running;
+  __syncthreads();
+  for (uint32_t warp = 0; warp < threadIdx.x / 32; ++warp) running += of_warp[warp];
+  return running - total + before;
+}
+
+TENON_DEVICE uint32_t lanes_with_the_same(uint32_t digit, bool present) {
+  uint32_t lanes = __ballot_sync(kAllLanes, present);
+#pragma unroll
+  for (int bit = 0; bit < RADIX_BITS; ++bit) {
+    const uint32_t set = __ballot_sync(kAllLanes, digit >> bit & 1);
+    lanes &= digit >> bit & 1 ? set : ~set;
+  }
+  return lanes;
+}
+
+TENON_DEVICE void move_items(const SortParams& p) {
+  constexpr int kEach = SORT_ROUND / BLOCK_THREADS;
+  __shared__ uint32_t starts[kWarps][kDigits];
+  const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, end = span_end(p);
+  uint32_t next = first_position(p);
+  for (uint32_t round = blockIdx.x * p.span; round < end; round += SORT_ROUND) {
+    const uint32_t first = round + warp * 32 * kEach + lane;
+    uint64_t keys[kEach];
+    uint32_t values[kEach], ranks[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const uint32_t item = min(first + 32 * i, end - 1);
+      keys[i] = __ldg(p.keys + item), values[i] = p.values ? __ldg(p.values + item) : item;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) starts[w][threadIdx.x] = 0;
+    __syncthreads();
+
+    // Each warp ranks its own items...
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const bool present = first + 32 * i < end;
+      const uint32_t digit = digit_of(p, keys[i]), peers = lanes_with_the_same(digit, present);
+      ranks[i] = starts[warp][digit] + __popc(peers & ((1u << lane) - 1));
+      __syncwarp();
+      if (present && peers >> lane == 1) starts[warp][digit] = ranks[i] + 1;
+      __syncwarp();
+    }
+    __syncthreads();
+
+    // ...and the warps' counts become their starting positions.
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      const uint32_t count = starts[w][threadIdx.x];
+      starts[w][threadIdx.x] = next, next += count;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const uint32_t position = starts[warp][digit_of(p, keys[i])] + ranks[i];
+      if (first + 32 * i < end) p.sorted_keys[position] = keys[i], p.sorted_values[position] = values[i];
+    }
+  }
+}
+
+}  // namespace tenon
+
+TENON_KERNEL(sparse_sort_count, SortParams) { tenon::count_digits(p); }
+TENON_KERNEL(sparse_sort_move, SortParams) { tenon::move_items(p); }
+
+// An item is four words.
+TENON_KERNEL(sparse_fill, FillParams) {
+  tenon::for_each_item((p.count + 3) / 4, [&](int64_t item) {
+    uint32_t* words = p.words + 4 * item;
+    if (4 * item + 4 <= p.count && tenon::aligned_for<uint4>(words)) {
+      *reinterpret_cast<uint4*>(words) = {p.value, p.value, p.value, p.value};
+    } else {
+      for (int i = 0; i < min(int64_t{4}, p.count - 4 * item); ++i) words[i] = p.value;
+    }
+  });
+}
