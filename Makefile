@@ -20,7 +20,7 @@ endif
 export TENON_NVCC
 export TENON_CUDA_ARCHS
 export TENON_DATA ?= $(abspath ../shared/data)
-export PATH := $(VENV)/bin:$(PATH)
+export PATH := $(VENV)/bin:$(PATH):$(CURDIR)/build/examples/bin:$(CURDIR)/build/cpp-tests/bin
 
 # Configures and builds the CMake project $(1) in build/$(2) against the installed prefix.
 consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level=WARNING \
@@ -64,8 +64,8 @@ cpp-tests: prefix .deps/test.installed
 python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .
 
-bench: python
-	for benchmark in deform; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
+bench: python cpp-tests
+	for benchmark in deform sparse; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle

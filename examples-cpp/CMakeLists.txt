@@ -13,3 +13,4 @@ endfunction()
 
 add_example(first_call Tenon::deform)
 add_example(aliked_layers Tenon::deform)
+add_example(lidar_encoder Tenon::sparse)

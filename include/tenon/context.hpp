@@ -119,6 +119,15 @@ class Context {
     return values;
   }
 
+  // A copy of a contiguous tensor on this context's device, made in stream order.
+  Tensor clone(const Tensor& tensor) const {
+    if (tensor.device() != device_ || !tensor.has_layout(Layout::contiguous))
+      detail::refuse("clone: the tensor must be contiguous and on " + device_.name());
+    const Tensor result = empty(tensor.shape(), tensor.dtype());
+    queue_copy(result.data(), tensor.data(), static_cast<size_t>(tensor.numel()) * size_of(tensor.dtype()), device_);
+    return result;
+  }
+
   // Waits for the work queued so far.
   void synchronize() const {
     if (!cuda_) return;
@@ -196,13 +205,17 @@ class Context {
 
   // One side is host memory, and the other is on `device`.
   void copy(void* target, const void* source, size_t bytes, Device device) const {
+    queue_copy(target, source, bytes, device);
+    if (device.is_cuda()) synchronize();
+  }
+
+  void queue_copy(void* target, const void* source, size_t bytes, Device device) const {
     if (bytes == 0) return;
     if (!device.is_cuda()) return static_cast<void>(std::memcpy(target, source, bytes));
     if (device != device_)
       detail::refuse("the tensor is on " + device.name() + " but the context is on " + device_.name());
     const detail::CurrentContext current(cuda_);
     TENON_DRIVER(cuMemcpyAsync, target, source, bytes, stream());
-    synchronize();
   }
 
   // Calls `work` with the conversions to and from the type in which `dtype` is stored.

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <tenon/deform.h>
+#include <tenon/sparse.h>
 
 #define CHECK(condition) \
   if (!(condition)) return fprintf(stderr, "line %d failed: %s\n", __LINE__, #condition), 1
@@ -32,6 +33,7 @@ int main(void) {
 
   /* DLPack's DLTensor has these offsets. */
   CHECK(sizeof(tenon_tensor) == 48 && offsetof(tenon_tensor, ndim) == 16 && offsetof(tenon_tensor, dtype) == 20);
+  CHECK(sizeof(tenon_sparse_map) == 256);
   CHECK(sizeof error == 1024 && strstr(tenon_deform_build_info(), tenon_deform_version()));
 
   CHECK(tenon_deform_conv2d_forward_workspace(&exec, &args, &exec.workspace_bytes, &error) == TENON_OK);

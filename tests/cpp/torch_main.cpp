@@ -29,9 +29,28 @@ void check_deform(at::Device device) {
   CHECK_THAT(matches(tracked) && throws<std::exception>("has no gradient", [&] { tracked.sum().backward(); }));
 }
 
+void check_sparse(at::Device device) {
+  using namespace tenon::ops::sparse;
+  const at::Tensor dense = at::randn({2, 4, 6, 7, 8}) * (at::rand({2, 1, 6, 7, 8}) < 0.2),
+                   weight = at::randn({5, 4, 3, 3, 3});
+  const at::Tensor gamma = at::rand({5}), beta = at::randn({5}), mean = at::randn({5}), variance = at::rand({5}) + 1;
+  Conv conv(Window::regular({3, 3, 3}, {2}, {1}), weight.permute({2, 3, 4, 1, 0}).contiguous().to(device),
+            WeightLayout::spconv1);
+  conv.fold_batch_norm(device, gamma, beta, mean, variance, 1e-3);
+  const at::Tensor got = to_dense(conv(from_dense(Frame(device), dense.to(device)))).cpu();
+  const at::Tensor sums = at::conv3d(dense, weight, {}, 2, 1);
+  const at::Tensor expected = at::batch_norm(sums, gamma, beta, mean, variance, false, 0, 1e-3, false) * (sums != 0);
+  CHECK_THAT(at::allclose(got, expected, 1e-4, 1e-4));
+
+  const SparseTensor twice(Frame(device), at::ones({2, 4}).to(device),
+                           {at::ones({2, 4}, at::kInt).to(device), 2, {8, 8, 8}});
+  CHECK_THAT(throws<c10::Error>("must not be duplicated", [&] { conv(twice); }));
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   const at::Device device = wants_gpu(argc, argv, at::hasCUDA()) ? at::kCUDA : at::kCPU;
   check_deform(device);
+  check_sparse(device);
 }

@@ -23,17 +23,16 @@ namespace detail {
 using tenon::detail::Argument;
 using tenon::detail::sized;
 
-inline tenon_dtype dtype_of(const char* name, at::ScalarType type) {
-  switch (type) {
-    case at::kFloat: return to_c(DType::float32);
-    case at::kHalf: return to_c(DType::float16);
-    case at::kBFloat16: return to_c(DType::bfloat16);
-    case at::kDouble: return to_c(DType::float64);
-    case at::kByte: return to_c(DType::uint8);
-    case at::kInt: return to_c(DType::int32);
-    case at::kLong: return to_c(DType::int64);
-    default: TORCH_CHECK(false, name, " has the type ", type, ", which Tenon does not take");
-  }
+// In the order of DType.
+inline constexpr at::ScalarType kScalarTypes[] = {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble,
+                                                  at::kByte,  at::kInt,  at::kLong};
+
+inline at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes[static_cast<int>(dtype)]; }
+
+inline DType dtype_of(const char* name, at::ScalarType type) {
+  const auto* found = std::find(std::begin(kScalarTypes), std::end(kScalarTypes), type);
+  TORCH_CHECK(found != std::end(kScalarTypes), name, " has the type ", type, ", which Tenon does not take");
+  return static_cast<DType>(found - kScalarTypes);
 }
 
 // Borrows the tensor's shape and strides.
@@ -46,7 +45,7 @@ inline Argument describe(const char* name, const at::Tensor& tensor) {
   return tenon_tensor{tensor.data_ptr(),
                       device.raw(),
                       static_cast<int32_t>(tensor.dim()),
-                      dtype_of(name, tensor.scalar_type()),
+                      to_c(dtype_of(name, tensor.scalar_type())),
                       tensor.sizes().data(),
                       tensor.strides().data(),
                       0};

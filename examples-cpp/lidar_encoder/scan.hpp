@@ -1,0 +1,44 @@
+// LiDAR scans: read from a KITTI-style file, or simulated.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "common/demo.hpp"
+
+namespace lidar {
+
+// Rows of `columns` little-endian float32 values, (x, y, z) first, with no header.
+inline demo::Array read_scan(const std::filesystem::path& path, int64_t columns) {
+  const std::string bytes = demo::read_file(path);
+  const size_t row_bytes = static_cast<size_t>(columns) * sizeof(float);
+  if (bytes.size() % row_bytes != 0) {
+    throw std::runtime_error(path.string() + " has " + std::to_string(bytes.size()) +
+                             " bytes, which is not a whole number of points of " + std::to_string(columns) +
+                             " float32 columns; set --columns (KITTI has 4, nuScenes 5)");
+  }
+  demo::Array scan{{static_cast<int64_t>(bytes.size() / row_bytes), columns},
+                   std::vector<float>(bytes.size() / sizeof(float))};
+  if (!bytes.empty()) std::memcpy(scan.values.data(), bytes.data(), bytes.size());
+  return scan;
+}
+
+// A 64-beam spinning sensor 1.7 m above the ground, between walls at varying distances.
+inline demo::Array simulate_scan(int64_t columns) {
+  demo::Array scan{{0, columns}, {}};
+  for (int beam = 0; beam < 64; ++beam) {
+    for (int step = 0; step < 1100; ++step, ++scan.shape[0]) {
+      const double slope = std::tan((2.0 - 0.42 * beam) * M_PI / 180), angle = step * 2 * M_PI / 1100;
+      const double side = std::max(std::fabs(std::cos(angle)) / 2, std::fabs(std::sin(angle))),
+                   wall = (9 + step / 50 * 7 % 13) / side;
+      const double distance = slope < 0 ? std::min(wall, -1.7 / slope) : wall;
+      const double point[] = {distance * std::cos(angle), distance * std::sin(angle), distance * slope,
+                              distance < wall ? 0.2 : 0.6};
+      for (int64_t column = 0; column < columns; ++column)
+        scan.values.push_back(column < 4 ? static_cast<float>(point[column]) : 0);
+    }
+  }
+  return scan;
+}
+
+}  // namespace lidar

@@ -1,0 +1,255 @@
+// A sparse tensor that caches its kernel maps, and the layers that networks are assembled from.
+#pragma once
+
+#include <tenon/sparse/calls.hpp>
+
+namespace tenon::sparse {
+namespace detail {
+
+// One list of sites, shared by every tensor on it, with the maps that lead to it. A level does not keep other
+// levels alive, so its memory goes with its last tensor.
+template <class B>
+struct Level {
+  using Map = KernelMap<typename B::Tensor>;
+
+  struct Arrival {
+    Window window;
+    std::weak_ptr<Level> from;
+    Map map;
+  };
+
+  BasicFrame<B> frame;
+  Sites<B> sites;
+  // Whether the sites are known to be distinct and inside their grid, which saves a wait.
+  bool checked;
+  std::vector<Arrival> arrivals{};
+  std::vector<std::pair<Window, std::weak_ptr<Level>>> made{};
+
+  static std::shared_ptr<Level> make(BasicFrame<B> frame, Sites<B> sites, bool checked) {
+    return std::make_shared<Level>(Level{std::move(frame), std::move(sites), checked});
+  }
+
+  // The sites that a regular or transposed layer makes from these.
+  std::shared_ptr<Level> after(const Window& window) {
+    for (auto& [known, level] : made) {
+      if (const auto alive = known == window ? level.lock() : nullptr) return alive;
+    }
+    made.erase(std::remove_if(made.begin(), made.end(), [](const auto& entry) { return entry.second.expired(); }),
+               made.end());
+    const auto level = make(frame, find_sites(frame, sites, window), true);
+    made.emplace_back(window, level);
+    return level;
+  }
+
+  const Map& map_from(const std::shared_ptr<Level>& input, const Window& window) {
+    for (const Arrival& arrival : arrivals) {
+      if (arrival.window == window && arrival.from.lock() == input) return arrival.map;
+    }
+    arrivals.erase(std::remove_if(arrivals.begin(), arrivals.end(), [](const Arrival& a) { return a.from.expired(); }),
+                   arrivals.end());
+    Map map = build_map(input->frame, input->sites, window, window.kind == Kind::submanifold ? nullptr : &sites);
+    if (!checked || !input->checked) input->frame.check_if_waiting();
+    checked = input->checked = true;
+    arrivals.push_back({window, input, std::move(map)});
+    return arrivals.back().map;
+  }
+};
+
+}  // namespace detail
+
+// Features at some sites. Copies, and tensors that submanifold layers make from it, share its sites and maps.
+template <class B>
+class BasicSparseTensor {
+ public:
+  using Tensor = typename B::Tensor;
+
+  // [rows, C].
+  Tensor features;
+
+  // The coordinates must not change while the tensor lives.
+  BasicSparseTensor(BasicFrame<B> frame, Tensor values, BasicSites<Tensor> sites)
+      : BasicSparseTensor(std::move(values), detail::Level<B>::make(std::move(frame), std::move(sites), false)) {}
+
+  BasicSparseTensor(Tensor values, std::shared_ptr<detail::Level<B>> level)
+      : features(std::move(values)), level_(std::move(level)) {}
+
+  const BasicSites<Tensor>& sites() const { return level_->sites; }
+  const BasicFrame<B>& frame() const { return level_->frame; }
+  BasicSparseTensor with_features(Tensor values) const { return {std::move(values), level_}; }
+
+  // How many rows are sites. In a no-wait frame this waits for the GPU.
+  int64_t count() const {
+    return sites().count.defined() ? static_cast<int64_t>(frame().backend().download(sites().count)[0])
+                                   : sites().coordinates.size(0);
+  }
+
+  // Runs `layer` on the map of `window` from this tensor: onto `target`'s sites, or else those that the window makes.
+  template <class Layer>
+  BasicSparseTensor through(const Window& window, const BasicSparseTensor* target, Layer layer) const {
+    const bool same_sites = window.kind == Kind::submanifold;
+    if (same_sites && target && target->level_ != level_)
+      detail::refuse("a submanifold layer keeps its sites, but the other tensor has others");
+    if (window.kind == Kind::inverse && !target)
+      detail::refuse("an inverse layer needs the tensor to return to: call onto(input, target)");
+    const auto level = target ? target->level_ : same_sites ? level_ : level_->after(window);
+    return {layer(level->map_from(level_, window)), level};
+  }
+
+ private:
+  std::shared_ptr<detail::Level<B>> level_;
+};
+
+template <class B>
+class BasicConv {
+ public:
+  using Tensor = typename B::Tensor;
+  using SparseTensor = BasicSparseTensor<B>;
+
+  Window window;
+  // [Co, kernel..., C / groups]. The number of groups follows from the features.
+  Tensor weight;
+  // Set its bias and activation here.
+  BasicEpilogue<Tensor> epilogue{};
+
+  // Keeps a view of `stored`.
+  BasicConv(Window geometry, const Tensor& stored, WeightLayout layout = WeightLayout::output_first)
+      : window(std::move(geometry)), weight(stored) {
+    const auto rank = static_cast<int64_t>(window.kernel.size()) + 2;
+    if (!stored.defined() || stored.dim() != rank)
+      detail::refuse("the weight must have " + std::to_string(rank) + " dimensions, as its window implies");
+    const auto all_one = [](const Shape& sizes) {
+      return std::all_of(sizes.begin(), sizes.end(), [](int64_t size) { return size == 1; });
+    };
+    const bool matrix = layout == WeightLayout::spconv2 && all_one(window.kernel) &&
+                        (window.kind == Kind::submanifold || window.kind == Kind::inverse || all_one(window.stride));
+    if (matrix) {
+      Shape shape = window.kernel;
+      shape.push_back(stored.size(rank - 1)), shape.push_back(stored.size(0));
+      weight = stored.view(shape);
+    }
+    if (matrix || layout == WeightLayout::spconv1) {
+      Shape order;
+      for (int64_t axis = 0; axis < rank; ++axis) order.push_back((axis + rank - 1) % rank);
+      weight = weight.permute(order);
+    }
+  }
+
+  // Makes a following batch norm, with its stored statistics, part of the epilogue.
+  void fold_batch_norm(const B& backend, const Tensor& gamma, const Tensor& beta, const Tensor& mean,
+                       const Tensor& variance, double epsilon) {
+    const int64_t channels = weight.size(0);
+    const auto values = [&](const Tensor& tensor, double absent) {
+      if (tensor.defined() && tensor.numel() != channels)
+        detail::refuse("fold_batch_norm: each tensor needs " + std::to_string(channels) + " values");
+      return tensor.defined() ? backend.download(tensor) : std::vector<double>(static_cast<size_t>(channels), absent);
+    };
+    auto scale = values(epilogue.scale, 1), bias = values(epilogue.bias, 0);
+    const auto g = values(gamma, 1), b = values(beta, 0), m = values(mean, 0), v = values(variance, 1);
+    for (size_t c = 0; c < scale.size(); ++c) {
+      const double factor = g[c] / std::sqrt(v[c] + epsilon);
+      scale[c] *= factor, bias[c] = (bias[c] - m[c]) * factor + b[c];
+    }
+    const DType dtype = B::dtype(weight) == DType::float64 ? DType::float64 : DType::float32;
+    epilogue.scale = backend.upload(scale, dtype), epilogue.bias = backend.upload(bias, dtype);
+  }
+
+  SparseTensor operator()(const SparseTensor& input) const { return run(input, nullptr, epilogue); }
+
+  // Adds `residual` before the activation. The result has its sites.
+  SparseTensor operator()(const SparseTensor& input, const SparseTensor& residual) const {
+    BasicEpilogue<Tensor> with_residual = epilogue;
+    with_residual.residual = residual.features;
+    return run(input, &residual, with_residual);
+  }
+
+  // Computes the layer at `target`'s sites, as an inverse layer must.
+  SparseTensor onto(const SparseTensor& input, const SparseTensor& target) const {
+    return run(input, &target, epilogue);
+  }
+
+ private:
+  SparseTensor run(const SparseTensor& input, const SparseTensor* target, const BasicEpilogue<Tensor>& finish) const {
+    return input.through(window, target, [&](const auto& map) {
+      return B::convolve(input.frame().backend(), map, input.features, weight, finish);
+    });
+  }
+};
+
+// A ReLU after the maximum gives spconv's max pool.
+template <class B>
+BasicSparseTensor<B> pool(const BasicSparseTensor<B>& input, const Window& window, Reduction reduction,
+                          Activation activation = Activation::none) {
+  return input.through(window, nullptr, [&](const auto& map) {
+    return B::pool(input.frame().backend(), map, input.features, reduction, activation);
+  });
+}
+
+// [batch_size, C].
+template <class B>
+typename B::Tensor global_pool(const BasicSparseTensor<B>& input, Reduction reduction) {
+  return B::global_pool(input.frame(), input.sites(), input.features, reduction);
+}
+
+// [batch_size, C, spatial_shape...].
+template <class B>
+typename B::Tensor to_dense(const BasicSparseTensor<B>& input, Layout layout = Layout::contiguous) {
+  return B::to_dense(input.frame(), input.sites(), input.features, layout);
+}
+
+// The cells of [batch, C, spatial_shape...] where some channel is not zero.
+template <class B>
+BasicSparseTensor<B> from_dense(const BasicFrame<B>& frame, const typename B::Tensor& dense) {
+  const auto sites = detail::dense_sites(frame, dense);
+  return {B::from_dense(frame, sites, dense), detail::Level<B>::make(frame, sites, true)};
+}
+
+// The last three are defined if VoxelOptions asks for them.
+template <class B>
+struct BasicVoxels {
+  BasicSparseTensor<B> tensor;
+  typename B::Tensor points, point_counts, point_voxels;
+};
+
+// `points` is [N, F] and `batch_offsets` int32 [batch_size + 1]; see tenon_sparse_voxelize_args.
+template <class B>
+BasicVoxels<B> voxelize(const BasicFrame<B>& frame, const typename B::Tensor& points, const VoxelOptions& options,
+                        const typename B::Tensor& batch_offsets = {}) {
+  const auto raw = B::voxelize(frame, points, options, batch_offsets);
+  return {{raw.features, detail::Level<B>::make(frame, raw.sites, options.spatial_shape.empty())},
+          raw.points,
+          raw.point_counts,
+          raw.point_voxels};
+}
+
+namespace detail {
+
+// The operators that carry values, as a backend without gradients has them. One with gradients hides these.
+template <class B, class Tensor>
+struct ForwardOperators {
+  static Tensor convolve(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, const Tensor& weight,
+                         const BasicEpilogue<Tensor>& epilogue) {
+    return detail::convolve(backend, map, features, weight, epilogue);
+  }
+  static Tensor pool(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, Reduction reduction,
+                     Activation activation) {
+    return detail::pool(backend, map, features, reduction, BasicEpilogue<Tensor>{{}, {}, {}, activation});
+  }
+  static Tensor global_pool(const BasicFrame<B>& frame, const BasicSites<Tensor>& sites, const Tensor& features,
+                            Reduction reduction) {
+    return detail::global_pool(frame, sites, features, reduction);
+  }
+  static Tensor to_dense(const BasicFrame<B>& frame, const BasicSites<Tensor>& sites, const Tensor& features,
+                         Layout layout) {
+    return detail::to_dense(frame, sites, features, layout);
+  }
+  static Tensor from_dense(const BasicFrame<B>& frame, const BasicSites<Tensor>& sites, const Tensor& dense) {
+    return detail::from_dense(frame, sites, dense);
+  }
+  static RawVoxels<Tensor> voxelize(const BasicFrame<B>& frame, const Tensor& points, const VoxelOptions& options,
+                                    const Tensor& offsets) {
+    return detail::make_voxels(frame, points, options, offsets);
+  }
+};
+
+}  // namespace detail
+}  // namespace tenon::sparse

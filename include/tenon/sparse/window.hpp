@@ -1,0 +1,107 @@
+// The settings of sparse layers, which do not depend on the tensor type.
+#pragma once
+
+#include <tenon/sparse.h>
+
+#include <algorithm>
+#include <tenon/tensor.hpp>
+#include <tuple>
+
+namespace tenon::sparse {
+
+enum class Kind : int32_t {
+  submanifold = TENON_SPARSE_SUBMANIFOLD,
+  regular = TENON_SPARSE_REGULAR,
+  transposed = TENON_SPARSE_TRANSPOSED,
+  inverse = TENON_SPARSE_INVERSE,
+};
+
+enum class Reduction : int32_t {
+  sum = TENON_SPARSE_REDUCE_SUM,
+  mean = TENON_SPARSE_REDUCE_MEAN,
+  max = TENON_SPARSE_REDUCE_MAX
+};
+
+// A layer's geometry; see tenon_sparse_window. `kernel` has a size for each axis. The others may have one for all.
+struct Window {
+  Kind kind;
+  Shape kernel, stride{1}, padding{0}, dilation{1}, output_padding{0};
+
+  static Window submanifold(Shape kernel, Shape dilation = {1}) {
+    return {Kind::submanifold, std::move(kernel), {1}, {0}, std::move(dilation)};
+  }
+
+  static Window regular(Shape kernel, Shape stride, Shape padding = {0}, Shape dilation = {1}) {
+    return {Kind::regular, std::move(kernel), std::move(stride), std::move(padding), std::move(dilation)};
+  }
+
+  static Window transposed(Shape kernel, Shape stride, Shape padding = {0}, Shape dilation = {1},
+                           Shape output_padding = {0}) {
+    return {Kind::transposed,   std::move(kernel),   std::move(stride),
+            std::move(padding), std::move(dilation), std::move(output_padding)};
+  }
+
+  // The layer that undoes this regular one.
+  Window inverse() const { return {Kind::inverse, kernel, stride, padding, dilation}; }
+
+  tenon_sparse_window raw(size_t dimensions) const {
+    auto window = tenon::detail::sized<tenon_sparse_window>();
+    window.kind = static_cast<int32_t>(kind);
+    const auto copy = [dimensions](const char* name, const Shape& values, int64_t(&target)[4], bool may_repeat) {
+      if (values.size() != dimensions && !(may_repeat && values.size() == 1)) {
+        tenon::detail::refuse("the window's " + std::string(name) + " has " + std::to_string(values.size()) +
+                              " entries, but the sites have " + std::to_string(dimensions) + " dimensions");
+      }
+      for (size_t axis = 0; axis < std::min<size_t>(dimensions, 4); ++axis) target[axis] = values[axis % values.size()];
+    };
+    copy("kernel", kernel, window.kernel, false);
+    copy("stride", stride, window.stride, true);
+    copy("padding", padding, window.padding, true);
+    copy("dilation", dilation, window.dilation, true);
+    copy("output_padding", output_padding, window.output_padding, true);
+    return window;
+  }
+
+  friend bool operator==(const Window& a, const Window& b) {
+    const auto fields = [](const Window& w) {
+      return std::tie(w.kind, w.kernel, w.stride, w.padding, w.dilation, w.output_padding);
+    };
+    return fields(a) == fields(b);
+  }
+};
+
+// How a convolution's weight is stored.
+enum class WeightLayout {
+  // [Co, kernel..., C / groups].
+  output_first,
+  // spconv 2.2 and later: the same, except that a one-tap layer of stride 1 holds a row-major [C, Co] matrix.
+  spconv2,
+  // spconv 1.x and mmcv: [kernel..., C / groups, Co].
+  spconv1,
+};
+
+// See tenon_sparse_voxelize_args. Positions are (x, y, z), and `voxel_size` gives the number of dimensions.
+struct VoxelOptions {
+  std::vector<double> voxel_size;
+  // None means an unbounded grid.
+  std::vector<double> range_min{}, range_max{};
+  // With a limit, voxelisation is hard. With 0 it is dynamic.
+  int64_t max_points = 0;
+  // For each sample; 0 means no limit.
+  int64_t max_voxels = 0;
+  Reduction reduction = Reduction::mean;
+  DType feature_dtype = DType::float32;
+  // Replaces the grid's own (z, y, x) shape in the result, as detectors do to make it one cell taller.
+  Shape spatial_shape{};
+  // Also return each voxel's points and their number; each point's voxel.
+  bool with_points = false, with_point_voxels = false;
+};
+
+// How many rows each call that makes sites may produce, in the order of those calls within a frame.
+struct Capacities {
+  // The most seen in calibration. They may also be set by hand.
+  std::vector<int64_t> counts{};
+  double margin = 1.25;
+};
+
+}  // namespace tenon::sparse

@@ -1,0 +1,149 @@
+// The sparse operators as the dispatcher takes them, for the Python package. Each has exact sizes.
+//
+// Sites are (coordinates, batch_size, spatial_shape). A window is its kind and then its kernel, stride, padding,
+// dilation and output padding, axis by axis. A map is its memory and a CPU tensor that holds its descriptor.
+#pragma once
+
+#include <cstring>
+#include <tenon/torch/sparse.hpp>
+
+namespace tenon::ops::detail {
+
+struct SparseOps {
+  using B = SparseBackend;
+  using Tensor = at::Tensor;
+  using Optional = c10::optional<Tensor>;
+  using Ints = at::IntArrayRef;
+
+  struct Descriptor {
+    tenon_sparse_map raw;
+    int64_t output_rows;
+  };
+
+  static sparse::Window window_of(Ints flat) {
+    TORCH_CHECK(flat.size() % 5 == 1 && flat.size() > 1, "window is ", flat,
+                "; it must be a kind and five values for each axis");
+    const auto part = [&, axes = flat.size() / 5](size_t index) { return flat.slice(1 + index * axes, axes).vec(); };
+    return {static_cast<sparse::Kind>(flat[0]), part(0), part(1), part(2), part(3), part(4)};
+  }
+
+  static sparse::Reduction reduction_named(c10::string_view name) {
+    TORCH_CHECK(name == "sum" || name == "mean" || name == "max", "reduction is '", name,
+                "'; it must be sum, mean or max");
+    return name == "sum" ? sparse::Reduction::sum : name == "mean" ? sparse::Reduction::mean : sparse::Reduction::max;
+  }
+
+  static B::Map map_of(const Tensor& memory, const Tensor& descriptor, const Tensor& features) {
+    TORCH_CHECK(descriptor.is_cpu() && descriptor.is_contiguous() && descriptor.nbytes() == sizeof(Descriptor) &&
+                    memory.is_contiguous(),
+                "the map is not one that tenon::sparse_map returned");
+    TORCH_CHECK(memory.device() == features.device(), "the features are on ", features.device(),
+                " but their sites are on ", memory.device());
+    Descriptor read;
+    std::memcpy(&read, descriptor.data_ptr(), sizeof read);
+    read.raw.data = memory.data_ptr(), read.raw.bytes = memory.nbytes();
+    return {memory, read.raw, read.output_rows};
+  }
+
+  static std::tuple<Tensor, Shape> find_sites(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window) {
+    const B::Sites found = tenon::sparse::detail::find_sites(B::Frame(coordinates.device()),
+                                                             {coordinates, batch_size, shape.vec()}, window_of(window));
+    return {found.coordinates, found.spatial_shape};
+  }
+
+  static std::tuple<Tensor, Tensor> map(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window,
+                                        const Optional& output_coordinates, Ints output_shape, bool check) {
+    const B::Frame frame(coordinates.device());
+    const B::Sites output{or_absent(output_coordinates), batch_size, output_shape.vec()};
+    const B::Map built =
+        tenon::sparse::detail::build_map(frame, {coordinates, batch_size, shape.vec()}, window_of(window),
+                                         output.coordinates.defined() ? &output : nullptr);
+    if (check) frame.check();
+    const Descriptor written{built.raw, built.output_rows};
+    const Tensor descriptor = at::empty({sizeof written}, at::kByte);
+    std::memcpy(descriptor.data_ptr(), &written, sizeof written);
+    return {built.memory, descriptor};
+  }
+
+  static Tensor conv(const Tensor& features, const Tensor& weight, const Tensor& memory, const Tensor& descriptor,
+                     const Optional& bias, const Optional& residual) {
+    return B::convolve(features.device(), map_of(memory, descriptor, features), features, weight,
+                       {{}, or_absent(bias), or_absent(residual)});
+  }
+
+  static Tensor pool(const Tensor& features, const Tensor& memory, const Tensor& descriptor, c10::string_view reduction,
+                     c10::string_view activation) {
+    return B::pool(features.device(), map_of(memory, descriptor, features), features, reduction_named(reduction),
+                   activation_named(activation));
+  }
+
+  static Tensor global_pool(const Tensor& features, const Tensor& coordinates, int64_t batch_size, Ints shape,
+                            c10::string_view reduction) {
+    return B::global_pool(B::Frame(features.device()), {coordinates, batch_size, shape.vec()}, features,
+                          reduction_named(reduction));
+  }
+
+  static Tensor to_dense(const Tensor& features, const Tensor& coordinates, int64_t batch_size, Ints shape,
+                         bool channels_last) {
+    return B::to_dense(B::Frame(features.device()), {coordinates, batch_size, shape.vec()}, features,
+                       channels_last ? Layout::channels_last : Layout::contiguous);
+  }
+
+  static std::tuple<Tensor, Tensor> from_dense(const Tensor& dense) {
+    const auto result = sparse::from_dense(B::Frame(dense.device()), dense);
+    return {result.features, result.sites().coordinates};
+  }
+
+  static std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Shape> voxelize(
+      const Tensor& points, const Optional& batch_offsets, at::ArrayRef<double> voxel_size,
+      at::ArrayRef<double> range_min, at::ArrayRef<double> range_max, int64_t max_points, int64_t max_voxels,
+      c10::string_view reduction) {
+    sparse::VoxelOptions options{voxel_size.vec(),           range_min.vec(), range_max.vec(), max_points, max_voxels,
+                                 reduction_named(reduction), B::dtype(points)};
+    options.with_points = options.with_point_voxels = true;
+    const auto v = B::voxelize(B::Frame(points.device()), points, options, or_absent(batch_offsets));
+    const Tensor kept =
+        v.points.defined() ? v.points : at::empty({v.features.size(0), 0, v.features.size(1)}, points.options());
+    return {v.features, v.sites.coordinates, kept, v.point_counts, v.point_voxels, v.sites.spatial_shape};
+  }
+};
+
+}  // namespace tenon::ops::detail
+
+namespace tenon {
+
+// Adds the sparse operators to the dispatcher as tenon::*. Calling it again does nothing.
+inline void register_sparse_ops() {
+  ops::detail::register_once("tenon::sparse_conv", [](torch::Library& library) {
+    using Ops = ops::detail::SparseOps;
+    library.def(
+        "sparse_find_sites(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window) -> (Tensor, int[])",
+        Ops::find_sites);
+    library.def(
+        "sparse_map(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window, Tensor? output_coordinates, "
+        "int[] output_shape, bool check) -> (Tensor, Tensor)",
+        Ops::map);
+    library.def(
+        "sparse_conv(Tensor features, Tensor weight, Tensor map, Tensor descriptor, Tensor? bias=None, Tensor? "
+        "residual=None) -> Tensor",
+        Ops::conv);
+    library.def("sparse_pool(Tensor features, Tensor map, Tensor descriptor, str reduction, str activation) -> Tensor",
+                Ops::pool);
+    library.def(
+        "sparse_global_pool(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, str reduction) "
+        "-> Tensor",
+        Ops::global_pool);
+    library.def(
+        "sparse_to_dense(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, bool channels_last) "
+        "-> Tensor",
+        Ops::to_dense);
+    library.def("sparse_from_dense(Tensor dense) -> (Tensor, Tensor)", Ops::from_dense);
+    library.def(
+        "voxelize(Tensor points, Tensor? batch_offsets, float[] voxel_size, float[] range_min, float[] range_max, int "
+        "max_points, "
+        "int max_voxels, str reduction) -> (Tensor, Tensor, Tensor, Tensor, Tensor, int[])",
+        Ops::voxelize);
+  });
+}
+
+}  // namespace tenon

@@ -1,0 +1,234 @@
+"""The convolution modules."""
+
+import math
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from tenon._native import ops
+from tenon.spconv._maps import Kind, Sizes, Window, per_axis
+from tenon.spconv.core import ConvAlgo, SparseConvTensor
+from tenon.spconv.modules import SparseModule
+
+
+class SparseConvolution(SparseModule):
+    """Its weight is [Co, *kernel_size, C / groups]. A checkpoint's may also be in spconv 1.x's [*kernel_size, C, Co].
+
+    ``algo``, ``fp32_accum`` and spconv's other tuning arguments are accepted and ignored: sums are always float32.
+    """
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes = 3,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: Sizes = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(name)
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"groups ({groups}) must be positive and divide the {in_channels} and {out_channels} channels"
+            )
+        self.ndim, self.in_channels, self.out_channels, self.groups = ndim, in_channels, out_channels, groups
+        self.kernel_size, self.stride = per_axis(ndim, "kernel_size", kernel_size), per_axis(ndim, "stride", stride)
+        self.padding, self.dilation = per_axis(ndim, "padding", padding), per_axis(ndim, "dilation", dilation)
+        self.output_padding = per_axis(ndim, "output_padding", output_padding)
+        self.subm, self.transposed, self.inverse, self.indice_key = subm, transposed, inverse, indice_key
+        self.conv1x1 = math.prod(self.kernel_size) == 1 and (subm or math.prod(self.stride) == 1)
+        self.weight = nn.Parameter(
+            torch.empty(out_channels, *self.kernel_size, in_channels // groups, device=device, dtype=dtype)
+        )
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def _holds_a_matrix(self) -> bool:
+        """spconv reads the weight of a one-tap layer of stride 1 as a row-major [C, Co] matrix, whatever its shape."""
+        return self.conv1x1 and self.groups == 1
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        stored, shape = state_dict.get(prefix + "weight"), self.weight.shape
+        if stored is not None and stored.shape != shape and stored.shape == (*shape[1:], shape[0]):
+            state_dict[prefix + "weight"] = stored.reshape(shape) if self._holds_a_matrix() else stored.movedim(-1, 0)
+        state_dict.pop(prefix + "max_num_voxels_during_training", None)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        if input.features.shape[1] != self.in_channels:
+            raise ValueError(
+                f"the features have {input.features.shape[1]} channels; this layer takes {self.in_channels}"
+            )
+        kind = Kind.INVERSE if self.inverse else Kind.TRANSPOSED if self.transposed else Kind.REGULAR
+        key, weight = self.indice_key, cast(Tensor, self.weight)
+        if self.subm or (self.conv1x1 and not any(self.padding) and not self.inverse):
+            kind = Kind.SUBMANIFOLD
+        if self._holds_a_matrix():
+            weight = weight.reshape(*self.kernel_size, self.in_channels, self.out_channels).movedim(-1, 0)
+        window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
+        # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
+        kernel_map, result = input._through(window, None if self.conv1x1 and kind == Kind.SUBMANIFOLD else key)
+        features, residual = input.features, None if add_input is None else add_input.features
+        if features.is_cuda and torch.is_autocast_enabled():
+            half = (
+                torch.get_autocast_dtype("cuda")
+                if hasattr(torch, "get_autocast_dtype")
+                else torch.get_autocast_gpu_dtype()
+            )
+            features, weight, residual = (
+                features.to(half),
+                weight.to(half),
+                None if residual is None else residual.to(half),
+            )
+        result.features = ops.sparse_conv.default(features, weight, *kernel_map, self.bias, residual)
+        return result
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation", "groups", "indice_key")
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"
+
+
+class _Regular(SparseConvolution):
+    _axes: int
+    _subm = _transposed = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        **options: Any,
+    ) -> None:
+        sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        super().__init__(
+            self._axes, *sizes, bias, self._subm, transposed=self._transposed, indice_key=indice_key, **options
+        )
+
+
+class _Submanifold(_Regular):
+    _subm = True
+
+
+class _Transposed(_Regular):
+    _transposed = True
+
+
+class _Inverse(SparseConvolution):
+    _axes: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        indice_key: str,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            self._axes,
+            in_channels,
+            out_channels,
+            kernel_size,
+            bias=bias,
+            inverse=True,
+            indice_key=indice_key,
+            **options,
+        )
+
+
+class SparseConv1d(_Regular):
+    _axes = 1
+
+
+class SparseConv2d(_Regular):
+    _axes = 2
+
+
+class SparseConv3d(_Regular):
+    _axes = 3
+
+
+class SparseConv4d(_Regular):
+    _axes = 4
+
+
+class SubMConv1d(_Submanifold):
+    _axes = 1
+
+
+class SubMConv2d(_Submanifold):
+    _axes = 2
+
+
+class SubMConv3d(_Submanifold):
+    _axes = 3
+
+
+class SubMConv4d(_Submanifold):
+    _axes = 4
+
+
+class SparseConvTranspose1d(_Transposed):
+    _axes = 1
+
+
+class SparseConvTranspose2d(_Transposed):
+    _axes = 2
+
+
+class SparseConvTranspose3d(_Transposed):
+    _axes = 3
+
+
+class SparseConvTranspose4d(_Transposed):
+    _axes = 4
+
+
+class SparseInverseConv1d(_Inverse):
+    _axes = 1
+
+
+class SparseInverseConv2d(_Inverse):
+    _axes = 2
+
+
+class SparseInverseConv3d(_Inverse):
+    _axes = 3
+
+
+class SparseInverseConv4d(_Inverse):
+    _axes = 4

@@ -1,0 +1,103 @@
+"""The pooling modules."""
+
+from torch import Tensor
+
+from tenon._native import ops
+from tenon.spconv._maps import Kind, Sizes, Window, per_axis
+from tenon.spconv.core import ConvAlgo, SparseConvTensor
+from tenon.spconv.modules import SparseModule
+
+
+class _Pool(SparseModule):
+    _axes: int
+    _reduction: str
+    _activation = "none"
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.ndim, self.indice_key = self._axes, indice_key
+        self.kernel_size = per_axis(self.ndim, "kernel_size", kernel_size)
+        self.stride = per_axis(self.ndim, "stride", kernel_size if stride is None else stride)
+        self.padding, self.dilation = per_axis(self.ndim, "padding", padding), per_axis(self.ndim, "dilation", dilation)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        window = Window(Kind.REGULAR, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
+        kernel_map, result = input._through(window, self.indice_key)
+        result.features = ops.sparse_pool(input.features, *kernel_map, self._reduction, self._activation)
+        return result
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in ("kernel_size", "stride", "padding", "dilation"))
+
+
+class SparseMaxPool(_Pool):
+    """As in spconv, the maximum starts from zero, so no result is negative."""
+
+    _reduction, _activation = "max", "relu"
+
+
+class SparseAvgPool(_Pool):
+    """Divides by the number of active inputs."""
+
+    _reduction = "mean"
+
+
+class _GlobalPool(SparseModule):
+    _reduction: str
+
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        """[batch_size, C], with zeros for an empty sample."""
+        result: Tensor = ops.sparse_global_pool(
+            input.features, input.indices, input.batch_size, input.spatial_shape, self._reduction
+        )
+        return result
+
+
+class SparseGlobalMaxPool(_GlobalPool):
+    _reduction = "max"
+
+
+class SparseGlobalAvgPool(_GlobalPool):
+    _reduction = "mean"
+
+
+class SparseMaxPool1d(SparseMaxPool):
+    _axes = 1
+
+
+class SparseMaxPool2d(SparseMaxPool):
+    _axes = 2
+
+
+class SparseMaxPool3d(SparseMaxPool):
+    _axes = 3
+
+
+class SparseMaxPool4d(SparseMaxPool):
+    _axes = 4
+
+
+class SparseAvgPool1d(SparseAvgPool):
+    _axes = 1
+
+
+class SparseAvgPool2d(SparseAvgPool):
+    _axes = 2
+
+
+class SparseAvgPool3d(SparseAvgPool):
+    _axes = 3
+
+
+class SparseAvgPool4d(SparseAvgPool):
+    _axes = 4

@@ -1,0 +1,65 @@
+"""spconv's voxeliser."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tenon.voxels import voxelize
+
+
+class PointToVoxel:
+    """Hard voxelisation of one scan, with the same result on every device. Results are on the points' device."""
+
+    def __init__(
+        self,
+        vsize_xyz: Sequence[float],
+        coors_range_xyz: Sequence[float],
+        num_point_features: int,
+        max_num_voxels: int,
+        max_num_points_per_voxel: int,
+        device: torch.device | None = None,
+    ) -> None:
+        if max_num_voxels < 1 or max_num_points_per_voxel < 1:
+            raise ValueError(
+                f"the limits on voxels ({max_num_voxels}) and points ({max_num_points_per_voxel}) must be positive"
+            )
+        self.ndim, self.num_point_features, self.device = (
+            len(vsize_xyz),
+            num_point_features,
+            device or torch.device("cpu"),
+        )
+        self.max_num_voxels, self.max_num_points_per_voxel = max_num_voxels, max_num_points_per_voxel
+        self._size, self._range = list(vsize_xyz), list(coors_range_xyz)
+        # spconv's attributes are in (z, y, x) order.
+        self.vsize, self.coors_range = self._size[::-1], self._range[: self.ndim][::-1] + self._range[self.ndim :][::-1]
+        self.grid_size = voxelize(torch.empty(0, self.ndim), self._size, self._range).spatial_shape
+
+    def __call__(
+        self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The voxels' points [M, max_num_points_per_voxel, F], their (z, y, x) indices, and their point counts."""
+        return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
+
+    def generate_voxel_with_id(
+        self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The same, and each point's voxel or -1. Unused slots are zero, or with ``empty_mean`` the voxel's mean."""
+        if pc.dim() != 2 or pc.shape[1] != self.num_point_features:
+            raise ValueError(
+                f"pc has shape {list(pc.shape)}; it must be [N, num_point_features = {self.num_point_features}]"
+            )
+        found = voxelize(
+            pc, self._size, self._range, max_points=self.max_num_points_per_voxel, max_voxels=self.max_num_voxels
+        )
+        points = found.points
+        if empty_mean:
+            used = torch.arange(points.shape[1], device=pc.device) < found.point_counts[:, None]
+            points = torch.where(used[..., None], points, found.features[:, None])
+        return points, found.coordinates[:, 1:].contiguous(), found.point_counts, found.point_voxels.long()
+
+
+def gather_features_by_pc_voxel_id(seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0) -> Tensor:
+    """Each point's voxel's features, and ``invalid_value`` for a point without a voxel."""
+    invalid = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
+    return torch.cat([seg_res_features, invalid])[pc_voxel_id.to(seg_res_features.device)]

@@ -1,0 +1,194 @@
+"""tenon.spconv and tenon.voxelize against spconv, which is right only on one CPU thread."""
+
+import numpy as np
+import pytest
+import spconv.pytorch as peer
+import tenon
+import tenon.spconv as own
+import torch
+from closeness import TOLERANCES, assert_close
+from encoders import by_coordinate
+from spconv.pytorch.utils import PointToVoxel
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+def scene(package, device="cpu", shape=(9, 10, 11), channels=6, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(1)
+    indices = (torch.rand(2, *shape, generator=generator) < 0.15).nonzero().int()
+    indices = indices[torch.randperm(len(indices), generator=generator)]
+    features = torch.randn(len(indices), channels, generator=generator).bfloat16().to(device, dtype)
+    return package.SparseConvTensor(features, indices.to(device), list(shape), 2)
+
+
+MODELS = {
+    "submanifold": lambda s: [s.SubMConv3d(6, 7, (3, 5, 3), stride=2, padding=4, dilation=(2, 1, 1))],
+    "regular": lambda s: [s.SparseConv3d(6, 7, (3, 2, 3), (2, 1, 3), (1, 0, 1), (1, 2, 2))],
+    "1x1": lambda s: [
+        s.SubMConv3d(6, 7, 3, indice_key="k"),
+        s.SubMConv3d(7, 5, 1, indice_key="k"),
+        s.SparseConv3d(5, 5, 1),
+    ],
+    "1x1 with stride": lambda s: [s.SparseConv3d(6, 7, 1, 2)],
+    "transposed": lambda s: [s.SparseConvTranspose3d(6, 7, 3, 2, 1, (1, 2, 1))],
+    "inverse": lambda s: [
+        s.SparseConv3d(6, 7, 2, 2, indice_key="k"),
+        torch.nn.ReLU(),
+        s.SparseInverseConv3d(7, 4, 2, "k"),
+    ],
+    "max pool": lambda s: [s.SparseMaxPool3d(3, 2, 1)],
+    "unpool": lambda s: [s.SparseMaxPool3d(2, indice_key="k"), s.SparseInverseConv3d(6, 4, 2, "k")],
+    "1-D": lambda s: [s.SubMConv1d(6, 7, 5), s.SparseConv1d(7, 3, 3, 2)],
+    "2-D": lambda s: [s.SubMConv2d(6, 7, 3), s.SparseMaxPool2d(2)],
+    "4-D": lambda s: [s.SubMConv4d(6, 7, 3), s.SparseConv4d(7, 3, 2, 2)],
+}
+SHAPES = {"1-D": (200,), "2-D": (20, 21), "4-D": (4, 5, 6, 5)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_spconv_checkpoint_gives_spconvs_results(device, name):
+    theirs, ours = (package.SparseSequential(*MODELS[name](package)) for package in (peer, own))
+    ours.load_state_dict(theirs.state_dict())
+    shape = SHAPES.get(name, (9, 10, 11))
+    with torch.no_grad():
+        expected, got = theirs(scene(peer, shape=shape)), ours.to(device)(scene(own, device, shape))
+    assert got.spatial_shape == list(expected.spatial_shape)
+    assert torch.equal(by_coordinate(got)[0], by_coordinate(expected)[0])
+    assert_close(by_coordinate(got)[1], by_coordinate(expected)[1])
+    assert_close(own.ToDense()(got), expected.dense())
+    assert_close(got.dense(channels_first=False), expected.dense(channels_first=False))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_matches_a_dense_convolution(device, dtype, groups):
+    x, layer = (
+        scene(own, device, dtype=dtype),
+        own.SparseConv3d(6, 6, 3, 2, 1, groups=groups, bias=False).to(device, dtype),
+    )
+    expected = torch.conv3d(
+        x.dense().cpu().double(), layer.weight.cpu().double().movedim(-1, 1), None, 2, 1, groups=groups
+    )
+    assert_close(layer(x).dense(), expected)
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_spconv_1_checkpoint_loads(kernel):
+    x, layer, weight = scene(own), own.SubMConv3d(6, 7, kernel, bias=False), torch.randn(kernel, kernel, kernel, 6, 7)
+    layer.load_state_dict({"weight": weight})
+    expected = torch.conv3d(x.dense(), weight.permute(4, 3, 0, 1, 2), padding=kernel // 2) * x.dense().any(
+        1, keepdim=True
+    )
+    assert_close(layer(x).dense(), expected)
+
+
+def test_average_and_global_pooling(device):
+    x = scene(own, device)
+    dense = x.dense().cpu().double()
+    active = torch.nn.functional.avg_pool3d(dense.any(1, keepdim=True).double(), 2)
+    assert_close(own.SparseAvgPool3d(2)(x).dense(), torch.nn.functional.avg_pool3d(dense, 2) / active.clamp(min=1e-9))
+    samples = [x.features[x.indices[:, 0] == sample] - 10 for sample in range(2)]
+    lowered = x.replace_feature(x.features - 10)
+    assert_close(own.SparseGlobalAvgPool()(lowered), torch.stack([rows.mean(0) for rows in samples]))
+    assert torch.equal(own.SparseGlobalMaxPool()(lowered), torch.stack([rows.amax(0) for rows in samples]))
+
+
+def test_from_dense_matches_spconv(device):
+    dense = scene(own).dense(channels_first=False)
+    got, expected = own.SparseConvTensor.from_dense(dense.to(device)), peer.SparseConvTensor.from_dense(dense)
+    assert torch.equal(got.indices.cpu(), expected.indices) and torch.equal(got.features.cpu(), expected.features)
+
+
+def test_column_major_indices_and_sliced_features_change_nothing(device):
+    x, layer = scene(own, device, channels=16), own.SparseConv3d(16, 8, 3, 2).to(device)
+    wide = torch.nn.functional.pad(x.features, (1, 15), value=float("nan"))
+    odd = own.SparseConvTensor(wide[:, 1:17], x.indices.T.contiguous().T, x.spatial_shape, 2)
+    assert torch.equal(layer(odd).indices, layer(x).indices) and torch.equal(layer(odd).features, layer(x).features)
+
+
+def test_no_rows_in_gives_no_rows_out(device):
+    model = own.SparseSequential(own.SubMConv3d(6, 4, 3), torch.nn.BatchNorm1d(4), own.SparseConv3d(4, 5, 3, 2)).to(
+        device
+    )
+    y = model(scene(own, device).select_by_index(slice(0)))
+    assert y.features.shape == (0, 5) and y.indices.shape == (0, 4) and not y.dense().any()
+
+
+def test_maps_follow_a_change_of_the_indices(device):
+    x, layer = scene(own, device), own.SubMConv3d(6, 4, 3, indice_key="k").to(device)
+    before = layer(x).features
+    x.indices.copy_(x.indices.flip(0))
+    x.features = x.features.flip(0)
+    assert_close(layer(x).features.flip(0), before)
+
+
+def test_an_unbounded_grid_takes_negative_indices(device):
+    x, layer = scene(own, device), own.SubMConv3d(6, 4, 3).to(device)
+    shifted = x.indices - torch.tensor([0, 5, 100_000, 3], dtype=torch.int32, device=device)
+    assert torch.equal(layer(own.SparseConvTensor(x.features, shifted, None, 2)).features, layer(x).features)
+
+
+def test_misuse_is_named(device):
+    x = scene(own, device)
+    keyed = own.SubMConv3d(6, 6, 3, indice_key="k").to(device)(x)
+    with pytest.raises(ValueError, match=r"indice_key 'k' belongs to a kernel of \[3, 3, 3\], not \[5, 5, 5\]"):
+        own.SubMConv3d(6, 6, 5, indice_key="k").to(device)(keyed)
+    with pytest.raises(ValueError, match="needs an earlier regular layer"):
+        own.SparseInverseConv3d(6, 6, 3, "other").to(device)(keyed)
+    with pytest.raises(ValueError, match="the features have 6 channels; this layer takes 3"):
+        own.SubMConv3d(3, 6, 3).to(device)(x)
+    with pytest.raises(RuntimeError, match="must not be duplicated"):
+        own.SparseConv3d(6, 6, 3, 2).to(device)(x.select_by_index([0, 1, 0]))
+    x.spatial_shape = [9, 10, 5]
+    with pytest.raises(RuntimeError, match=r"outside spatial_shape \[9, 10, 5\]"):
+        own.SubMConv3d(6, 6, 3).to(device)(x)
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        keyed.features.sum().backward()
+
+
+@pytest.mark.parametrize("source", ["random", "real"])
+@pytest.mark.parametrize("max_voxels", [40_000, 900])
+def test_point_to_voxel_matches_spconv(device, data, source, max_voxels):
+    points = torch.randn(30_000, 4) * torch.tensor([2, 2, 0.3, 1])
+    if source == "real":
+        points = torch.from_numpy(np.fromfile(data("clouds/smallgicp_source.bin"), np.float32)).view(-1, 4)
+    settings = [0.05, 0.05, 0.1], [0, -40, -3, 70.4, 40, 1], 4, max_voxels, 5
+    theirs, ours = PointToVoxel(*settings), own.utils.PointToVoxel(*settings, device)
+    assert ours.grid_size == list(theirs.grid_size)
+    for got, expected in zip(
+        ours.generate_voxel_with_id(points.to(device)), theirs.generate_voxel_with_id(points), strict=True
+    ):
+        assert got.dtype == expected.dtype and torch.equal(got.cpu(), expected)
+
+
+def test_dynamic_voxelisation_matches_unique_and_scatter(device):
+    points, offsets = torch.randn(5000, 4), torch.tensor([0, 2000, 5000])
+    got = tenon.voxelize(points.to(device), [0.5] * 3, batch_offsets=offsets, reduction="max")
+    cells = torch.cat([torch.arange(5000)[:, None] >= 2000, (points[:, :3] * 2).floor().flip(1)], 1).int()
+    sites, voxels = cells.unique(dim=0, return_inverse=True)
+    expected = torch.zeros(len(sites), 4).scatter_reduce(
+        0, voxels[:, None].expand(-1, 4), points, "amax", include_self=False
+    )
+    assert torch.equal(got.coordinates.cpu(), sites) and torch.equal(got.point_voxels.cpu().long(), voxels)
+    assert torch.equal(got.features.cpu(), expected)
+
+
+def test_gpu_autocast_runs_in_half(cuda):
+    x, layer = scene(own, cuda), own.SubMConv3d(6, 8, 3).to(cuda)
+    with torch.autocast("cuda", torch.bfloat16):
+        got = layer(x).features
+    assert got.dtype == torch.bfloat16
+    assert_close(got, layer(x).features)
+
+
+def test_gpu_millions_of_rows_and_more_than_2_to_the_31_outputs(cuda):
+    # Each of 3.9 million inputs feeds three outputs of its own.
+    rows = torch.arange(3_900_000, device=cuda, dtype=torch.int32)
+    indices = torch.stack([rows * 0, rows // 2000, rows % 2000], 1)
+    x = own.SparseConvTensor(torch.randn(len(rows), 64, device=cuda).half(), indices, [2000, 2000], 1)
+    layer = own.SparseConvTranspose2d(64, 192, (1, 3), (1, 3), bias=False).to(cuda).half()
+    y = layer(x).features
+    assert y.numel() > 2**31
+    for part in (slice(0, 500), slice(-500, None)):
+        expected = torch.einsum("rc,okc->rko", x.features[part].double(), layer.weight[:, 0].double())
+        assert_close(y.view(-1, 3, 192)[part], expected)
