@@ -79,6 +79,11 @@ def calls(case: Case, device: str, name: str) -> tuple[Work, Work]:
 
 
 def on_gpu(kernels: bool) -> None:
+    compare_wall(
+        "Small cases, wall time from Python in µs, fp32",
+        "torchvision",
+        {c.name: calls(c, "cuda", "fp32") for c in SMALL},
+    )
     for title, cases in (("Large", LARGE), ("Small", SMALL), ("Grouped", GROUPED)):
         table = Table(
             f"{title} cases, kernel time in µs, fp32 / tf32 / fp16", ["Case", "Tenon", "torchvision", "Ratio"]
@@ -102,11 +107,6 @@ def on_gpu(kernels: bool) -> None:
             "",
             figures(mean_ratio(column, [1] * len(cases)) for column in zip(*ratios, strict=True)),
         )
-    compare_wall(
-        "Small cases, wall time from Python in µs, fp32",
-        "torchvision",
-        {c.name: calls(c, "cuda", "fp32") for c in SMALL},
-    )
 
 
 def compare_wall(title: str, peer: str, pairs: dict[str, tuple[Work, Work]]) -> None:

@@ -94,6 +94,14 @@ def encoder(spconv: Any, network: str, residuals: bool = True) -> nn.Module:
     return model.eval()
 
 
+def on_the_cpu(model: nn.Module) -> nn.Module:
+    """Makes a spconv model choose its CPU algorithm, which a CUDA build of spconv does not."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "algo")]
+    for layer in layers:
+        layer.algo = type(layer.algo).Native
+    return model
+
+
 def by_coordinate(x: Any) -> tuple[Tensor, Tensor]:
     """The indices and features of a sparse tensor, sorted by index."""
     indices = x.indices.cpu()

@@ -44,7 +44,10 @@ def kernel_time(work: Work, repeats: int = 10) -> float:
 
 
 def wall_time(work: Work) -> float:
-    """Microseconds a call: the median of five back-to-back loops, after a warm-up."""
+    """Microseconds a call: the median of five back-to-back loops, after a warm-up.
+
+    Take it before any kernel time: the profiler leaves every later CUDA call of the process slower.
+    """
 
     def loop(repeats: int) -> float:
         start = time.perf_counter()

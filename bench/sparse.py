@@ -109,14 +109,15 @@ def encoders(name: str, kernels: bool) -> None:
         "Peak MiB, Tenon / spconv",
     ]
     table = Table(f"Encoders in µs, {name}", columns)
-    for network in ENCODERS:
-        own_call, peer_call, tensors = encoder_calls(network, "cuda", name)
+    calls = {network: encoder_calls(network, "cuda", name) for network in ENCODERS}
+    all_walls = [[wall_time(own_call), wall_time(peer_call)] for own_call, peer_call, _ in calls.values()]
+    for (network, (own_call, peer_call, tensors)), walls in zip(calls.items(), all_walls, strict=True):
         with tempfile.NamedTemporaryFile() as file:
             save_file(tensors, file.name)
             *from_cpp, error = map(float, subprocess.check_output(["encoder_bench", file.name, network, name]).split())
         if not error <= 30 * TOLERANCES[name]:
             raise SystemExit(f"{network} from C++: the relative error is {error:.2e}")
-        peer_kernels, walls = kernel_time(peer_call, 3), [wall_time(own_call), wall_time(peer_call)]
+        peer_kernels = kernel_time(peer_call, 3)
         cells = (
             from_cpp,
             [peer_kernels],
@@ -133,7 +134,7 @@ def encoders(name: str, kernels: bool) -> None:
 def scaling(device: str) -> None:
     table = Table(
         "CenterPoint on more voxels and a larger grid, from Python, fp32",
-        ["Voxels", "Grid", "Wall µs", "Kernel µs", "Peak MiB"],
+        ["Voxels", "Grid", "Wall µs", "Peak MiB"],
     )
     model = encoder(own, "centerpoint", residuals=False).to(device)
     for scene in (LIDAR_X8, LIDAR_X8._replace(shape=(41, 14400, 14400)), LIDAR._replace(copies=80)):
@@ -146,7 +147,7 @@ def scaling(device: str) -> None:
         table.row(
             f"{len(indices):,}",
             str(scene.shape),
-            *(figures([value]) for value in (wall_time(work), kernel_time(work, 3), peak_mib(work))),
+            *(figures([value]) for value in (wall_time(work), peak_mib(work))),
         )
 
 
@@ -179,5 +180,5 @@ if __name__ == "__main__":
     else:
         spconv.constants.SPCONV_ALLOW_TF32 = arguments.precision == "tf32"
         with precision(arguments.precision):
-            layers(arguments.precision)
             encoders(arguments.precision, arguments.kernels)
+            layers(arguments.precision)

@@ -7,7 +7,7 @@ import tenon
 import tenon.spconv as own
 import torch
 from closeness import TOLERANCES, assert_close
-from encoders import by_coordinate
+from encoders import by_coordinate, on_the_cpu
 from spconv.pytorch.utils import PointToVoxel
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -48,6 +48,7 @@ SHAPES = {"1-D": (200,), "2-D": (20, 21), "4-D": (4, 5, 6, 5)}
 @pytest.mark.parametrize("name", MODELS)
 def test_a_spconv_checkpoint_gives_spconvs_results(device, name):
     theirs, ours = (package.SparseSequential(*MODELS[name](package)) for package in (peer, own))
+    on_the_cpu(theirs)
     ours.load_state_dict(theirs.state_dict())
     shape = SHAPES.get(name, (9, 10, 11))
     with torch.no_grad():

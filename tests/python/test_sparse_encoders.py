@@ -8,7 +8,7 @@ import spconv.pytorch as peer
 import tenon.spconv as own
 import torch
 from closeness import assert_close
-from encoders import LIDAR, ROOM_X4, by_coordinate, encoder
+from encoders import LIDAR, ROOM_X4, by_coordinate, encoder, on_the_cpu
 from PIL import Image
 from safetensors.torch import save_file
 from spconv.pytorch.utils import PointToVoxel
@@ -27,7 +27,7 @@ SETTINGS = {
 @torch.no_grad()
 def test_encoders_match_spconv_on_real_scans(device, data, network, scene):
     data(f"clouds/{scene.scan}")
-    theirs, ours, indices = encoder(peer, network), encoder(own, network), scene.voxels()
+    theirs, ours, indices = on_the_cpu(encoder(peer, network)), encoder(own, network), scene.voxels()
     ours.load_state_dict(theirs.state_dict())
     features, grid = torch.randn(len(indices), 4), (list(scene.shape), scene.copies)
     expected = by_coordinate(theirs(peer.SparseConvTensor(features, indices, *grid)))
@@ -47,7 +47,7 @@ def test_the_example_matches_spconv(device, data, tmp_path, network, source):
     points = torch.randn(5000, 4) * torch.tensor([2, 2, 0.2, 1])
     if source == "real":
         points = torch.from_numpy(np.fromfile(data("clouds/smallgicp_source.bin"), np.float32)).view(-1, 4)
-    (voxel_settings, shape), model = SETTINGS[network], encoder(peer, network)
+    (voxel_settings, shape), model = SETTINGS[network], on_the_cpu(encoder(peer, network))
     voxels, cells, counts = PointToVoxel(*voxel_settings)(points)
     x = peer.SparseConvTensor(voxels.sum(1) / counts[:, None], torch.nn.functional.pad(cells, (1, 0)), shape, 1)
     expected = model(x).dense()

@@ -18,7 +18,11 @@ struct BasicSites {
   int64_t expected_count;
 
   BasicSites(Tensor rows, int64_t batch, Shape shape = Shape(), Tensor used = Tensor(), int64_t expected = 0)
-      : coordinates(std::move(rows)), batch_size(batch), spatial_shape(std::move(shape)), count(std::move(used)), expected_count(expected) {}
+      : coordinates(std::move(rows)),
+        batch_size(batch),
+        spatial_shape(std::move(shape)),
+        count(std::move(used)),
+        expected_count(expected) {}
 };
 
 namespace detail {
@@ -223,7 +227,7 @@ struct RawVoxels {
 
 template <class B, class Tensor = typename B::Tensor>
 RawVoxels<Tensor> make_voxels(const BasicFrame<B>& frame, const Tensor& points, const VoxelOptions& options,
-                           const Tensor& batch_offsets) {
+                              const Tensor& batch_offsets) {
   const size_t dimensions = options.voxel_size.size();
   if (dimensions < 1 || dimensions > 4 || options.range_min.size() != options.range_max.size() ||
       (!options.range_min.empty() && options.range_min.size() != dimensions)) {

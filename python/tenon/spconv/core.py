@@ -104,9 +104,7 @@ class SparseConvTensor:
         """A layer's map, and its result with the features still to be replaced."""
         level, earlier = self._level(), self.find_indice_pair(key)
         if self.indices.shape[1] != 1 + len(window.kernel):
-            raise ValueError(
-                f"indices has {self.indices.shape[1]} columns; this layer needs {1 + len(window.kernel)}"
-            )
+            raise ValueError(f"indices has {self.indices.shape[1]} columns; this layer needs {1 + len(window.kernel)}")
         if earlier is not None and earlier.window.kernel != window.kernel:
             raise ValueError(f"indice_key '{key}' belongs to a kernel of {earlier.window.kernel}, not {window.kernel}")
         if window.kind == Kind.INVERSE:

@@ -51,6 +51,11 @@ impl<T: Pod> Cells<T> {
         unsafe { self.run(at, 0, 1).write(value) }
     }
 
+    pub fn fill(&self, at: isize, count: usize, value: T) {
+        // SAFETY: `visit` checked the bounds.
+        self.visit(at, 1, 0..count, |cell, _| unsafe { cell.write(value) });
+    }
+
     /// `count` adjacent elements of an input.
     #[inline(always)]
     pub fn slice(&self, at: isize, count: usize) -> &[T] {

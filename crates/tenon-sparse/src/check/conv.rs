@@ -46,6 +46,7 @@ pub struct Gather {
 }
 
 impl Gather {
+    #[inline]
     pub fn channels(&self) -> usize {
         self.features.shape()[1]
     }

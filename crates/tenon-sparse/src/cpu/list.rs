@@ -1,5 +1,7 @@
 //! Reading and writing a list of sites.
 
+use std::ops::Range;
+
 use tenon_core::cpu::Cells;
 
 use crate::check::Sites;
@@ -51,16 +53,24 @@ impl List {
     }
 
     /// Calls `visit` with the row, site and key of each site inside the grid, and returns the first fault.
-    pub fn for_each(&self, mut visit: impl FnMut(usize, &Site, u64) -> Option<Fault>) -> Option<Fault> {
+    pub fn for_each(&self, visit: impl FnMut(usize, &Site, u64) -> Option<Fault>) -> Option<Fault> {
+        self.for_each_in(0..self.count(), visit)
+    }
+
+    pub fn for_each_in(
+        &self,
+        rows: Range<usize>,
+        mut visit: impl FnMut(usize, &Site, u64) -> Option<Fault>,
+    ) -> Option<Fault> {
         let mut first = None;
-        for row in 0..self.count() {
+        for row in rows {
             let site = self.site(row);
-            let fault = match self.grid.key(&site) {
-                Some(key) => visit(row, &site, key),
-                None => Some(self.fault(FAULT_OUTSIDE, [row, 0], &site)),
-            };
-            if first.is_none() && fault.is_some() {
-                first = fault;
+            if let Some(key) = self.grid.key(&site) {
+                if let Some(fault) = visit(row, &site, key) {
+                    first.get_or_insert(fault);
+                }
+            } else {
+                first.get_or_insert(self.fault(FAULT_OUTSIDE, [row, 0], &site));
             }
         }
         first

@@ -1,14 +1,17 @@
 //! Output sites and kernel maps.
 
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use tenon_core::cpu::Cells;
-use tenon_core::{Exec, Layout, Result, Workspace};
+use tenon_core::{Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
 use super::hash::{Hash, HashRegions};
 use super::list::List;
 use crate::check::{FindSites, Map, MapBuild};
 use crate::geometry::{AXES, Site};
-use crate::params::{FAULT_RESULT_OUTSIDE, Grid, Window};
+use crate::params::{FAULT_RESULT_OUTSIDE, Fault, Grid, Window};
 use crate::report::Source;
 
 const TASK_ROWS: usize = 512;
@@ -16,63 +19,97 @@ const TASK_ROWS: usize = 512;
 /// What a look-up costs, in multiply-adds.
 const LOOKUP_COST: usize = 200;
 
-/// Calls `visit` with the tap and site of everything that `site` is joined to, in the order of the taps.
-/// The site's key in `grid` is `None` if it is outside.
-#[inline(always)]
-fn for_each_joined(
-    window: &Window,
-    grid: &Grid,
-    site: &Site,
-    is_output: bool,
-    mut visit: impl FnMut(usize, &Site, Option<u64>),
-) {
-    let ([_, size_1, size_2, size_3], mut joined) = (window.sizes(), *site);
-    // Each step yields a tap along the axis, the coordinate there and the key so far.
-    let along = |axis: usize, key: Option<u64>| {
-        (0..window.sizes()[axis]).filter_map(move |k| {
-            let at = window.across(axis, site.at[axis], k, is_output)?;
-            Some((k, at, key.zip(grid.index(axis, at)).map(|(key, index)| key * grid.extent[axis] as u64 + index)))
-        })
-    };
-    for (k0, at0, key) in along(0, Some(site.batch as u64)) {
-        for (k1, at1, key) in along(1, key) {
-            for (k2, at2, key) in along(2, key) {
-                for (k3, at3, key) in along(AXES - 1, key) {
-                    joined.at = [at0, at1, at2, at3];
-                    visit(((k0 * size_1 + k1) * size_2 + k2) * size_3 + k3, &joined, key);
+/// Walks from sites through a window into another grid.
+struct Walker<'a> {
+    window: &'a Window,
+    grid: &'a Grid,
+    from_output: bool,
+    /// Along each axis, the share of the tap's number and of the key for each step that stays inside the grid.
+    steps: [Vec<(usize, u64)>; AXES],
+}
+
+impl<'a> Walker<'a> {
+    fn new(window: &'a Window, grid: &'a Grid, from_output: bool) -> Self {
+        Self { window, grid, from_output, steps: window.sizes().map(Vec::with_capacity) }
+    }
+
+    /// Calls `visit` with the tap and key of each site that `site` is joined to, in the order of the taps.
+    /// Returns a site that was left out for being outside the grid, if there is one.
+    #[inline(always)]
+    fn walk(&mut self, site: &Site, mut visit: impl FnMut(usize, u64)) -> Option<Site> {
+        let (mut tap_stride, mut key_stride, mut reached, mut outside) = (1, 1, *site, [None; AXES]);
+        let mut joined = true;
+        for (axis, size) in self.window.sizes().into_iter().enumerate().rev() {
+            self.steps[axis].clear();
+            for k in 0..size {
+                let Some(at) = self.window.across(axis, site.at[axis], k, self.from_output) else { continue };
+                reached.at[axis] = at;
+                match self.grid.index(axis, at) {
+                    Some(index) => self.steps[axis].push((k * tap_stride, index * key_stride)),
+                    None => outside[axis] = Some(at),
+                }
+            }
+            joined &= !self.steps[axis].is_empty() || outside[axis].is_some();
+            (tap_stride, key_stride) = (tap_stride * size, key_stride * self.grid.extent[axis] as u64);
+        }
+        let [first, second, third, last] = &self.steps;
+        for a in first {
+            for b in second {
+                for c in third {
+                    let (tap, key) = (a.0 + b.0 + c.0, site.batch as u64 * key_stride + a.1 + b.1 + c.1);
+                    last.iter().for_each(|d| visit(tap + d.0, key + d.1));
                 }
             }
         }
+        let left_out = || Site { at: std::array::from_fn(|axis| outside[axis].unwrap_or(reached.at[axis])), ..reached };
+        (joined && outside != [None; AXES]).then(left_out)
     }
 }
 
 impl OnCpu for FindSites {
-    type Plan = HashRegions;
+    /// With the keys that each input row reaches.
+    type Plan = (HashRegions, Region);
 
-    fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<HashRegions> {
-        HashRegions::reserve(layout, self.most_sites() + self.most_sites() / 4)
+    fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
+        let most = self.most_sites();
+        Ok((HashRegions::reserve(layout, 2 * most)?, layout.reserve(&[most, size_of::<u64>()])?))
     }
 
-    fn run(&self, _: &Exec, regions: &HashRegions, workspace: &mut Workspace) -> Result<()> {
+    fn run(&self, exec: &Exec, (hash, keys): &Self::Plan, workspace: &mut Workspace) -> Result<()> {
         let (input, output) = (List::new(&self.input, Source::FindInput), List::new(&self.output, Source::FindOutput));
-        let (mut seen, window, mut found) = (Hash::new(&mut workspace.slices(), regions), &self.geometry.window, 0);
-        let most = input.count() * window.candidates();
-        seen.clear(most + most / 4);
-        let fault = input.for_each(|row, site, _| {
-            let mut fault = None;
-            for_each_joined(window, &output.grid, site, false, |_, reached, key| match key {
-                Some(key) if seen.insert(key, 0).is_none() => {
-                    output.put(found, reached);
-                    found += 1;
+        let (mut slices, window) = (workspace.slices(), &self.geometry.window);
+        let (mut seen, each) = (Hash::new(&mut slices, hash), window.candidates());
+        let keys = &mut slices.take::<u64>(*keys)[..input.count() * each];
+
+        // Threads find each task's keys and pack them at the front of its share. Only the numbering is serial.
+        let (first_fault, reached) = (Mutex::new(None::<Fault>), AtomicUsize::new(0));
+        exec.threads.for_work(keys.len() * LOOKUP_COST).for_each(
+            keys.chunks_mut(TASK_ROWS * each).enumerate(),
+            |(task, keys)| {
+                let (mut walker, mut used) = (Walker::new(window, &output.grid, false), 0);
+                let fault =
+                    input.for_each_in(task * TASK_ROWS..task * TASK_ROWS + keys.len() / each, |row, site, _| {
+                        let outside = walker.walk(site, |_, key| (keys[used], used) = (key, used + 1));
+                        outside
+                            .filter(|_| !output.grid.is_bounded())
+                            .map(|site| output.fault(FAULT_RESULT_OUTSIDE, [row, 0], &site))
+                    });
+                keys.iter_mut().skip(used).take(1).for_each(|end| *end = u64::MAX);
+                reached.fetch_add(used, Relaxed);
+                if let (Some(fault), Ok(mut first)) = (fault, first_fault.lock()) {
+                    *first = Some(first.filter(|first| first.row < fault.row).unwrap_or(fault));
                 }
-                None if !output.grid.is_bounded() => {
-                    fault = Some(output.fault(FAULT_RESULT_OUTSIDE, [row, 0], reached))
-                }
-                _ => {}
-            });
-            fault
-        });
-        self.report.record(fault.or(output.close(found)))
+            },
+        )?;
+        seen.clear(2 * reached.into_inner());
+        let mut found = 0;
+        for &key in keys.chunks(TASK_ROWS * each).flat_map(|keys| keys.iter().take_while(|&&key| key != u64::MAX)) {
+            if seen.insert(key, 0).is_none() {
+                output.put(found, &output.grid.site(key));
+                found += 1;
+            }
+        }
+        self.report.record(first_fault.into_inner().ok().flatten().or(output.close(found)))
     }
 }
 
@@ -88,25 +125,40 @@ impl OnCpu for MapBuild {
             List::new(&self.input, Source::MapInput),
             self.output.as_ref().map(|sites| List::new(sites, Source::MapOutput)),
         );
-        let mut hash = Hash::new(&mut workspace.slices(), regions);
-        let output_fault = output.and_then(|output| hash.index(&output));
-        self.report.record(output_fault.or(hash.index(&input)))?;
+        let (mut hash, window) = (Hash::new(&mut workspace.slices(), regions), &self.geometry.window);
+        // The table is filled from the side that has fewer sites to look up: a strided layer's inputs each reach few outputs.
+        let from_output = output.is_none() || window.transposed;
+        let (walked, indexed) =
+            if from_output { (output.unwrap_or(input), input) } else { (input, output.unwrap_or(input)) };
+        let fault = output.and_then(|_| hash.index(&walked)).or_else(|| hash.index(&indexed));
+        self.report.record(fault)?;
 
-        let (output, words, window) =
-            (output.unwrap_or(input), Cells::<i32>::new(&self.map.memory), &self.geometry.window);
-        let (count, taps) = (output.count(), window.taps());
+        let (words, count, taps) =
+            (Cells::<i32>::new(&self.map.memory), output.unwrap_or(input).count(), window.taps());
+        let set = |row: usize, tap: usize, source: usize| {
+            words.set((Map::TABLE_START + row * taps + tap) as isize, source as i32)
+        };
+        let tasks = |rows: usize| (0..rows).step_by(TASK_ROWS).map(move |first| first..rows.min(first + TASK_ROWS));
+        let threads = exec.threads.for_work(count * taps * LOOKUP_COST);
         words.set(0, count as i32);
-        exec.threads.for_work(count * taps * LOOKUP_COST).for_each((0..count).step_by(TASK_ROWS), |first| {
-            for row in first..count.min(first + TASK_ROWS) {
-                let (site, start) = (output.site(row), (Map::TABLE_START + row * taps) as isize);
-                (0..taps).for_each(|tap| words.set(start + tap as isize, -1));
-                if output.grid.key(&site).is_some() {
-                    for_each_joined(window, &input.grid, &site, true, |tap, _, key| {
-                        if let Some(source) = key.and_then(|key| hash.get(key)) {
-                            words.set(start + tap as isize, source as i32);
-                        }
-                    });
-                }
+        threads.for_each(tasks(count), |rows| {
+            words.fill((Map::TABLE_START + rows.start * taps) as isize, rows.len() * taps, -1)
+        })?;
+        // Without a fault every site is distinct, so no two tasks write one entry.
+        threads.for_each(tasks(if fault.is_none() { walked.count() } else { 0 }), |rows| {
+            let mut walker = Walker::new(window, &indexed.grid, from_output);
+            for row in rows {
+                walker.walk(&walked.site(row), |tap, key| {
+                    // A submanifold map is symmetric, so the first half of the taps also gives the second.
+                    let mirrored = output.is_none();
+                    let Some(other) = (!mirrored || tap <= taps / 2).then(|| hash.get(key)).flatten() else { return };
+                    if from_output {
+                        set(row, tap, other as usize);
+                    }
+                    if mirrored || !from_output {
+                        set(other as usize, if mirrored { taps - 1 - tap } else { tap }, row);
+                    }
+                });
             }
         })
     }
