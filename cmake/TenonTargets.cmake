@@ -1,6 +1,6 @@
 # The Tenon:: targets, for an installed prefix and for a build from source alike.
 
-set(TENON_LIBRARIES deform sparse)
+set(TENON_LIBRARIES deform sparse distance)
 set(TENON_SOVERSION 1)
 
 # Further arguments, such as GLOBAL, go to add_library.

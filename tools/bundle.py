@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ["aliked/golden/tum_a_*", "clouds/*.bin"]
+DATA = ["aliked/golden/*.safetensors", "aliked/images/*.png", "clouds/*.bin"]
 
 
 def rust_programs() -> list[tuple[str, Path]]:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tenon/torch/deform.hpp>
+#include <tenon/torch/distance.hpp>
 #include <tenon/torch/sparse_ops.hpp>
 
 namespace tenon {
@@ -10,6 +11,7 @@ namespace tenon {
 inline void register_ops() {
   register_deform_ops();
   register_sparse_ops();
+  register_distance_ops();
 }
 
 }  // namespace tenon

@@ -137,6 +137,28 @@ TENON_DEVICE Sum<T> load_mixed(const Strided& tensor, int64_t offset) {
   return widen(*element<T>(tensor, offset));
 }
 
+TENON_DEVICE double load_any(const AnyFloats& t, int64_t offset) {
+  if (t.bytes == 8) return static_cast<const f64*>(t.data)[offset];
+  if (t.bytes == 4) return static_cast<const f32*>(t.data)[offset];
+  return t.bfloat ? widen(static_cast<const bf16*>(t.data)[offset]) : widen(static_cast<const f16*>(t.data)[offset]);
+}
+
+TENON_DEVICE void store_any(const AnyFloats& t, int64_t offset, double value) {
+  if (t.bytes == 8) static_cast<f64*>(t.data)[offset] = value;
+  else if (t.bytes == 4) static_cast<f32*>(t.data)[offset] = value;
+  else if (t.bfloat) static_cast<bf16*>(t.data)[offset] = narrow<bf16>(value);
+  else static_cast<f16*>(t.data)[offset] = narrow<f16>(value);
+}
+
+TENON_DEVICE int64_t offset_in(const AnyFloats& t, int64_t i, int64_t j, int64_t k = 0) {
+  return i * t.strides[0] + j * t.strides[1] + k * t.strides[2];
+}
+
+// A count that lives on the device. Null means the capacity.
+TENON_DEVICE uint32_t clamped_count(const int32_t* count, uint32_t capacity) {
+  return count ? min(uint32_t(max(*count, 0)), capacity) : capacity;
+}
+
 TENON_DEVICE uint32_t operator/(uint32_t n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
 TENON_DEVICE uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
 

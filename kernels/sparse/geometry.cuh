@@ -38,10 +38,6 @@ TENON_DEVICE Site site_of(const Grid& grid, uint64_t key) {
   return site;
 }
 
-TENON_DEVICE uint32_t clamped_count(const int32_t* count, uint32_t capacity) {
-  return count ? min(uint32_t(max(*count, 0)), capacity) : capacity;
-}
-
 TENON_DEVICE uint32_t count_of(const SiteList& list) { return clamped_count(list.count, list.capacity); }
 
 // Column 0 is the batch index, and the last column is the last axis.

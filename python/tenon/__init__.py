@@ -2,6 +2,19 @@
 
 from tenon._native import __version__, build_info
 from tenon.deform import DeformConv2d, deform_conv2d
+from tenon.distance import Matches, Neighbors, cdist, knn, match
 from tenon.voxels import Voxels, voxelize
 
-__all__ = ["DeformConv2d", "Voxels", "__version__", "build_info", "deform_conv2d", "voxelize"]
+__all__ = [
+    "DeformConv2d",
+    "Matches",
+    "Neighbors",
+    "Voxels",
+    "__version__",
+    "build_info",
+    "cdist",
+    "deform_conv2d",
+    "knn",
+    "match",
+    "voxelize",
+]

@@ -5,7 +5,7 @@ project(TenonTests LANGUAGES C CXX)
 find_package(Tenon CONFIG REQUIRED COMPONENTS torch)
 enable_testing()
 # Imported headers count as system headers, whose warnings are hidden; Tenon's must show.
-set_target_properties(Tenon::deform Tenon::sparse PROPERTIES SYSTEM FALSE)
+set_target_properties(Tenon::deform Tenon::sparse Tenon::distance PROPERTIES SYSTEM FALSE)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
@@ -26,6 +26,7 @@ target_link_libraries(plain_c PRIVATE Tenon::deform)
 add_test(NAME plain_c COMMAND plain_c)
 
 add_device_test(test_deform SOURCES deform.cpp LINK Tenon::deform)
+add_device_test(test_distance SOURCES distance.cpp LINK Tenon::distance)
 add_device_test(test_sparse SOURCES sparse.cpp LINK Tenon::sparse)
 
 add_executable(encoder_bench ../../bench/encoder_bench.cpp)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <tenon/deform.h>
+#include <tenon/distance.h>
 #include <tenon/sparse.h>
 
 #define CHECK(condition) \

@@ -47,10 +47,20 @@ void check_sparse(at::Device device) {
   CHECK_THAT(throws<c10::Error>("must not be duplicated", [&] { conv(twice); }));
 }
 
+void check_distances(at::Device device) {
+  const at::Tensor a = at::tensor({0.f, 0.f, 3.f, 4.f}).view({2, 2}).to(device).requires_grad_(),
+                   b = at::zeros({1, 2}).to(device);
+  tenon::ops::cdist(a, b).sum().backward();
+  CHECK_THAT(at::allclose(a.grad().cpu(), at::tensor({0.f, 0.f, .6f, .8f}).view({2, 2})));
+  CHECK_THAT(tenon::ops::knn(b, a, 1).indices.item<int64_t>() == 0 &&
+             tenon::ops::match(b, a).matches.item<int64_t>() == 0);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   const at::Device device = wants_gpu(argc, argv, at::hasCUDA()) ? at::kCUDA : at::kCPU;
   check_deform(device);
   check_sparse(device);
+  check_distances(device);
 }

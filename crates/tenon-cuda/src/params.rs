@@ -66,6 +66,32 @@ impl Strided {
     }
 }
 
+/// A float tensor whose type is chosen at run time, for kernels that are bound by memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AnyFloats {
+    pub data: *mut c_void,
+    pub strides: [i64; 6],
+    pub bytes: u8,
+    pub bfloat: bool,
+}
+
+impl AnyFloats {
+    pub fn new(tensor: &Tensor) -> Self {
+        let (data, strides) = (tensor.address() as _, tensor.stride_array().map(|stride| stride as i64));
+        Self { data, strides, bytes: tensor.dtype.size() as u8, bfloat: tensor.dtype == DType::BF16 }
+    }
+
+    pub fn optional(tensor: &Option<Tensor>) -> Self {
+        tensor.as_ref().map(Self::new).unwrap_or_default()
+    }
+}
+
+/// A tensor's first element, or null if it is absent.
+pub fn pointer<T>(tensor: &Option<Tensor>) -> *mut T {
+    tensor.map_or(std::ptr::null_mut(), |tensor| tensor.address() as *mut T)
+}
+
 /// Channels are axis 1 of `output` and `residual`, and axis 0 of `scale` and `bias`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

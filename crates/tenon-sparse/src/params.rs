@@ -4,7 +4,7 @@
 
 use std::ffi::c_void;
 
-use tenon_cuda::params::{Divisor, EpilogueParams, Strided, TileParams};
+use tenon_cuda::params::{AnyFloats, Divisor, EpilogueParams, Strided, TileParams};
 
 pub const MAX_TAPS: u32 = 8192;
 /// The most stages of the reduction that one block can list.
@@ -184,16 +184,6 @@ pub struct PackParams {
     /// The caller's features, when the blocks after `weight_blocks` copy them to `conv.features`.
     pub loose_features: Strided,
     pub loose_channels: u32,
-}
-
-/// A float tensor whose type is chosen at run time, for kernels that are bound by memory.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct AnyFloats {
-    pub data: *mut c_void,
-    pub strides: [i64; 6],
-    pub bytes: u8,
-    pub bfloat: bool,
 }
 
 /// See `kernels/sparse/voxelize.cu`.

@@ -4,6 +4,7 @@ mod array;
 mod buffer;
 mod call;
 pub mod deform;
+pub mod distance;
 mod epilogue;
 pub mod gpu;
 mod placed;

@@ -90,6 +90,11 @@ impl<T: Pod> Cells<T> {
     }
 }
 
+/// A count that the caller passed as a tensor, within `capacity`. None means all of it.
+pub fn clamped_count(count: &Option<Tensor>, capacity: usize) -> usize {
+    count.as_ref().map_or(capacity, |count| (Cells::<i32>::new(count).get(0).max(0) as usize).min(capacity))
+}
+
 /// A tensor of any float type, converted to and from the type of the computation as it is accessed.
 #[derive(Clone, Copy)]
 pub enum Floats {

@@ -7,7 +7,7 @@ pub mod product;
 mod simd;
 mod threads;
 
-pub use cells::{Cells, Floats};
+pub use cells::{Cells, Floats, clamped_count};
 pub use finish::Finisher;
 pub use simd::{Isa, Real};
 pub use threads::Threads;

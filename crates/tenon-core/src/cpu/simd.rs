@@ -71,6 +71,11 @@ pub trait Real:
     fn exp_m1(self) -> Self;
     fn splat<S: Simd>(simd: S, value: Self) -> Self::Vector<S>;
     fn add_vectors<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    fn sub_vectors<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    /// Unspecified for NaN.
+    fn max_vectors<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    fn abs_vector<S: Simd>(simd: S, a: Self::Vector<S>) -> Self::Vector<S>;
+    fn sqrt(self) -> Self;
     /// `a * b + c`.
     fn mul_add<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, c: Self::Vector<S>) -> Self::Vector<S>;
 
@@ -92,7 +97,7 @@ pub trait Real:
 }
 
 macro_rules! real {
-    ($real:ty, $vector:ident, $splat:ident, $add:ident, $mul_add:ident) => {
+    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $max:ident, $abs:ident, $mul_add:ident) => {
         impl Real for $real {
             const ZERO: Self = 0.0;
             const ONE: Self = 1.0;
@@ -139,6 +144,22 @@ macro_rules! real {
                 simd.$add(a, b)
             }
             #[inline(always)]
+            fn sub_vectors<S: Simd>(simd: S, a: S::$vector, b: S::$vector) -> S::$vector {
+                simd.$sub(a, b)
+            }
+            #[inline(always)]
+            fn max_vectors<S: Simd>(simd: S, a: S::$vector, b: S::$vector) -> S::$vector {
+                simd.$max(a, b)
+            }
+            #[inline(always)]
+            fn abs_vector<S: Simd>(simd: S, a: S::$vector) -> S::$vector {
+                simd.$abs(a)
+            }
+            #[inline(always)]
+            fn sqrt(self) -> Self {
+                self.sqrt()
+            }
+            #[inline(always)]
             fn mul_add<S: Simd>(simd: S, a: S::$vector, b: S::$vector, c: S::$vector) -> S::$vector {
                 simd.$mul_add(a, b, c)
             }
@@ -146,5 +167,5 @@ macro_rules! real {
     };
 }
 
-real!(f32, f32s, splat_f32s, add_f32s, mul_add_e_f32s);
-real!(f64, f64s, splat_f64s, add_f64s, mul_add_e_f64s);
+real!(f32, f32s, splat_f32s, add_f32s, sub_f32s, max_f32s, abs_f32s, mul_add_e_f32s);
+real!(f64, f64s, splat_f64s, add_f64s, sub_f64s, max_f64s, abs_f64s, mul_add_e_f64s);

@@ -4,13 +4,14 @@ use std::ptr::null_mut;
 
 use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
 use tenon_cuda::operation::OnGpu;
+use tenon_cuda::params::AnyFloats;
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::fill;
 use super::kernels::DENSE;
 use super::primitives::{CompactionPlan, HashPlan, SortPlan};
 use crate::check::{Dense, DenseSites, FromDense, GlobalPool, ToDense};
-use crate::params::{AnyFloats, Compaction, DenseParams, GlobalPoolParams, SiteList};
+use crate::params::{Compaction, DenseParams, GlobalPoolParams, SiteList};
 use crate::report::Source;
 
 impl Dense {

@@ -9,22 +9,15 @@ mod voxelize;
 pub use conv::{ConvPlan, Route};
 pub(crate) use primitives::fill;
 
-use std::ptr::null_mut;
-
-use tenon_core::{DType, Tensor};
-use tenon_cuda::params::Strided;
+use tenon_cuda::params::{Strided, pointer};
 
 use crate::check::{Map, Sites};
-use crate::params::{AnyFloats, MapView, SiteList};
+use crate::params::{MapView, SiteList};
 use crate::report::{Report, Source};
 
 pub(crate) mod kernels {
     use tenon_cuda::{Image, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
-}
-
-fn pointer<T>(tensor: &Option<Tensor>) -> *mut T {
-    tensor.map_or(null_mut(), |tensor| tensor.address() as *mut T)
 }
 
 impl SiteList {
@@ -51,16 +44,5 @@ impl MapView {
             input_rows: map.input_rows as u32,
             taps: map.taps() as u32,
         }
-    }
-}
-
-impl AnyFloats {
-    fn new(tensor: &Tensor) -> Self {
-        let (data, strides) = (tensor.address() as _, tensor.stride_array().map(|stride| stride as i64));
-        Self { data, strides, bytes: tensor.dtype.size() as u8, bfloat: tensor.dtype == DType::BF16 }
-    }
-
-    fn optional(tensor: &Option<Tensor>) -> Self {
-        tensor.as_ref().map(Self::new).unwrap_or_default()
     }
 }

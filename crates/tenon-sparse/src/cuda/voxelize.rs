@@ -4,13 +4,13 @@ use std::ptr::null_mut;
 
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnGpu;
-use tenon_cuda::params::Strided;
+use tenon_cuda::params::{AnyFloats, Strided};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels::VOXELIZE;
 use super::primitives::{CompactionPlan, SortPlan};
 use crate::check::Voxelize;
-use crate::params::{AnyFloats, SiteList, VoxelParams};
+use crate::params::{SiteList, VoxelParams};
 use crate::report::Source;
 
 pub struct Plan {

@@ -1,0 +1,229 @@
+//! A block of distances, from differences: in registers where that is accurate, and otherwise pair by pair in float64.
+
+use std::ops::Range;
+use std::slice::ChunksExactMut;
+
+use pulp::{Simd, WithSimd};
+use tenon_core::cpu::product::panel_width;
+use tenon_core::cpu::{Isa, Real, Threads, clamped_count};
+use tenon_core::workspace::Slices;
+use tenon_core::{DType, Exec, Layout, Region, Result};
+
+use super::pack::{Packed, length, packed_width, reserve};
+use crate::check::{Metric, Pairs};
+
+pub const ROWS: usize = 64;
+pub const COLUMNS: usize = 256;
+const TILE_ROWS: usize = 4;
+
+pub struct BlockPlan {
+    pub threads: Threads,
+    /// Rows in a panel of the second side.
+    panel: usize,
+    sides: [Region; 2],
+    scratch: Region,
+}
+
+impl BlockPlan {
+    pub fn new(pairs: &Pairs, exec: &Exec, layout: &mut Layout) -> Result<Self> {
+        let vectors =
+            if pairs.real() == DType::F64 { panel_width::<f64>(exec.isa) } else { panel_width::<f32>(exec.isa) };
+        let panel = if pairs.metric == Metric::Hamming { 1 } else { vectors };
+        let work = [pairs.batch(), pairs.sides[0].rows().max(ROWS), pairs.sides[1].rows(), pairs.width() + 8];
+        let threads = exec.threads.for_work(work.into_iter().fold(1, usize::saturating_mul));
+        let sides = [reserve(pairs, 0, 1, layout)?, reserve(pairs, 1, panel, layout)?];
+        Ok(Self {
+            threads,
+            panel,
+            sides,
+            scratch: layout.reserve(&[threads.count(), ROWS, COLUMNS, pairs.real().size()])?,
+        })
+    }
+}
+
+pub struct Blocks<'a, R> {
+    /// The rows of each side that count.
+    pub counts: [usize; 2],
+    sides: [Packed<'a, R>; 2],
+    metric: Metric,
+    width: usize,
+    isa: Isa,
+}
+
+impl<'a, R: Real> Blocks<'a, R> {
+    /// Also returns room for one block for each thread.
+    pub fn pack(
+        pairs: &Pairs,
+        exec: &Exec,
+        plan: &BlockPlan,
+        slices: &mut Slices<'a>,
+    ) -> Result<(Self, ChunksExactMut<'a, R>)> {
+        let mut side =
+            |side: usize, panel| Packed::new(pairs, side, panel, &plan.threads, slices.take(plan.sides[side]));
+        let (sides, counts) =
+            ([side(0, 1)?, side(1, plan.panel)?], pairs.sides.map(|side| clamped_count(&side.count, side.rows())));
+        let blocks = Self { counts, sides, metric: pairs.metric, width: packed_width(pairs), isa: exec.isa };
+        Ok((blocks, slices.take(plan.scratch).chunks_exact_mut(ROWS * COLUMNS)))
+    }
+
+    /// Fills `values` as [row][`COLUMNS`]. `entries` are the two sides' batch entries.
+    pub fn compute(&self, entries: [isize; 2], rows: Range<usize>, columns: Range<usize>, values: &mut [R]) {
+        self.isa.run(Block { blocks: self, entries, rows, columns, values });
+    }
+}
+
+struct Block<'a, R> {
+    blocks: &'a Blocks<'a, R>,
+    entries: [isize; 2],
+    rows: Range<usize>,
+    columns: Range<usize>,
+    values: &'a mut [R],
+}
+
+impl<R: Real> WithSimd for Block<'_, R> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let (metric, extreme) = (self.blocks.metric, self.blocks.sides.iter().any(|side| side.extreme));
+        let unsafe_range =
+            |sum: R| !(R::from_f64(if size_of::<R>() == 4 { 1e-25 } else { 1e-280 }) < sum && sum.to_f64().is_finite());
+        match metric {
+            Metric::Hamming => self.count_bits(),
+            Metric::NonZero | Metric::Power(_) => self.finish(|_| true, |sum| sum),
+            Metric::Manhattan => {
+                self.sum::<S, 1>(simd, 128);
+                self.finish(|_| false, |sum| sum);
+            }
+            Metric::Euclidean | Metric::Squared => {
+                self.sum::<S, 2>(simd, 256);
+                self.finish(
+                    |sum| extreme && unsafe_range(sum),
+                    |sum| if metric == Metric::Euclidean { sum.sqrt() } else { sum },
+                );
+            }
+            Metric::Cosine => {
+                self.sum::<S, 3>(simd, if size_of::<R>() == 4 { 8 } else { 256 });
+                self.finish(|_| false, |dot| R::from_f64((1.0 - dot.to_f64()).clamp(0.0, 2.0)));
+            }
+            Metric::Chebyshev => {
+                self.sum::<S, 4>(simd, usize::MAX);
+                self.finish(|_| extreme, |largest| largest);
+            }
+        }
+    }
+}
+
+impl<R: Real> Block<'_, R> {
+    /// `TERM` is 1 for |t|, 2 for t², 3 for the product and 4 for the largest |t|. Runs of `run` terms are summed in
+    /// `R`, and several runs in float64.
+    #[inline(always)]
+    fn sum<S: Simd, const TERM: u8>(&mut self, simd: S, run: usize) {
+        let (lanes, width, [a, b]) = (R::lanes::<S>(), self.blocks.width, &self.blocks.sides);
+        for column in self.columns.clone().step_by(2 * lanes) {
+            let panel = b.panel(self.entries[1], column);
+            for first in (0..self.rows.len()).step_by(TILE_ROWS) {
+                let row = |r: usize| a.panel(self.entries[0], self.rows.start + (first + r).min(self.rows.len() - 1));
+                let (rows, mut totals) = ([row(0), row(1), row(2), row(3)], [[0.0; 32]; TILE_ROWS]);
+                let values = &mut self.values[first * COLUMNS + column - self.columns.start..];
+                for start in (0..width.max(1)).step_by(run) {
+                    let (end, mut tile) =
+                        (width.min(start.saturating_add(run)), [[R::splat(simd, R::ZERO); 2]; TILE_ROWS]);
+                    let [r0, r1, r2, r3] =
+                        [&rows[0][start..end], &rows[1][start..end], &rows[2][start..end], &rows[3][start..end]];
+                    for ((((other, &x0), &x1), &x2), &x3) in
+                        panel[start * 2 * lanes..].chunks_exact(2 * lanes).zip(r0).zip(r1).zip(r2).zip(r3)
+                    {
+                        let (own, other) = ([x0, x1, x2, x3], [R::load::<S>(other), R::load::<S>(&other[lanes..])]);
+                        for i in 0..2 * TILE_ROWS {
+                            let (x, y, sum) = (R::splat(simd, own[i / 2]), other[i % 2], tile[i / 2][i % 2]);
+                            let t = R::sub_vectors(simd, x, y);
+                            tile[i / 2][i % 2] = match TERM {
+                                1 => R::add_vectors(simd, sum, R::abs_vector(simd, t)),
+                                2 => R::mul_add(simd, t, t, sum),
+                                3 => R::mul_add(simd, x, y, sum),
+                                _ => R::max_vectors(simd, sum, R::abs_vector(simd, t)),
+                            };
+                        }
+                    }
+                    for r in 0..TILE_ROWS {
+                        let values = &mut values[r * COLUMNS..][..2 * lanes];
+                        R::store::<S>(values, tile[r][0]);
+                        R::store::<S>(&mut values[lanes..], tile[r][1]);
+                        if width > run {
+                            for (value, total) in values.iter_mut().zip(&mut totals[r]) {
+                                *total += value.to_f64();
+                                *value = R::from_f64(*total);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Turns sums into distances, and computes those that `doubt` picks again.
+    #[inline(always)]
+    fn finish(&mut self, doubt: impl Fn(R) -> bool, distance: impl Fn(R) -> R) {
+        let [a, b] = &self.blocks.sides;
+        for (row, values) in self.rows.clone().zip(self.values.chunks_exact_mut(COLUMNS)) {
+            let values = &mut values[..self.columns.len()];
+            if !values.iter().any(|&sum| doubt(sum)) {
+                values.iter_mut().for_each(|value| *value = distance(*value));
+                continue;
+            }
+            for (column, value) in self.columns.clone().zip(values) {
+                let differences = a.row(self.entries[0], row).zip(b.row(self.entries[1], column)).map(|(x, y)| x - y);
+                *value = if doubt(*value) {
+                    R::from_f64(carefully(self.blocks.metric, differences))
+                } else {
+                    distance(*value)
+                };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn count_bits(&mut self) {
+        let ([a, b], words) = (&self.blocks.sides, self.blocks.width / 2);
+        let others: &[u64] =
+            if words == 0 { &[] } else { bytemuck::cast_slice(b.rows(self.entries[1], &self.columns)) };
+        self.values.fill(R::ZERO);
+        for (row, values) in self.rows.clone().zip(self.values.chunks_exact_mut(COLUMNS)).filter(|_| words > 0) {
+            let own: &[u64] = bytemuck::cast_slice(a.panel(self.entries[0], row));
+            let differing = |own: &[u64], other: &[u64]| {
+                R::from_f32(own.iter().zip(other).map(|(x, y)| (x ^ y).count_ones()).sum::<u32>() as f32)
+            };
+            // ORB's 256 bits get a loop of a known length.
+            if let Ok(own) = <[u64; 4]>::try_from(own) {
+                values
+                    .iter_mut()
+                    .zip(others.chunks_exact(4))
+                    .for_each(|(value, other)| *value = differing(&own, other));
+            } else {
+                values
+                    .iter_mut()
+                    .zip(others.chunks_exact(words))
+                    .for_each(|(value, other)| *value = differing(own, other));
+            }
+        }
+    }
+}
+
+/// Scaling by the largest difference keeps every power in range.
+fn carefully(metric: Metric, differences: impl Iterator<Item = f64> + Clone) -> f64 {
+    let largest = || differences.clone().map(f64::abs).fold(0.0, |a: f64, b| if a.is_nan() || a > b { a } else { b });
+    match metric {
+        Metric::NonZero => {
+            differences.map(|t| if t.is_nan() { t } else { f64::from(t != 0.0) }).fold(0.0, |a, b| a + b)
+        }
+        Metric::Euclidean => length(differences),
+        Metric::Squared => length(differences).powi(2),
+        Metric::Power(p) => match largest() {
+            largest if largest == 0.0 || !largest.is_finite() => largest,
+            _ if p < 1.0 => differences.map(|t| t.abs().powf(p)).sum::<f64>().powf(p.recip()),
+            largest => largest * differences.map(|t| (t.abs() / largest).powf(p)).sum::<f64>().powf(p.recip()),
+        },
+        _ => largest(),
+    }
+}

@@ -1,0 +1,8 @@
+//! The exports of `<tenon/distance.h>`. Their documentation becomes the header's; pointer rules are in docs/c-abi.md.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod library;
+mod pairs;
+
+pub use library::*;
+pub use pairs::*;

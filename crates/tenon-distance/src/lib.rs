@@ -1,0 +1,8 @@
+//! `libtenon_distance.so`. A call flows one way: `ffi`, `check`, then a plan and a run in `cpu` or `cuda`.
+//!
+//! The product is the C ABI. The Rust items are public for tests. docs/distances.md explains the accuracy.
+
+pub mod check;
+mod cpu;
+mod cuda;
+pub mod ffi;

@@ -1,0 +1,4 @@
+//! Tests of `libtenon_distance`. Those that need a GPU are ignored unless asked for, and then fail without one.
+
+mod matrix;
+mod nearest;

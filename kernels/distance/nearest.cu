@@ -1,0 +1,204 @@
+// Nearest neighbours and matching.
+//
+// A block takes one tile of queries through one share of the points, and keeps a sorted list for each query. A key is
+// a distance's bits, which order like the distance with NaN last. Candidates arrive in the order of their indices,
+// so an equal one stays behind. A second kernel merges the shares' lists.
+#include "tile.cuh"
+
+namespace tenon {
+
+template <class Real>
+using Key = std::conditional_t<sizeof(Real) == 8, unsigned long long, uint32_t>;
+
+template <class K>
+constexpr K kNone = ~K{0};
+
+template <class K>
+TENON_DEVICE K warp_min(K key) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(K) == 4) return __reduce_min_sync(kAllLanes, key);
+#endif
+  return across_warp(key, [](K a, K b) { return min(a, b); });
+}
+
+template <class K>
+TENON_DEVICE K smallest(const Four<K>& keys) {
+  return min(min(keys.at[0], keys.at[1]), min(keys.at[2], keys.at[3]));
+}
+
+template <class T>
+TENON_DEVICE T pick(const Four<T>& values, uint32_t i) {
+  return i == 0 ? values.at[0] : i == 1 ? values.at[1] : i == 2 ? values.at[2] : values.at[3];
+}
+
+// Up to 128 entries across a warp, four adjacent ones in each lane.
+template <class K>
+struct List {
+  Four<K> keys;
+  Four<uint32_t> indices;
+
+  TENON_DEVICE List(const PairParams& p, int64_t first, uint32_t count) {
+#pragma unroll
+    for (uint32_t i = 0; i < 4; ++i) {
+      const uint32_t at = threadIdx.x % 32 * 4 + i;
+      keys.at[i] = at < count ? static_cast<const K*>(p.keys)[first + at] : kNone<K>;
+      indices.at[i] = at < count ? p.indices[first + at] : ~0u;
+    }
+  }
+
+  TENON_DEVICE void store(const PairParams& p, int64_t first) const {
+#pragma unroll
+    for (uint32_t i = 0; i < 4; ++i) {
+      const uint32_t at = threadIdx.x % 32 * 4 + i;
+      if (at < p.k) static_cast<K*>(p.keys)[first + at] = keys.at[i], p.indices[first + at] = indices.at[i];
+    }
+  }
+
+  // Takes in, best first, the candidates that belong among the first k. Returns the k-th key.
+  TENON_DEVICE K take_in(uint32_t k, Four<K> candidates, const Four<uint32_t>& candidate_indices) {
+    for (;;) {
+      const K bound = __shfl_sync(kAllLanes, pick(keys, (k - 1) % 4), (k - 1) / 4), own = smallest(candidates),
+              best = warp_min(own);
+      if (best >= bound) return bound;
+      const uint32_t winner = __ffs(__ballot_sync(kAllLanes, own == best)) - 1;
+      const uint32_t which = candidates.at[0] == own   ? 0
+                             : candidates.at[1] == own ? 1
+                             : candidates.at[2] == own ? 2
+                                                       : 3;
+      const uint32_t index = __shfl_sync(kAllLanes, pick(candidate_indices, which), winner);
+      const K key_before = __shfl_up_sync(kAllLanes, keys.at[3], 1);
+      const uint32_t index_before = __shfl_up_sync(kAllLanes, indices.at[3], 1);
+#pragma unroll
+      for (int i = 3; i >= 0; --i) {
+        if (threadIdx.x % 32 == winner && which == i) candidates.at[i] = kNone<K>;
+        const K previous = i > 0 ? keys.at[max(i - 1, 0)] : threadIdx.x % 32 > 0 ? key_before : 0;
+        if (keys.at[i] <= best) continue;
+        indices.at[i] = previous <= best ? index : i > 0 ? indices.at[max(i - 1, 0)] : index_before;
+        keys.at[i] = max(previous, best);
+      }
+    }
+  }
+};
+
+TENON_DEVICE bool in_window(const PairParams& p, uint32_t query, uint32_t point) {
+  const auto near = [&](int axis) {
+    const auto at = [&](int side, uint32_t row) {
+      return float(load_any(p.sides[side].positions, offset_in(p.sides[side].positions, row, axis)));
+    };
+    return fabsf(at(0, query) - at(1, point)) <= p.radius;
+  };
+  return near(0) && near(1);
+}
+
+// Offers one row of a tile to the list at `first`, of which `held` entries have been written.
+template <class K>
+__device__ __noinline__ K offer(const PairParams& p, int64_t first, uint32_t held, Four<K> keys, uint32_t query,
+                                uint32_t column, uint32_t points) {
+  List<K> list(p, first, held);
+#pragma unroll
+  for (uint32_t c = 0; c < 4; ++c) {
+    if (column + c >= points || (p.sides[0].positions.data && !in_window(p, query, column + c))) keys.at[c] = kNone<K>;
+  }
+  const K bound = list.take_in(p.k, keys, {{column, column + 1, column + 2, column + 3}});
+  list.store(p, first);
+  return bound;
+}
+
+template <Term kTerm>
+TENON_DEVICE void nearest(const PairParams& p) {
+  using K = Key<RealOf<kTerm>>;
+  const uint32_t queries = clamped_count(p.sides[0].count, p.sides[0].rows),
+                 points = clamped_count(p.sides[1].count, p.sides[1].rows);
+  const uint32_t down = p.sides[0].padded_rows / PAIR_TILE, across = (points + PAIR_TILE - 1) / PAIR_TILE,
+                 lane = threadIdx.x % 32;
+  for (int64_t index = blockIdx.x; index < p.axes.count * down * p.shares; index += gridDim.x) {
+    int64_t entry = index;
+    const uint32_t first_row = take(entry, down) * PAIR_TILE, share = take(entry, p.shares);
+    // With few queries only one warp works, and rotating it spreads those of different blocks over the schedulers.
+    const uint32_t warp_row = (threadIdx.x / 32 + blockIdx.x % 7) % (BLOCK_THREADS / 32) * kWarpRows,
+                   row = first_row + warp_row;
+    const auto list_of = [&](uint32_t r) { return ((entry * p.sides[0].rows + row + r) * p.shares + share) * p.k; };
+    const uint32_t begin = uint64_t{across} * share / p.shares,
+                   end = first_row < queries ? uint64_t{across} * (share + 1) / p.shares : begin;
+    for (uint32_t r = 0; r < kWarpRows && row + r < p.sides[0].rows; ++r) {
+      if (begin == end || row + r >= queries) List<K>(p, 0, 0).store(p, list_of(r));
+    }
+
+    const Offsets offsets(p.axes, entry);
+    K bounds = kNone<K>;  // lane r holds that of row r
+    for (uint32_t step = begin; step < end; ++step) {
+      const TilePosition tile{{offsets.at[0], offsets.at[1]}, {first_row, step * PAIR_TILE}, warp_row, row < queries};
+      compute_tile<kTerm>(p, tile, [&](int r, const Four<RealOf<kTerm>>& distances) {
+        Four<K> keys = bit_cast<Four<K>>(distances);
+        // Float32 arithmetic makes only one NaN; float64 passes any on.
+#pragma unroll
+        for (int c = 0; c < 4 && kTerm >= Term::careful_f32; ++c)
+          keys.at[c] = distances.at[c] == distances.at[c] ? keys.at[c] : kNone<K> / 2;
+        if (row + r >= queries || !__any_sync(kAllLanes, smallest(keys) < __shfl_sync(kAllLanes, bounds, r))) return;
+        const K bound =
+            offer(p, list_of(r), step == begin ? 0 : p.k, keys, row + r, step * PAIR_TILE + 4 * lane, points);
+        if (lane == r) bounds = bound;
+      });
+    }
+  }
+}
+
+template <class Real>
+TENON_DEVICE double distance_of(Key<Real> key) {
+  return key == kNone<Key<Real>> ? INFINITY : bit_cast<Real>(key);
+}
+
+TENON_DEVICE void store_index(const AnyFloats& target, int64_t offset, int32_t index) {
+  if (target.bytes == 8) static_cast<int64_t*>(target.data)[offset] = index;
+  else static_cast<int32_t*>(target.data)[offset] = index;
+}
+
+// A warp for each query.
+template <class Real>
+TENON_DEVICE void merge(const MergeParams& m) {
+  const PairParams& p = m.search;
+  for_each_item(32 * p.axes.count * p.sides[0].rows, [&](int64_t item) {
+    int64_t entry = item / 32;
+    const int64_t first = entry * p.shares * p.k;
+    List<Key<Real>> list(p, first, p.k);
+    for (uint32_t at = p.k; at < p.shares * p.k; at += 128) {
+      const List<Key<Real>> more(p, first + at, p.shares * p.k - at);
+      list.take_in(p.k, more.keys, more.indices);
+    }
+    list.store(p, first);
+    const uint32_t row = take(entry, p.sides[0].rows), lane = threadIdx.x % 32;
+    const auto place = [&](const Matrices& result, uint32_t i) {
+      return Offsets(result.axes, entry).at[0] + offset_in(result.values, row, 4 * lane + i);
+    };
+    for (uint32_t i = 0; i < 4 && 4 * lane + i < p.k; ++i) {
+      if (m.distances.values.data)
+        store_any(m.distances.values, place(m.distances, i), distance_of<Real>(pick(list.keys, i)));
+      if (m.indices.values.data) store_index(m.indices.values, place(m.indices, i), pick(list.indices, i));
+    }
+  });
+}
+
+template <class Real>
+TENON_DEVICE void match(const MatchParams& p) {
+  for_each_item(p.forward.sides[0].rows, [&](int64_t query) {
+    const int64_t first = query * p.forward.shares * 2;
+    const auto* keys = static_cast<const Key<Real>*>(p.forward.keys) + first;
+    const double best = distance_of<Real>(keys[0]), second = distance_of<Real>(keys[1]);
+    const int32_t point = p.forward.indices[first];
+    const bool passes = point >= 0 && best <= p.max_distance &&
+                        (p.ratio == 0 || second != second || best < p.ratio * second) &&
+                        (p.reverse.k == 0 || p.reverse.indices[int64_t{point} * p.reverse.shares] == query);
+    store_index(p.matches, query * p.matches.strides[0], passes ? point : -1);
+  });
+}
+
+}  // namespace tenon
+
+#define TENON_NEAREST(term, blocks) \
+  TENON_RESIDENT_KERNEL(distance_nearest_##term, PairParams, blocks) { tenon::nearest<tenon::Term::term>(p); }
+TENON_FOR_EACH_TERM(TENON_NEAREST)
+
+TENON_KERNEL(distance_merge_f32, MergeParams) { tenon::merge<f32>(p); }
+TENON_KERNEL(distance_merge_f64, MergeParams) { tenon::merge<f64>(p); }
+TENON_KERNEL(distance_match_f32, MatchParams) { tenon::match<f32>(p); }
+TENON_KERNEL(distance_match_f64, MatchParams) { tenon::match<f64>(p); }

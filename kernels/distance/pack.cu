@@ -1,0 +1,95 @@
+// Copies both sides into the type of the computation, padded with zeros. Cosine rows get unit length, and Hamming
+// bytes go four to a word. A block takes PACK_ROWS rows: a warp reads along rows, and shared memory turns them.
+#include "batch.cuh"
+
+namespace tenon {
+
+constexpr int kPackColumns = 128, kWarpRows = PACK_ROWS / (BLOCK_THREADS / 32);
+
+TENON_DEVICE double row_length(const PackParams& p, const AnyFloats& source, int64_t start) {
+  double largest = 0, squares = 0;
+  const auto at = [&](uint32_t column) { return load_any(source, start + column * source.strides[1]); };
+  for (uint32_t column = threadIdx.x % 32; column < p.source_width; column += 32)
+    largest = larger(largest, fabs(at(column)));
+  largest = across_warp(largest, [](double a, double b) { return larger(a, b); });
+  if (largest == 0) return 0;
+  for (uint32_t column = threadIdx.x % 32; column < p.source_width; column += 32)
+    squares += at(column) / largest * (at(column) / largest);
+  return largest * sqrt(warp_sum(squares));
+}
+
+template <class Real>
+TENON_DEVICE Real packed_value(const PackParams& p, const AnyFloats& source, int64_t start, uint32_t column) {
+  const int64_t stride = source.strides[1];
+  if (p.metric == METRIC_HAMMING) {
+    uint32_t bits = 0;
+    for (uint32_t byte = 4 * column; byte < min(4 * column + 4, p.source_width); ++byte) {
+      bits = bits << 8 | static_cast<const uint8_t*>(source.data)[start + byte * stride];
+    }
+    return __uint_as_float(bits);
+  }
+  if (column >= p.source_width) return 0;
+  return source.bytes == sizeof(Real) ? static_cast<const Real*>(source.data)[start + column * stride]
+                                      : Real(load_any(source, start + column * stride));
+}
+
+template <class Real>
+TENON_DEVICE void pack_rows(const PackParams& p, int which, int64_t block) {
+  __shared__ Real staged[PACK_ROWS][kPackColumns + 1];
+  const Side& side = p.sides[which];
+  const AnyFloats& source = p.sources[which].values;
+  int64_t entry = block;
+  const uint32_t first_row = take(entry, side.padded_rows / PACK_ROWS) * PACK_ROWS,
+                 count = clamped_count(side.count, side.rows);
+  const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_row = first_row + warp * kWarpRows;
+  const int64_t start = Offsets(p.sources[which].axes, entry).at[0] + own_row * source.strides[0];
+  Real* packed = static_cast<Real*>(side.packed) + entry * side.padded_rows * side.width;
+
+  double lengths[kWarpRows] = {};
+#pragma unroll
+  for (int r = 0; r < kWarpRows && p.metric == METRIC_COSINE; ++r) {
+    if (own_row + r < count) lengths[r] = row_length(p, source, start + r * source.strides[0]);
+    if (lane == 0) side.lengths[entry * side.padded_rows + own_row + r] = lengths[r];
+  }
+
+  bool extreme = false;
+  for (uint32_t first = 0; first < side.width; first += kPackColumns) {
+    Real values[kWarpRows][kPackColumns / 32];
+#pragma unroll
+    for (int i = 0; i < kWarpRows * kPackColumns / 32; ++i) {
+      const int r = i % kWarpRows, c = i / kWarpRows;
+      values[r][c] =
+          own_row + r < count ? packed_value<Real>(p, source, start + r * source.strides[0], first + 32 * c + lane) : 0;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kWarpRows * kPackColumns / 32; ++i) {
+      const int r = i % kWarpRows, column = i / kWarpRows * 32 + lane;
+      Real value = values[r][i / kWarpRows];
+      if (p.metric == METRIC_COSINE && lengths[r] != 0) value /= lengths[r];
+      extreme |= value != 0 && !(fabs(value) >= Real(0x1p-38) && fabs(value) < Real(0x1p46));
+      staged[warp * kWarpRows + r][column] = value;
+      if (p.row_major && first + column < side.width) packed[size_t{own_row + r} * side.width + first + column] = value;
+    }
+    __syncthreads();
+    for (uint32_t column = warp; !p.row_major && column < min(kPackColumns, side.width - first);
+         column += BLOCK_THREADS / 32) {
+      packed[size_t{first + column} * side.padded_rows + first_row + lane] = staged[lane][column];
+    }
+  }
+  extreme = __syncthreads_or(extreme);
+  if (threadIdx.x == 0) side.extreme[block] = extreme;
+}
+
+template <class Real>
+TENON_DEVICE void pack(const PackParams& p) {
+  const auto blocks = [&](int which) { return p.sources[which].axes.count * (p.sides[which].padded_rows / PACK_ROWS); };
+  for (int64_t block = blockIdx.x; block < blocks(0) + blocks(1); block += gridDim.x) {
+    pack_rows<Real>(p, block >= blocks(0), block >= blocks(0) ? block - blocks(0) : block);
+  }
+}
+
+}  // namespace tenon
+
+TENON_KERNEL(distance_pack_f32, PackParams) { tenon::pack<f32>(p); }
+TENON_KERNEL(distance_pack_f64, PackParams) { tenon::pack<f64>(p); }

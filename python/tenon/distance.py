@@ -1,0 +1,83 @@
+"""Exact distances, nearest neighbours and descriptor matching.
+
+``metric`` is "minkowski" (the p-norm), "euclidean", "sqeuclidean", "cosine", or "hamming" for uint8 rows of bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tenon._native import ops
+
+_COMPUTE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
+
+
+def cdist(
+    x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _COMPUTE_MODES[0], *, metric: str = "minkowski"
+) -> Tensor:
+    """``torch.cdist``, accurate in every ``compute_mode``. Under autocast, half types are widened to float32."""
+    if compute_mode not in _COMPUTE_MODES:
+        raise ValueError(f"compute_mode is '{compute_mode}'; it must be one of {_COMPUTE_MODES}")
+    if x1.is_cuda and torch.is_autocast_enabled():
+        x1, x2 = (x.float() if x.element_size() == 2 else x for x in (x1, x2))
+    result: Tensor = ops.cdist(x1, x2, float(p), metric)
+    return result
+
+
+class Neighbors(NamedTuple):
+    distances: Tensor
+    indices: Tensor
+
+
+def knn(
+    queries: Tensor,
+    points: Tensor,
+    k: int,
+    p: float = 2.0,
+    *,
+    metric: str = "minkowski",
+    query_count: Tensor | None = None,
+    point_count: Tensor | None = None,
+) -> Neighbors:
+    """Each query's ``k`` nearest points, up to 128, as [..., P, k]: nearest first, ties to the lower index.
+
+    A missing neighbour has index -1 and an infinite distance. A count is one int32 on the rows' device.
+    """
+    return Neighbors(*ops.knn(queries, points, k, float(p), metric, query_count, point_count))
+
+
+class Matches(NamedTuple):
+    matches: Tensor
+    """[P]: the row of ``b`` that each row of ``a`` matches, or -1."""
+    distances: Tensor
+    """[P, 2]: of the best and second best, whether or not they passed."""
+    indices: Tensor
+
+    def pairs(self) -> Tensor:
+        """[matches, 2]: the rows of ``a`` and ``b``. It waits for the GPU."""
+        rows = (self.matches >= 0).nonzero()
+        return torch.cat([rows, self.matches[rows]], 1)
+
+
+def match(
+    a: Tensor,
+    b: Tensor,
+    *,
+    metric: str | None = None,
+    ratio: float | None = None,
+    mutual: bool = False,
+    max_distance: float | None = None,
+    window: tuple[Tensor, Tensor, float] | None = None,
+    count_a: Tensor | None = None,
+    count_b: Tensor | None = None,
+) -> Matches:
+    """Matches each descriptor of ``a`` [P, M] to its nearest in ``b`` [R, M], if that passes the tests asked for.
+
+    The default metric is Hamming for uint8 and otherwise Euclidean. ``window`` is the predicted positions [P, 2] of
+    ``a``'s keypoints, the positions [R, 2] of ``b``'s, and how far apart a candidate pair may be on each axis.
+    """
+    metric = metric or ("hamming" if a.dtype == torch.uint8 else "euclidean")
+    return Matches(
+        *ops.match(a, b, metric, ratio or 0.0, mutual, max_distance, *(window or (None, None, 0.0)), count_a, count_b)
+    )

@@ -1,0 +1,35 @@
+// The distance C++ layer without libtorch.
+#include <tenon/distance.hpp>
+
+#include "check.hpp"
+
+using namespace tenon;
+using Floats = std::vector<float>;
+using Indices = std::vector<int64_t>;
+
+int main(int argc, char** argv) {
+  const Context context(wants_gpu(argc, argv, cuda_device_count() > 0) ? Device::cuda() : Device::cpu());
+  const Tensor a = context.upload<float>({0, 0, 5, 5}, {2, 2}, DType::float16);
+  const Tensor b = context.upload<float>({1, 2, 5, 4, 0, 1}, {3, 2}, DType::float16);
+
+  // One capture serves any count.
+  MatchOptions options;
+  options.metric = 1, options.mutual = true, options.count_b = context.empty({1}, DType::int32);
+  Matches found;
+  const auto record = [&] { found = match(context, a, b, options); };
+  const auto graph = context.device().is_cuda() ? std::optional(context.capture(record)) : std::nullopt;
+  for (const auto& [count, expected] : {std::pair{3, Indices{2, 1}}, {1, {0, -1}}, {0, {-1, -1}}}) {
+    context.upload<int>({count}, options.count_b);
+    graph ? graph->replay() : record();
+    CHECK_THAT(context.download<int64_t>(found.matches) == expected);
+  }
+
+  prepare_distance(context);
+  CHECK_THAT(context.download<float>(cdist(context, a, b, Metric::squared_euclidean())) == Floats{5, 41, 1, 25, 1, 41});
+  CHECK_THAT(context.download<int64_t>(knn(context, a, b, 4).indices) == Indices{2, 0, 1, -1, 1, 0, 2, -1});
+  const Tensor ones = context.upload(Floats(6, 1), {2, 3}, DType::float32);
+  const auto [grad_a, grad_b] = cdist_backward(context, a, b, cdist(context, a, b, 1, true), ones, 1);
+  CHECK_THAT(context.download<float>(grad_a) == Floats{-2, -3, 2, 3} &&
+             context.download<float>(grad_b) == Floats{0, 0, 1, 0, -1, 0});
+  CHECK_THAT(throws<Error>("k = 129 neighbours; the limit is 128", [&] { knn(context, a, b, 129); }));
+}
