@@ -12,12 +12,15 @@ enum class Slope { linear, sign, largest, power };
 // Sums move to memory after this many rounds, which keeps long ones accurate.
 constexpr uint32_t kFlushRounds = 128;
 
-template <class Real>
+TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// A linear slope's distance is 1 unless the metric is Euclidean.
+template <Slope kSlope, class Real>
 TENON_DEVICE Real weight_of(const GradientParams& p, Real incoming, Real distance) {
-  if (p.metric == METRIC_EUCLIDEAN) return distance == 0 ? 0 : incoming / distance;
-  if (p.metric == METRIC_CHEBYSHEV || p.metric == METRIC_POWER)
-    return distance == 0 ? 0 : distance != distance ? distance : incoming;
-  return p.metric == METRIC_NON_ZERO ? 0 : p.metric == METRIC_SQUARED ? 2 * incoming : incoming;
+  if constexpr (kSlope == Slope::linear)
+    return distance == 0 ? 0 : incoming * (p.metric == METRIC_SQUARED ? 2 : 1) / distance;
+  else if constexpr (kSlope == Slope::sign) return p.metric == METRIC_NON_ZERO ? 0 : incoming;
+  else return distance == 0 ? 0 : distance != distance ? distance : incoming;
 }
 
 template <Slope kSlope, class Real>
@@ -88,24 +91,43 @@ TENON_DEVICE void gradient(const GradientParams& p) {
     const Offsets base(p.kept, entry);
     const int64_t rounds = p.summed.count * entry_rounds, begin = rounds * share / p.shares,
                   end = rounds * (share + 1) / p.shares;
+    const int64_t incoming_step = offset_in(p.incoming, row_step, j_step),
+                  distance_step = offset_in(p.distances, row_step, j_step);
+    const Four* ys = nullptr;
+    const Real *incoming = nullptr, *distance = nullptr;
+    uint32_t first_j = other.rows;
     for (int64_t round = begin; round < end; ++round) {
-      int64_t summed_entry = round;
-      const uint32_t first_j = (p.summed.rank == 0 ? round : take(summed_entry, entry_rounds)) * kDepth,
-                     depth = min(kDepth, other.rows - first_j);
-      const Offsets offsets(p.summed, summed_entry);
-      const Four* ys = static_cast<const Four*>(other.packed) +
-                       ((base.at[0] + offsets.at[0]) * other.padded_rows + first_j) * fours + safe_four;
-      const auto pair = [&](const AnyFloats& t, int array, uint32_t i, uint32_t j) {
-        return static_cast<const Real*>(t.data) + base.at[array] + offsets.at[array] +
-               offset_in(t, first_row + i, first_j + j);
-      };
-      const Real *incoming = pair(p.incoming, 2, load_row, load_j), *distance = pair(p.distances, 1, load_row, load_j);
+      if ((first_j += kDepth) < other.rows) {
+        ys += size_t{kDepth} * fours, incoming += kDepth * p.incoming.strides[1],
+            distance += kDepth * p.distances.strides[1];
+      } else {
+        int64_t summed_entry = round;
+        first_j = take(summed_entry, entry_rounds) * kDepth;
+        const Offsets offsets(p.summed, summed_entry);
+        const auto start = [&](const AnyFloats& t, int array) {
+          return static_cast<const Real*>(t.data) + base.at[array] + offsets.at[array] +
+                 offset_in(t, first_row + load_row, first_j + load_j);
+        };
+        ys = static_cast<const Four*>(other.packed) +
+             ((base.at[0] + offsets.at[0]) * other.padded_rows + first_j) * fours + safe_four;
+        incoming = start(p.incoming, 2), distance = start(p.distances, 1);
+      }
+      const uint32_t depth = min(kDepth, other.rows - first_j);
+      const bool whole = depth == kDepth && first_row + GRADIENT_ROWS <= own.rows;
       Real g[kEach], d[kEach];
+      const auto load = [&](auto is_present) {
 #pragma unroll
-      for (uint32_t i = 0; i < kEach; ++i) {
-        const bool present = first_row + load_row + i * row_step < own.rows && load_j + i * j_step < depth;
-        g[i] = present ? incoming[i * offset_in(p.incoming, row_step, j_step)] : 0;
-        d[i] = present && loads_distances ? distance[i * offset_in(p.distances, row_step, j_step)] : 1;
+        for (uint32_t i = 0; i < kEach; ++i) g[i] = is_present(i) ? incoming[i * incoming_step] : 0;
+#pragma unroll
+        for (uint32_t i = 0; i < kEach; ++i) d[i] = loads_distances && is_present(i) ? distance[i * distance_step] : 1;
+      };
+      if (whole) load([](uint32_t) { return true; });
+      else
+        load([&](uint32_t i) { return first_row + load_row + i * row_step < own.rows && load_j + i * j_step < depth; });
+      // Between them, each eight lanes ask for the next round's lines.
+      if (whole && first_j + 2 * kDepth <= other.rows) {
+        prefetch(incoming + kDepth * p.incoming.strides[1] + threadIdx.x % kEach * incoming_step);
+        if (loads_distances) prefetch(distance + kDepth * p.distances.strides[1] + threadIdx.x % kEach * distance_step);
       }
       __syncthreads();
       if constexpr (kStaged) {
@@ -118,14 +140,14 @@ TENON_DEVICE void gradient(const GradientParams& p) {
       }
 #pragma unroll
       for (uint32_t i = 0; i < kEach; ++i) {
-        weights[load_j + i * j_step][load_row + i * row_step] = recomputes ? g[i] : weight_of(p, g[i], d[i]);
+        weights[load_j + i * j_step][load_row + i * row_step] = recomputes ? g[i] : weight_of<kSlope>(p, g[i], d[i]);
         if constexpr (kKeepsDistances) distances[load_j + i * j_step][load_row + i * row_step] = d[i];
       }
       wait_for_copies<0>();
       __syncthreads();
 
       const uint32_t first = quarter * kEach, last = kNarrow ? min(depth, first + kEach) : depth;
-#pragma unroll(kSlope == Slope::power ? 1 : 4)
+#pragma unroll(kSlope == Slope::power ? 1 : 8)
       for (uint32_t j = first; j < last; ++j) {
         const Four y = kStaged ? others[j][threadIdx.x % kFours] : ys[size_t{j} * fours];
         auto w = *reinterpret_cast<const Vector<Real, kRows>*>(&weights[j][tile_row]), at = w;
@@ -135,7 +157,9 @@ TENON_DEVICE void gradient(const GradientParams& p) {
 #pragma unroll
           for (int c = 0; c < 4; ++c) squares += (x[0].at[c] - y.at[c]) * (x[0].at[c] - y.at[c]);
           if (squares > 1e-25f && squares < 3e38f) w.at[0] *= rsqrtf(squares);
-          else if (row < own.rows) w.at[0] = weight_of(p, w.at[0], *pair(p.distances, 1, tile_row, j));
+          else if (row < own.rows)
+            w.at[0] = weight_of<kSlope>(p, w.at[0],
+                                        distance[offset_in(p.distances, int(tile_row - load_row), int(j - load_j))]);
         }
 #pragma unroll
         for (int i = 0; i < 4 * kRows; ++i)

@@ -93,16 +93,43 @@ TENON_DEVICE bool in_window(const PairParams& p, uint32_t query, uint32_t point)
 // Offers one row of a tile to the list at `first`, of which `held` entries have been written.
 template <class K>
 __device__ __noinline__ K offer(const PairParams& p, int64_t first, uint32_t held, Four<K> keys, uint32_t query,
-                                uint32_t column, uint32_t points) {
+                                uint32_t column) {
   List<K> list(p, first, held);
 #pragma unroll
   for (uint32_t c = 0; c < 4; ++c) {
-    if (column + c >= points || (p.sides[0].positions.data && !in_window(p, query, column + c))) keys.at[c] = kNone<K>;
+    if (p.sides[0].positions.data && keys.at[c] != kNone<K> && !in_window(p, query, column + c)) keys.at[c] = kNone<K>;
   }
   const K bound = list.take_in(p.k, keys, {{column, column + 1, column + 2, column + 3}});
   list.store(p, first);
   return bound;
 }
+
+// The best two of each of a warp's rows, which lane r holds for row r. Matching needs no more, and this is far cheaper
+// than a list.
+template <class K>
+struct BestTwo {
+  K keys[2] = {kNone<K>, kNone<K>};
+  uint32_t indices[2] = {~0u, ~0u};
+
+  TENON_DEVICE void take_in(uint32_t row, Four<K> candidates, uint32_t column) {
+#pragma unroll 1
+    for (int turn = 0; turn < 2; ++turn) {
+      const K own = smallest(candidates), best = warp_min(own);
+      if (best >= __shfl_sync(kAllLanes, keys[1], row)) return;
+      const uint32_t which = candidates.at[0] == own   ? 0
+                             : candidates.at[1] == own ? 1
+                             : candidates.at[2] == own ? 2
+                                                       : 3;
+      const uint32_t index = warp_min(own == best ? column + which : ~0u);
+#pragma unroll
+      for (uint32_t c = 0; c < 4; ++c) candidates.at[c] = index == column + c ? kNone<K> : candidates.at[c];
+      if (threadIdx.x % 32 != row) continue;
+      const bool leads = best < keys[0];
+      keys[1] = leads ? keys[0] : best, indices[1] = leads ? indices[0] : index;
+      if (leads) keys[0] = best, indices[0] = index;
+    }
+  }
+};
 
 template <Term kTerm>
 TENON_DEVICE void nearest(const PairParams& p) {
@@ -125,20 +152,28 @@ TENON_DEVICE void nearest(const PairParams& p) {
     }
 
     const Offsets offsets(p.axes, entry);
-    K bounds = kNone<K>;  // lane r holds that of row r
+    const bool needs_lists = p.k > 2 || p.sides[0].positions.data;
+    BestTwo<K> best;  // with lists, its second key is the bound of each
     for (uint32_t step = begin; step < end; ++step) {
       const TilePosition tile{{offsets.at[0], offsets.at[1]}, {first_row, step * PAIR_TILE}, warp_row, row < queries};
       compute_tile<kTerm>(p, tile, [&](int r, const Four<RealOf<kTerm>>& distances) {
         Four<K> keys = bit_cast<Four<K>>(distances);
-        // Float32 arithmetic makes only one NaN; float64 passes any on.
+        const uint32_t column = step * PAIR_TILE + 4 * lane;
+        if (step + 1 == across) {
 #pragma unroll
-        for (int c = 0; c < 4 && kTerm >= Term::careful_f32; ++c)
-          keys.at[c] = distances.at[c] == distances.at[c] ? keys.at[c] : kNone<K> / 2;
-        if (row + r >= queries || !__any_sync(kAllLanes, smallest(keys) < __shfl_sync(kAllLanes, bounds, r))) return;
-        const K bound =
-            offer(p, list_of(r), step == begin ? 0 : p.k, keys, row + r, step * PAIR_TILE + 4 * lane, points);
-        if (lane == r) bounds = bound;
+          for (uint32_t c = 0; c < 4; ++c) keys.at[c] = column + c < points ? keys.at[c] : kNone<K>;
+        }
+        if (!needs_lists) return best.take_in(r, keys, column);
+        if (row + r >= queries) return;
+        if (step > begin && !__any_sync(kAllLanes, smallest(keys) < __shfl_sync(kAllLanes, best.keys[1], r))) return;
+        const K bound = offer(p, list_of(r), step == begin ? 0 : p.k, keys, row + r, column);
+        if (lane == r) best.keys[1] = bound;
       });
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < 2; ++i) {
+      if (needs_lists || begin == end || lane >= kWarpRows || row + lane >= queries || i >= p.k) continue;
+      static_cast<K*>(p.keys)[list_of(lane) + i] = best.keys[i], p.indices[list_of(lane) + i] = best.indices[i];
     }
   }
 }

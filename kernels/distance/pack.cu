@@ -6,7 +6,7 @@ namespace tenon {
 
 constexpr int kPackColumns = 128, kWarpRows = PACK_ROWS / (BLOCK_THREADS / 32);
 
-TENON_DEVICE double row_length(const PackParams& p, const AnyFloats& source, int64_t start) {
+__device__ __noinline__ double row_length(const PackParams& p, const AnyFloats& source, int64_t start) {
   double largest = 0, squares = 0;
   const auto at = [&](uint32_t column) { return load_any(source, start + column * source.strides[1]); };
   for (uint32_t column = threadIdx.x % 32; column < p.source_width; column += 32)
@@ -18,8 +18,10 @@ TENON_DEVICE double row_length(const PackParams& p, const AnyFloats& source, int
   return largest * sqrt(warp_sum(squares));
 }
 
+// Out of line, so that the plain copy stays short.
 template <class Real>
-TENON_DEVICE Real packed_value(const PackParams& p, const AnyFloats& source, int64_t start, uint32_t column) {
+__device__ __noinline__ Real converted(const PackParams& p, const AnyFloats& source, int64_t start, uint32_t column,
+                                       double length) {
   const int64_t stride = source.strides[1];
   if (p.metric == METRIC_HAMMING) {
     uint32_t bits = 0;
@@ -28,9 +30,8 @@ TENON_DEVICE Real packed_value(const PackParams& p, const AnyFloats& source, int
     }
     return __uint_as_float(bits);
   }
-  if (column >= p.source_width) return 0;
-  return source.bytes == sizeof(Real) ? static_cast<const Real*>(source.data)[start + column * stride]
-                                      : Real(load_any(source, start + column * stride));
+  const double value = load_any(source, start + column * stride);
+  return length == 0 ? value : value / length;
 }
 
 template <class Real>
@@ -52,28 +53,31 @@ TENON_DEVICE void pack_rows(const PackParams& p, int which, int64_t block) {
     if (lane == 0) side.lengths[entry * side.padded_rows + own_row + r] = lengths[r];
   }
 
+  const bool as_is = source.bytes == sizeof(Real) && p.metric != METRIC_COSINE;
   bool extreme = false;
   for (uint32_t first = 0; first < side.width; first += kPackColumns) {
-    Real values[kWarpRows][kPackColumns / 32];
+    const uint32_t columns = min(kPackColumns, side.width - first);
+    Real values[kWarpRows][kPackColumns / 32] = {};
 #pragma unroll
     for (int i = 0; i < kWarpRows * kPackColumns / 32; ++i) {
-      const int r = i % kWarpRows, c = i / kWarpRows;
-      values[r][c] =
-          own_row + r < count ? packed_value<Real>(p, source, start + r * source.strides[0], first + 32 * c + lane) : 0;
+      const uint32_t r = i % kWarpRows, c = i / kWarpRows, column = first + 32 * c + lane;
+      if (own_row + r >= count || 32 * c + lane >= columns || column >= p.source_width) continue;
+      const int64_t row = start + r * source.strides[0];
+      values[r][c] = as_is ? static_cast<const Real*>(source.data)[row + column * source.strides[1]]
+                           : converted<Real>(p, source, row, column, lengths[r]);
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kWarpRows * kPackColumns / 32; ++i) {
       const int r = i % kWarpRows, column = i / kWarpRows * 32 + lane;
-      Real value = values[r][i / kWarpRows];
-      if (p.metric == METRIC_COSINE && lengths[r] != 0) value /= lengths[r];
+      if (column - lane >= columns) break;
+      const Real value = values[r][i / kWarpRows];
       extreme |= value != 0 && !(fabs(value) >= Real(0x1p-38) && fabs(value) < Real(0x1p46));
       staged[warp * kWarpRows + r][column] = value;
       if (p.row_major && first + column < side.width) packed[size_t{own_row + r} * side.width + first + column] = value;
     }
     __syncthreads();
-    for (uint32_t column = warp; !p.row_major && column < min(kPackColumns, side.width - first);
-         column += BLOCK_THREADS / 32) {
+    for (uint32_t column = warp; !p.row_major && column < columns; column += BLOCK_THREADS / 32) {
       packed[size_t{first + column} * side.padded_rows + first_row + lane] = staged[lane][column];
     }
   }

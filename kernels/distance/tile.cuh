@@ -60,20 +60,24 @@ __device__ __noinline__ Four<Real> carefully(const PairParams& p, const Real* ow
   double sums[4] = {};
   if (scaled || p.metric == METRIC_CHEBYSHEV)
     for_each_term([&](int c, Real t) { largest.at[c] = larger(largest.at[c], t); });
-  if (p.metric == METRIC_CHEBYSHEV) return largest;
-  for_each_term([&](int c, Real t) {
-    if (scaled) t /= largest.at[c];
-    sums[c] += squares                                ? t * t
-               : p.metric == METRIC_POWER             ? pow(t, Real(p.p))
-               : p.metric == METRIC_NON_ZERO && t > 0 ? 1
-                                                      : t;
-  });
+  if (p.metric != METRIC_CHEBYSHEV)
+    for_each_term([&](int c, Real t) {
+      if (scaled) t /= largest.at[c];
+      sums[c] += squares                                ? t * t
+                 : p.metric == METRIC_POWER             ? pow(t, Real(p.p))
+                 : p.metric == METRIC_NON_ZERO && t > 0 ? 1
+                                                        : t;
+    });
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     double d = squares ? sqrt(sums[c]) : p.metric == METRIC_POWER ? pow(sums[c], 1 / p.p) : sums[c];
+    if (p.metric == METRIC_CHEBYSHEV) d = largest.at[c];
     if (scaled) d = largest.at[c] > 0 && isfinite(largest.at[c]) ? d * largest.at[c] : largest.at[c];
     if (p.metric == METRIC_COSINE) d = d > 1 ? 0 : d < -1 ? 2 : 1 - d;
     result.at[c] = p.metric == METRIC_SQUARED ? d * d : d;
+    // The one NaN that float32 arithmetic makes, so that all of them sort alike.
+    if (d != d)
+      result.at[c] = sizeof(Real) == 4 ? Real(__int_as_float(0x7fffffff)) : Real(__longlong_as_double(~0ull >> 1));
   }
   return result;
 }
@@ -147,46 +151,45 @@ TENON_DEVICE void add_terms(const PairParams& p, const TilePosition& tile, float
 template <Term kTerm, class Emit>
 TENON_DEVICE void compute_tile(const PairParams& p, const TilePosition& tile, Emit emit) {
   using Real = RealOf<kTerm>;
-  if constexpr (kTerm < Term::careful_f32) {
+  const auto careful_row = [&](int r) {
+    return carefully(p, tile.start<Real>(p, 0) + tile.warp_row + r, tile.start<Real>(p, 1) + threadIdx.x % 32 * 4);
+  };
+  if constexpr (kTerm >= Term::careful_f32) {
+#pragma unroll 1
+    for (int r = 0; r < kWarpRows && tile.has_rows; ++r) emit(r, careful_row(r));
+  } else {
+    constexpr bool kSquares = kTerm == Term::square || kTerm == Term::long_square;
     float sums[kWarpRows][4] = {};
     add_terms<kTerm>(p, tile, sums);
-    bool doubtful = false;
-    if constexpr (kTerm == Term::square || kTerm == Term::long_square || kTerm == Term::long_absolute) {
-      if (tile.has_extremes(p)) {
-#pragma unroll
-        for (int i = 0; i < 4 * kWarpRows; ++i)
-          doubtful |= !(sums[i / 4][i % 4] > 1e-25f && sums[i / 4][i % 4] < 3e38f);
-      }
-    }
     if (!tile.has_rows) return;
-    if (!__any_sync(kAllLanes, doubtful)) {
+    const bool extremes = (kSquares || kTerm == Term::long_absolute) && tile.has_extremes(p);
+    const auto is_safe = [](float sum) { return sum > 1e-25f && sum < 3e38f; };
 #pragma unroll
-      for (int r = 0; r < kWarpRows; ++r) {
-        Four<float> values;
+    for (int r = 0; r < kWarpRows; ++r) {
+      Four<float> values;
 #pragma unroll
-        for (int c = 0; c < 4; ++c) {
-          float d = sums[r][c];
-          if constexpr (kTerm == Term::bits) d = __float_as_uint(d);
-          if constexpr (kTerm == Term::product) d = d > 1 ? 0 : d < -1 ? 2 : 1 - d;
-          if ((kTerm == Term::square || kTerm == Term::long_square) && p.metric == METRIC_EUCLIDEAN)
-            asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(d));
-          values.at[c] = d;
-        }
-        emit(r, values);
+      for (int c = 0; c < 4; ++c) {
+        float d = sums[r][c];
+        if constexpr (kTerm == Term::bits) d = __float_as_uint(d);
+        if constexpr (kTerm == Term::product) d = d > 1 ? 0 : d < -1 ? 2 : 1 - d;
+        if (kSquares && p.metric == METRIC_EUCLIDEAN) asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(d));
+        values.at[c] = d;
       }
-      return;
+      // Only the doubtful sums are replaced, so that a pair's distance never depends on its neighbours in the tile.
+      if (extremes && !(is_safe(sums[r][0]) && is_safe(sums[r][1]) && is_safe(sums[r][2]) && is_safe(sums[r][3]))) {
+        const Four<float> careful = careful_row(r);
+#pragma unroll
+        for (int c = 0; c < 4; ++c) values.at[c] = is_safe(sums[r][c]) ? values.at[c] : careful.at[c];
+      }
+      emit(r, values);
     }
-  }
-#pragma unroll 1
-  for (int r = 0; r < kWarpRows && tile.has_rows; ++r) {
-    emit(r, carefully(p, tile.start<Real>(p, 0) + tile.warp_row + r, tile.start<Real>(p, 1) + threadIdx.x % 32 * 4));
   }
 }
 
 }  // namespace tenon
 
 // A compensated sum needs twice the registers.
-#define TENON_FOR_EACH_TERM(X)                                                                                \
-  X(absolute, 2)                                                                                              \
-  X(square, 2) X(largest, 2) X(bits, 2) X(long_absolute, 1) X(long_square, 1) X(product, 1) X(careful_f32, 2) \
-      X(careful_f64, 2)
+#define TENON_FOR_EACH_TERM(X) \
+  X(absolute, 2)               \
+  X(square, 2)                 \
+  X(largest, 2) X(bits, 2) X(long_absolute, 1) X(long_square, 1) X(product, 1) X(careful_f32, 2) X(careful_f64, 2)

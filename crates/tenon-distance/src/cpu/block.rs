@@ -91,16 +91,16 @@ impl<R: Real> WithSimd for Block<'_, R> {
         match metric {
             Metric::Hamming => self.count_bits(),
             Metric::NonZero | Metric::Power(_) => self.finish(|_| true, |sum| sum),
-            Metric::Manhattan => {
-                self.sum::<S, 1>(simd, 128);
-                self.finish(|_| false, |sum| sum);
-            }
+            Metric::Manhattan => self.sum::<S, 1>(simd, 128),
             Metric::Euclidean | Metric::Squared => {
                 self.sum::<S, 2>(simd, 256);
-                self.finish(
-                    |sum| extreme && unsafe_range(sum),
-                    |sum| if metric == Metric::Euclidean { sum.sqrt() } else { sum },
-                );
+                match (extreme, metric) {
+                    (false, Metric::Euclidean) => self.finish(|_| false, R::sqrt),
+                    (false, _) => {}
+                    (true, _) => {
+                        self.finish(unsafe_range, |sum| if metric == Metric::Euclidean { sum.sqrt() } else { sum })
+                    }
+                }
             }
             Metric::Cosine => {
                 self.sum::<S, 3>(simd, if size_of::<R>() == 4 { 8 } else { 256 });
@@ -120,11 +120,12 @@ impl<R: Real> Block<'_, R> {
     #[inline(always)]
     fn sum<S: Simd, const TERM: u8>(&mut self, simd: S, run: usize) {
         let (lanes, width, [a, b]) = (R::lanes::<S>(), self.blocks.width, &self.blocks.sides);
+        let mut totals = [[0.0; 32]; TILE_ROWS];
         for column in self.columns.clone().step_by(2 * lanes) {
             let panel = b.panel(self.entries[1], column);
             for first in (0..self.rows.len()).step_by(TILE_ROWS) {
                 let row = |r: usize| a.panel(self.entries[0], self.rows.start + (first + r).min(self.rows.len() - 1));
-                let (rows, mut totals) = ([row(0), row(1), row(2), row(3)], [[0.0; 32]; TILE_ROWS]);
+                let rows = [row(0), row(1), row(2), row(3)];
                 let values = &mut self.values[first * COLUMNS + column - self.columns.start..];
                 for start in (0..width.max(1)).step_by(run) {
                     let (end, mut tile) =
@@ -152,7 +153,7 @@ impl<R: Real> Block<'_, R> {
                         R::store::<S>(&mut values[lanes..], tile[r][1]);
                         if width > run {
                             for (value, total) in values.iter_mut().zip(&mut totals[r]) {
-                                *total += value.to_f64();
+                                *total = value.to_f64() + if start > 0 { *total } else { 0.0 };
                                 *value = R::from_f64(*total);
                             }
                         }

@@ -65,7 +65,11 @@ impl<'a, R: Real> Packed<'a, R> {
                         );
                     }
                 }
-                if values.iter().any(|value| *value != R::ZERO && !(tiny..huge).contains(&value.abs().to_f64())) {
+                // Counting, unlike searching, vectorises.
+                let is_usual = |value: &R| {
+                    (*value == R::ZERO) | ((value.abs() >= R::from_f64(tiny)) & (value.abs() < R::from_f64(huge)))
+                };
+                if values.iter().filter(|value| !is_usual(value)).count() > 0 {
                     extreme.store(true, Relaxed);
                 }
             },
@@ -105,6 +109,11 @@ fn read_row<'t, R: Real>(source: &Rows, metric: Metric, start: isize, target: im
         return;
     }
     let floats = Floats::new(&source.tensor);
+    if let Some(row) =
+        (source.strides()[1] == 1 && metric != Metric::Cosine).then(|| floats.slice(start, source.columns())).flatten()
+    {
+        return target.zip(row).for_each(|(target, value)| *target = *value);
+    }
     let row = (0..source.columns()).map(|column| floats.get::<f64>(at(column)));
     match (metric == Metric::Cosine).then(|| length(row.clone())).filter(|&length| length != 0.0) {
         Some(length) => target.zip(row).for_each(|(target, value)| *target = R::from_f64(value / length)),

@@ -22,7 +22,9 @@ on_both_devices!(
     an_unbounded_grid_is_a_shifted_bounded_one
 );
 
-pub const REDUCTIONS: [(i32, fn(&[f64]) -> f64); 3] = [
+type Reduce = fn(&[f64]) -> f64;
+
+pub const REDUCTIONS: [(i32, Reduce); 3] = [
     (TENON_SPARSE_REDUCE_SUM, |values| values.iter().sum()),
     (TENON_SPARSE_REDUCE_MEAN, |values| values.iter().sum::<f64>() / values.len() as f64),
     (TENON_SPARSE_REDUCE_MAX, |values| {

@@ -22,7 +22,7 @@ fn reference(
     offsets: &[usize],
     dimensions: usize,
 ) -> Vec<(Site, Vec<usize>)> {
-    let (mut voxels, mut rows): (Vec<(Site, Vec<usize>)>, HashMap<Site, usize>) = Default::default();
+    let (mut voxels, mut rows) = (Vec::<(Site, Vec<usize>)>::new(), HashMap::<Site, usize>::new());
     for (sample, range) in offsets.windows(2).enumerate() {
         let first = voxels.len();
         for point in range[0]..range[1] {
