@@ -49,7 +49,7 @@ configure_package_config_file(cmake/TenonConfig.cmake.in TenonConfig.cmake
 write_basic_package_version_file(TenonConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${PROJECT_BINARY_DIR}/TenonConfig.cmake" "${PROJECT_BINARY_DIR}/TenonConfigVersion.cmake" cmake/TenonTargets.cmake
   DESTINATION "${config_dir}")
-install(PROGRAMS ${files} DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+install(DIRECTORY "${library_dir}/" DESTINATION "${CMAKE_INSTALL_LIBDIR}" USE_SOURCE_PERMISSIONS)
 install(DIRECTORY include/tenon DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 
 file(RELATIVE_PATH pkgconfig_to_include "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")

@@ -59,7 +59,7 @@ examples: prefix
 	$(call consumer,examples-cpp,examples,-DCMAKE_CXX_FLAGS="$(WARNINGS) -O2")
 
 cpp-tests: prefix .deps/test.installed
-	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_C_FLAGS="$(WARNINGS)" -DCMAKE_CXX_FLAGS="$(WARNINGS)" -DTENON_TORCH_ROOT=$(wildcard $(VENV)/lib/*/site-packages/torch))
+	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_C_FLAGS="$(WARNINGS)" -DCMAKE_CXX_FLAGS="$(WARNINGS)" -DTENON_TORCH_ROOT=$$(echo $(VENV)/lib/*/site-packages/torch))
 
 python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .

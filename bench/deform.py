@@ -1,6 +1,5 @@
 """deform_conv2d against torchvision on the GPU, and against ONNX Runtime on the CPU."""
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from measure import (
     Table,
     Work,
     check,
+    command_line,
     figures,
     kernel_time,
     kernel_times,
@@ -149,10 +149,7 @@ def on_cpu() -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", choices=["gpu", "cpu"])
-    parser.add_argument("--kernels", action="store_true", help="also list the time of each of Tenon's kernels")
-    arguments = parser.parse_args()
+    arguments = command_line(__doc__).parse_args()
     if arguments.device == "gpu":
         on_gpu(arguments.kernels)
     else:

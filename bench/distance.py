@@ -1,6 +1,5 @@
 """Distances against torch's default route, and Hamming matching against OpenCV."""
 
-import argparse
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 import tenon
 import torch
-from measure import Table, check, figures, kernel_time, kernel_times, wall_time
+from measure import Table, check, command_line, figures, kernel_time, kernel_times, wall_time
 
 # Rows of each side, width and p.
 CASES = {
@@ -78,10 +77,7 @@ def hamming() -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", choices=["gpu", "cpu"])
-    parser.add_argument("--kernels", action="store_true", help="also list the time of each of Tenon's kernels")
-    arguments = parser.parse_args()
+    arguments = command_line(__doc__).parse_args()
     if arguments.device == "gpu":
         compare("cuda", list(CASES), arguments.kernels)
     else:

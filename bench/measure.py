@@ -1,5 +1,6 @@
 """How everything is timed, and how results are printed."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +21,13 @@ def precision(name: str) -> Iterator[torch.dtype]:
         yield PRECISIONS[name]
     finally:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("device", choices=["gpu", "cpu"])
+    parser.add_argument("--kernels", action="store_true", help="also list the time of each of Tenon's kernels")
+    return parser
 
 
 def wait() -> None:

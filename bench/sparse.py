@@ -1,6 +1,5 @@
 """Sparse layers and encoders against spconv. It needs the scans in TENON_DATA, and encoder_bench on the PATH."""
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from measure import (
     Table,
     Work,
     check,
+    command_line,
     figures,
     kernel_time,
     kernel_times,
@@ -164,10 +164,8 @@ def on_cpu() -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", choices=["gpu", "cpu"])
+    parser = command_line(__doc__)
     parser.add_argument("--precision", choices=PRECISIONS, help="only this one")
-    parser.add_argument("--kernels", action="store_true", help="also list the time of each of Tenon's kernels")
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     if arguments.device == "cpu":
