@@ -146,11 +146,10 @@ fn random_cases_match_float64(device: Device) {
         let (shapes, spread) = ([shape(), shape()], if seed % 3 == 0 && !dtype.is_half() { 1000.0 } else { 0.0 });
         let a = hard_rows(rng, &shapes[0], dtype, spread, &[]);
         let b = hard_rows(rng, &shapes[1], dtype, spread, &a.values);
-        // Where the float64 gradient itself jumps with the last bit of a float32 difference, or overflows the type, only
-        // the distances are compared.
-        let jumps = (matches!(metric, Metric::Norm(100.0..) | Metric::Cosine) && spread > 0.0 && dtype != DType::F64)
+        // Only distances are compared where float32 unit rows are nearly parallel, or the gradient overflows float16.
+        let limited = (metric == Metric::Cosine && spread > 0.0 && dtype != DType::F64)
             || (metric == Metric::Norm(0.1) && dtype == DType::F16);
-        check(device, metric, dtype, [&a, &b], rng.choice(Arrangement::ALL).unwrap(), !jumps);
+        check(device, metric, dtype, [&a, &b], rng.choice(Arrangement::ALL).unwrap(), !limited);
     }
 }
 
