@@ -190,6 +190,13 @@ class Context {
     call(function, &settings, &args);
   }
 
+  // Calls a library's `_prepare` for this context's device.
+  template <class Function>
+  void prepare(Function function) const {
+    const tenon_exec settings = exec();
+    call(function, &settings, device_.raw());
+  }
+
  private:
   uint64_t capture_id() const {
     if (!cuda_) return 0;

@@ -48,9 +48,6 @@ inline Tensor deform_conv2d(const Context& context, const Tensor& input, const T
 }
 
 // Loads the library's kernels now rather than in the first call.
-inline void prepare_deform(const Context& context) {
-  const tenon_exec exec = context.exec();
-  call(tenon_deform_prepare, &exec, context.device().raw());
-}
+inline void prepare_deform(const Context& context) { context.prepare(tenon_deform_prepare); }
 
 }  // namespace tenon

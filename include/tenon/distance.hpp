@@ -40,9 +40,6 @@ inline Matches match(const Context& context, const Tensor& a, const Tensor& b,
 }
 
 // Loads the library's kernels now rather than in the first call.
-inline void prepare_distance(const Context& context) {
-  const tenon_exec exec = context.exec();
-  call(tenon_distance_prepare, &exec, context.device().raw());
-}
+inline void prepare_distance(const Context& context) { context.prepare(tenon_distance_prepare); }
 
 }  // namespace tenon

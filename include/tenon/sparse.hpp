@@ -24,9 +24,6 @@ using Voxels = BasicVoxels<detail::ContextBackend>;
 }  // namespace sparse
 
 // Loads the library's kernels now rather than in the first call.
-inline void prepare_sparse(const Context& context) {
-  const tenon_exec exec = context.exec();
-  call(tenon_sparse_prepare, &exec, context.device().raw());
-}
+inline void prepare_sparse(const Context& context) { context.prepare(tenon_sparse_prepare); }
 
 }  // namespace tenon

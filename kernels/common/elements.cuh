@@ -162,6 +162,21 @@ TENON_DEVICE uint32_t clamped_count(const int32_t* count, uint32_t capacity) {
 TENON_DEVICE uint32_t operator/(uint32_t n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
 TENON_DEVICE uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
 
+// Takes `divisor` off the low end of an index, without a 64-bit division where a 32-bit one will do.
+TENON_DEVICE uint32_t take(int64_t& index, uint32_t divisor) {
+  const int64_t before = index;
+  index = index >> 32 ? index / divisor : uint32_t(index) / divisor;
+  return before - index * divisor;
+}
+
+template <class T, class Combine>
+TENON_DEVICE T across_warp(T value, Combine combine) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
 // Calls `body` for this thread's share of the items of a `Launch::striding`.
 template <class Body>
 TENON_DEVICE void for_each_item(int64_t items, Body body) {

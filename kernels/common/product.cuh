@@ -9,7 +9,7 @@
 
 namespace tenon {
 
-template <class Math, int kWidth, int kSteps>
+template <class Math, int kWidth, int kSteps, uint32_t kCarrySteps = 8>
 class Product {
  public:
   // Sum 4j + 2r + e is that of row r and column 8j + 2 * quad_lane() + e.
@@ -37,6 +37,12 @@ class Product {
     }
   }
 
+  // Adds to a sum by other means, also while a product runs.
+  TENON_DEVICE void add(int index, float value) {
+    static_assert(kCarries);
+    carried_[index] += value;
+  }
+
   // After the last step.
   TENON_DEVICE float (&totals())[kSums] {
     if constexpr (kCarries) {
@@ -55,7 +61,7 @@ class Product {
   static constexpr bool kTensorCores = false;
 #endif
   static constexpr bool kCarries = kSame<Math, f32>;
-  static constexpr uint32_t kCarrySteps = 8;
+
   static constexpr int kPassChunks = STEP_CHUNKS * kWidth;
 
   // A step is two instructions deep: words 0 and 1 of each chunk, then words 2 and 3.

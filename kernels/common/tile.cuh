@@ -46,6 +46,14 @@ TENON_DEVICE uint32_t channel_of_column(uint32_t column) {
   return column - within + within % 8 / 2 * kLaneChannels + within / 8 * 2 + within % 2;
 }
 
+// Which of a Product's sums is that of row r and of the lane's channel `index`, counted across the patches.
+TENON_DEVICE constexpr int sum_index(int r, int index) { return index / 2 * 4 + 2 * r + index % 2; }
+
+// That channel, counted within the tile.
+TENON_DEVICE uint32_t lane_channel(uint32_t index, uint32_t lane = quad_lane()) {
+  return index / kLaneChannels * PATCH_COLUMNS + lane * kLaneChannels + index % kLaneChannels;
+}
+
 // Where a tile lies in the output. Tiles of the same rows are adjacent, so they find those rows in L2.
 struct Tile {
   uint32_t row_tile;

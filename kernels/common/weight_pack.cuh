@@ -5,6 +5,20 @@
 
 namespace tenon {
 
+// Stores one chunk for each pass.
+template <class Math>
+TENON_DEVICE void store_weights(Chunk* target, size_t pass_chunks, const Chunk& words) {
+  Chunk main, rest;
+#pragma unroll
+  for (int t = 0; t < STEP_CHUNKS; ++t) {
+    const uint32_t bits = words.at[t];
+    main.at[t] = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
+    rest.at[t] = pack_pair<bf16>(__uint_as_float(bits), __uint_as_float(bits) - __uint_as_float(main.at[t]));
+  }
+  *target = main;
+  if constexpr (kPasses<Math> == 2) target[pass_chunks] = rest;
+}
+
 // Packs PACK_SPAN steps of PACK_SPAN columns. `chunk_of(group, channel, step, lane)` returns the weights of an
 // output channel that meet the chunk which that lane of a quad gathers in that step.
 template <class Math, class ChunkOf>
@@ -27,19 +41,14 @@ TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chun
   // ...and writes across the columns of one step.
   const uint32_t step = first_step + warp, word = lane / PACK_SPAN, column = lane % PACK_SPAN;
   if (step >= p.steps) return;
-  Chunk main, rest;
+  Chunk words;
 #pragma unroll
-  for (int t = 0; t < STEP_CHUNKS; ++t) {
-    const uint32_t bits = staged[column][warp * STEP_CHUNKS + t].at[word];
-    main.at[t] = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
-    rest.at[t] = pack_pair<bf16>(__uint_as_float(bits), __uint_as_float(bits) - __uint_as_float(main.at[t]));
-  }
+  for (int t = 0; t < STEP_CHUNKS; ++t) words.at[t] = staged[column][warp * STEP_CHUNKS + t].at[word];
   const size_t pass_chunks = STEP_CHUNKS * p.width;
   Chunk* target = static_cast<Chunk*>(p.weights) +
                   (size_t{tile.column_tile} * p.steps + step) * kPasses<Math> * pass_chunks + word * p.width +
                   first_column + column;
-  *target = main;
-  if constexpr (kPasses<Math> == 2) target[pass_chunks] = rest;
+  store_weights<Math>(target, pass_chunks, words);
 }
 
 }  // namespace tenon

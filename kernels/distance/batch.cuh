@@ -19,13 +19,6 @@ struct Offsets {
   }
 };
 
-// Takes `divisor` off the low end of an index, without a 64-bit division where a 32-bit one will do.
-TENON_DEVICE uint32_t take(int64_t& index, uint32_t divisor) {
-  const int64_t before = index;
-  index = index >> 32 ? index / divisor : uint32_t(index) / divisor;
-  return before - index * divisor;
-}
-
 // NaN wins.
 template <class Real>
 TENON_DEVICE Real larger(Real a, Real b) {
@@ -38,16 +31,27 @@ TENON_DEVICE Real larger(Real a, Real b) {
   return a != a || a > b ? a : b;
 }
 
-template <class T, class Combine>
-TENON_DEVICE T across_warp(T value, Combine combine) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  return value;
-}
-
 TENON_DEVICE double warp_sum(double value) {
   return across_warp(value, [](double a, double b) { return a + b; });
+}
+
+template <class Real>
+using Four = Vector<Real, 4>;
+
+// The one NaN that float32 arithmetic makes, so that all of them sort alike.
+template <class Real>
+TENON_DEVICE Real canonical(double distance) {
+  if (distance == distance) return distance;
+  return sizeof(Real) == 4 ? Real(__int_as_float(0x7fffffff)) : Real(__longlong_as_double(~0ull >> 1));
+}
+
+TENON_DEVICE double cosine_distance(double product) { return product > 1 ? 0 : product < -1 ? 2 : 1 - product; }
+
+__device__ __noinline__ void store_each(const AnyFloats& output, int64_t offset, int count, double a, double b,
+                                        double c, double d) {
+#pragma unroll 1
+  for (int i = 0; i < min(count, 4); ++i)
+    store_any(output, offset + i * output.strides[1], i == 0 ? a : i == 1 ? b : i == 2 ? c : d);
 }
 
 }  // namespace tenon

@@ -3,18 +3,12 @@
 
 namespace tenon {
 
-__device__ __noinline__ void store_each(const AnyFloats& output, int64_t offset, int count, double a, double b,
-                                        double c, double d) {
-#pragma unroll 1
-  for (int i = 0; i < min(count, 4); ++i)
-    store_any(output, offset + i * output.strides[1], i == 0 ? a : i == 1 ? b : i == 2 ? c : d);
-}
-
 template <Term kTerm>
 TENON_DEVICE void matrix(const PairParams& p) {
   using Real = RealOf<kTerm>;
   const uint32_t down = p.sides[0].padded_rows / PAIR_TILE, across = p.sides[1].padded_rows / PAIR_TILE;
   for (int64_t index = blockIdx.x; index < p.axes.count * down * across; index += gridDim.x) {
+    if (p.redo && !p.redo[index]) continue;
     int64_t entry = index;
     const uint32_t first_column = take(entry, across) * PAIR_TILE, first_row = take(entry, down) * PAIR_TILE;
     const uint32_t warp_row = threadIdx.x / 32 * kWarpRows, column = first_column + threadIdx.x % 32 * 4;

@@ -141,6 +141,7 @@ TENON_DEVICE void nearest(const PairParams& p) {
   for (int64_t index = blockIdx.x; index < p.axes.count * down * p.shares; index += gridDim.x) {
     int64_t entry = index;
     const uint32_t first_row = take(entry, down) * PAIR_TILE, share = take(entry, p.shares);
+    if (p.redo && !p.redo[entry * down + first_row / PAIR_TILE]) continue;
     // With few queries only one warp works, and rotating it spreads those of different blocks over the schedulers.
     const uint32_t warp_row = (threadIdx.x / 32 + blockIdx.x % 7) % (BLOCK_THREADS / 32) * kWarpRows,
                    row = first_row + warp_row;
@@ -178,6 +179,81 @@ TENON_DEVICE void nearest(const PairParams& p) {
   }
 }
 
+// A few Euclidean queries against many points, which are read once, where they lie. A thread sums for one point, and
+// warp q keeps query q's list.
+template <class T>
+TENON_DEVICE void nearest_to_few(const FewParams& f) {
+  static_assert(FEW_QUERIES == BLOCK_THREADS / 32);
+  constexpr int N = kChunkElements<T>;
+  __shared__ Four<float> of_queries[FEW_WIDTH][FEW_QUERIES / 4];
+  __shared__ __align__(16) uint32_t found[FEW_QUERIES][BLOCK_THREADS];
+  const PairParams& p = f.search;
+  const uint32_t queries = clamped_count(p.sides[0].count, p.sides[0].rows),
+                 points = clamped_count(p.sides[1].count, p.sides[1].rows);
+  const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, width = p.sides[0].width;
+  int64_t entry = blockIdx.x;
+  const uint32_t share = take(entry, p.shares);
+  const Offsets offsets(p.axes, entry);
+  const auto row_of = [&](int side, uint32_t row) {
+    const Matrices& source = f.sources[side];
+    return static_cast<const T*>(source.values.data) + Offsets(source.axes, offsets.at[side]).at[0] +
+           row * source.values.strides[0];
+  };
+  for (uint32_t k = lane; k < FEW_WIDTH; k += 32)
+    of_queries[k][warp / 4].at[warp % 4] =
+        warp < queries && k < width ? widen(row_of(0, warp)[k * f.sources[0].values.strides[1]]) : 0;
+  __syncthreads();
+
+  List<uint32_t> list(p, 0, 0);
+  const uint64_t rounds = (points + BLOCK_THREADS - 1) / BLOCK_THREADS;
+  const int64_t stride = f.sources[1].values.strides[1];
+  for (uint32_t round = rounds * share / p.shares; round < rounds * (share + 1) / p.shares; ++round) {
+    const uint32_t point = round * BLOCK_THREADS + threadIdx.x;
+    const T* row = row_of(1, min(point, points - 1));
+    float sums[FEW_QUERIES] = {};
+    for (uint32_t first = 0; first < width; first += 8 * N) {
+      Chunk line[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) line[i] = gather_chunk(row + (first + i * N) * stride, stride, width - first - i * N);
+#pragma unroll
+      for (int q = 0; q < FEW_QUERIES; q += 4) {
+        if (q >= queries) break;
+#pragma unroll
+        for (int k = 0; k < 8 * N; ++k) {
+          const Four<float> x = of_queries[first + k][q / 4];
+#pragma unroll
+          for (int c = 0; c < 4; ++c)
+            sums[q + c] = add_term<Term::square>(sums[q + c], x.at[c], widen_chunk<T>(line[k / N]).at[k % N]);
+        }
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int q = 0; q < FEW_QUERIES; ++q) found[q][threadIdx.x] = __float_as_uint(sums[q]);
+#pragma unroll 1
+    for (uint32_t q = 0; q < queries; ++q) {
+      const float sum = __uint_as_float(found[q][threadIdx.x]);
+      float distance = p.metric == METRIC_EUCLIDEAN ? sqrtf(sum) : sum;
+      if (!is_safe(sum)) {
+        double wide = 0;
+        for (uint32_t k = 0; k < width; ++k) {
+          const double t = double(of_queries[k][q / 4].at[q % 4]) - widen(row[k * stride]);
+          wide += t * t;
+        }
+        distance = canonical<float>(p.metric == METRIC_EUCLIDEAN ? sqrt(wide) : wide);
+      }
+      found[q][threadIdx.x] = point < points ? __float_as_uint(distance) : kNone<uint32_t>;
+    }
+    __syncthreads();
+    for (uint32_t at = 4 * lane; warp < queries && at < BLOCK_THREADS; at += 128) {
+      const uint32_t first = round * BLOCK_THREADS + at;
+      list.take_in(p.k, *reinterpret_cast<const Four<uint32_t>*>(&found[warp][at]),
+                   {{first, first + 1, first + 2, first + 3}});
+    }
+  }
+  if (warp < p.sides[0].rows) list.store(p, ((entry * p.sides[0].rows + warp) * p.shares + share) * p.k);
+}
+
 template <class Real>
 TENON_DEVICE double distance_of(Key<Real> key) {
   return key == kNone<Key<Real>> ? INFINITY : bit_cast<Real>(key);
@@ -196,12 +272,13 @@ TENON_DEVICE void merge(const MergeParams& m) {
     int64_t entry = item / 32;
     const int64_t first = entry * p.shares * p.k;
     List<Key<Real>> list(p, first, p.k);
-    for (uint32_t at = p.k; at < p.shares * p.k; at += 128) {
+    const uint32_t row = take(entry, p.sides[0].rows), lane = threadIdx.x % 32;
+    const bool screened = p.redo && !p.redo[(entry * p.sides[0].padded_rows + row) / PAIR_TILE];
+    for (uint32_t at = p.k; !screened && at < p.shares * p.k; at += 128) {
       const List<Key<Real>> more(p, first + at, p.shares * p.k - at);
       list.take_in(p.k, more.keys, more.indices);
     }
     list.store(p, first);
-    const uint32_t row = take(entry, p.sides[0].rows), lane = threadIdx.x % 32;
     const auto place = [&](const Matrices& result, uint32_t i) {
       return Offsets(result.axes, entry).at[0] + offset_in(result.values, row, 4 * lane + i);
     };
@@ -232,6 +309,12 @@ TENON_DEVICE void match(const MatchParams& p) {
 #define TENON_NEAREST(term, blocks) \
   TENON_RESIDENT_KERNEL(distance_nearest_##term, PairParams, blocks) { tenon::nearest<tenon::Term::term>(p); }
 TENON_FOR_EACH_TERM(TENON_NEAREST)
+
+#define TENON_FEW(T) \
+  TENON_RESIDENT_KERNEL(distance_few_##T, FewParams, 3) { tenon::nearest_to_few<T>(p); }
+TENON_FEW(f16)
+TENON_FEW(bf16)
+TENON_FEW(f32)
 
 TENON_KERNEL(distance_merge_f32, MergeParams) { tenon::merge<f32>(p); }
 TENON_KERNEL(distance_merge_f64, MergeParams) { tenon::merge<f64>(p); }

@@ -1,6 +1,9 @@
 // Copies both sides into the type of the computation, padded with zeros. Cosine rows get unit length, and Hamming
 // bytes go four to a word. A block takes PACK_ROWS rows: a warp reads along rows, and shared memory turns them.
+//
+// For the tensor cores, the same pass also makes the row-major copy, the weights and the rows' squared lengths.
 #include "batch.cuh"
+#include "common/weight_pack.cuh"
 
 namespace tenon {
 
@@ -34,6 +37,29 @@ __device__ __noinline__ Real converted(const PackParams& p, const AnyFloats& sou
   return length == 0 ? value : value / length;
 }
 
+// The staged rows are one patch of a tile of weights; see common/tile.cuh.
+template <class Math>
+TENON_DEVICE void store_patch(const Side& side, size_t first_row, uint32_t first,
+                              const float (&staged)[PACK_ROWS][kPackColumns + 1]) {
+  static_assert(PACK_ROWS == PATCH_COLUMNS);
+  constexpr uint32_t kStepWords = STEP_CHUNKS * 4;
+  const uint32_t lane = threadIdx.x % 32;
+  Chunk* tile = static_cast<Chunk*>(side.weights) +
+                (first_row / PAIR_TILE * side.pitch + first) / kStepWords * kStepChunks<Math, PAIR_TILE> +
+                first_row % PAIR_TILE + lane;
+  for (uint32_t item = threadIdx.x / 32; item < min(kPackColumns, side.pitch - first) / 4; item += BLOCK_THREADS / 32) {
+    const float* words = &staged[channel_of_column(lane)][item / 4 * kStepWords + item % 4];
+    store_weights<Math>(tile + item / 4 * kStepChunks<Math, PAIR_TILE> + item % 4 * PAIR_TILE, STEP_CHUNKS * PAIR_TILE,
+                        bit_cast<Chunk>(Four<float>{{words[0], words[4], words[8], words[12]}}));
+  }
+}
+
+// NaN where a product could leave float32's range, which sends every pair of the row to the direct computation.
+TENON_DEVICE float trusted_square(const PackParams& p, double square) {
+  if (square != 0 && !(square > 0x1p-60 && square < 0x1p100)) return NAN;
+  return p.metric == METRIC_COSINE ? 1 : square;
+}
+
 template <class Real>
 TENON_DEVICE void pack_rows(const PackParams& p, int which, int64_t block) {
   __shared__ Real staged[PACK_ROWS][kPackColumns + 1];
@@ -54,6 +80,8 @@ TENON_DEVICE void pack_rows(const PackParams& p, int which, int64_t block) {
   }
 
   const bool as_is = source.bytes == sizeof(Real) && p.metric != METRIC_COSINE;
+  const size_t all_rows_before = entry * side.padded_rows;
+  double squares[kWarpRows] = {};
   bool extreme = false;
   for (uint32_t first = 0; first < side.width; first += kPackColumns) {
     const uint32_t columns = min(kPackColumns, side.width - first);
@@ -74,12 +102,23 @@ TENON_DEVICE void pack_rows(const PackParams& p, int which, int64_t block) {
       const Real value = values[r][i / kWarpRows];
       extreme |= value != 0 && !(fabs(value) >= Real(0x1p-38) && fabs(value) < Real(0x1p46));
       staged[warp * kWarpRows + r][column] = value;
+      if (side.squares) squares[r] += double(value) * value;
+      if (side.straight) side.straight[(all_rows_before + own_row + r) * side.pitch + first + column] = value;
       if (p.row_major && first + column < side.width) packed[size_t{own_row + r} * side.width + first + column] = value;
     }
     __syncthreads();
     for (uint32_t column = warp; !p.row_major && column < columns; column += BLOCK_THREADS / 32) {
       packed[size_t{first + column} * side.padded_rows + first_row + lane] = staged[lane][column];
     }
+    if constexpr (kSame<Real, float>) {
+      if (side.weights && p.split_weights) store_patch<f32>(side, all_rows_before + first_row, first, staged);
+      else if (side.weights) store_patch<tf32>(side, all_rows_before + first_row, first, staged);
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kWarpRows && side.squares; ++r) {
+    const float square = trusted_square(p, warp_sum(squares[r]));
+    if (lane == 0) side.squares[all_rows_before + own_row + r] = own_row + r < count ? square : INFINITY;
   }
   extreme = __syncthreads_or(extreme);
   if (threadIdx.x == 0) side.extreme[block] = extreme;

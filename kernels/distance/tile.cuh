@@ -18,9 +18,6 @@ using RealOf = std::conditional_t<kTerm == Term::careful_f64, double, float>;
 
 constexpr int kWarpRows = 16, kSlice = 16;
 
-template <class Real>
-using Four = Vector<Real, 4>;
-
 struct TilePosition {
   int64_t entries[2];
   uint32_t first[2];
@@ -73,11 +70,8 @@ __device__ __noinline__ Four<Real> carefully(const PairParams& p, const Real* ow
     double d = squares ? sqrt(sums[c]) : p.metric == METRIC_POWER ? pow(sums[c], 1 / p.p) : sums[c];
     if (p.metric == METRIC_CHEBYSHEV) d = largest.at[c];
     if (scaled) d = largest.at[c] > 0 && isfinite(largest.at[c]) ? d * largest.at[c] : largest.at[c];
-    if (p.metric == METRIC_COSINE) d = d > 1 ? 0 : d < -1 ? 2 : 1 - d;
-    result.at[c] = p.metric == METRIC_SQUARED ? d * d : d;
-    // The one NaN that float32 arithmetic makes, so that all of them sort alike.
-    if (d != d)
-      result.at[c] = sizeof(Real) == 4 ? Real(__int_as_float(0x7fffffff)) : Real(__longlong_as_double(~0ull >> 1));
+    if (p.metric == METRIC_COSINE) d = cosine_distance(d);
+    result.at[c] = canonical<Real>(p.metric == METRIC_SQUARED ? d * d : d);
   }
   return result;
 }
@@ -147,6 +141,9 @@ TENON_DEVICE void add_terms(const PairParams& p, const TilePosition& tile, float
   if constexpr (kCompensated) each([](float& sum, float& total) { sum += total; });
 }
 
+// Whether a sum of squares is far enough from the ends of the range for no term to be lost.
+TENON_DEVICE bool is_safe(float sum) { return sum > 1e-25f && sum < 3e38f; }
+
 // Calls emit(r, this lane's four distances) for each of the warp's rows, if it has any.
 template <Term kTerm, class Emit>
 TENON_DEVICE void compute_tile(const PairParams& p, const TilePosition& tile, Emit emit) {
@@ -163,7 +160,7 @@ TENON_DEVICE void compute_tile(const PairParams& p, const TilePosition& tile, Em
     add_terms<kTerm>(p, tile, sums);
     if (!tile.has_rows) return;
     const bool extremes = (kSquares || kTerm == Term::long_absolute) && tile.has_extremes(p);
-    const auto is_safe = [](float sum) { return sum > 1e-25f && sum < 3e38f; };
+
 #pragma unroll
     for (int r = 0; r < kWarpRows; ++r) {
       Four<float> values;

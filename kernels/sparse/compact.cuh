@@ -12,8 +12,7 @@ constexpr int kWarps = BLOCK_THREADS / 32;
 
 TENON_DEVICE int64_t block_sum(int64_t value) {
   __shared__ int64_t of_warp[kWarps];
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  value = across_warp(value, [](int64_t a, int64_t b) { return a + b; });
   __syncthreads();
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();

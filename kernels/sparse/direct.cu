@@ -13,17 +13,17 @@ TENON_DEVICE void direct(const ConvParams& p) {
   const uint32_t row_chunks = p.tiles.groups * p.group_chunks.value, count = clamped_count(p.map.count, p.map.rows);
   const int64_t* strides = p.features.strides;
   for_each_item(int64_t{p.map.rows} * row_chunks, [&](int64_t item) {
-    const Split split(item, row_chunks);
-    const uint32_t group = split.remainder / p.group_chunks, column = split.remainder % p.group_chunks * N;
+    const uint32_t chunk = take(item, row_chunks);
+    const uint32_t group = chunk / p.group_chunks, column = chunk % p.group_chunks * N;
     const int columns = p.tiles.group_columns - column;
-    OutputRow rows[1] = {OutputRow::at(p.epilogue, true, split.quotient)};
-    rows[0].padding = split.quotient >= count;
+    OutputRow rows[1] = {OutputRow::at(p.epilogue, true, item)};
+    rows[0].padding = item >= count;
 
     Sum<T> sums[N] = {};
     uint32_t seen = 0;
     for (uint32_t first = 0; first < p.map.taps && !rows[0].padding; first += 32) {
       // Finding the taps first lets lanes on different rows load their neighbours together.
-      const int32_t* entries = p.map.table + split.quotient * p.map.taps + first;
+      const int32_t* entries = p.map.table + item * p.map.taps + first;
       uint32_t present = 0;
 #pragma unroll 9
       for (uint32_t bit = 0; bit < min(32u, p.map.taps - first); ++bit)
@@ -32,8 +32,8 @@ TENON_DEVICE void direct(const ConvParams& p) {
       for (; present != 0; present &= present - 1, ++seen) {
         const uint32_t bit = __ffs(present) - 1;
         const T* input = element<T>(p.features, __ldg(entries + bit) * strides[0]);
-        const Chunk* weights = static_cast<const Chunk*>(p.tiles.weights) +
-                               size_t{first + bit} * p.group_channels * row_chunks + split.remainder;
+        const Chunk* weights =
+            static_cast<const Chunk*>(p.tiles.weights) + size_t{first + bit} * p.group_channels * row_chunks + chunk;
         if constexpr (kKind == Direct::grouped) {
           Sum<T> of_tap[N] = {};
 #pragma unroll 4

@@ -99,13 +99,4 @@ TENON_DEVICE bool across(const Window& w, int axis, int32_t x, int32_t k, bool x
   return quotient * stride == x - shift;
 }
 
-// item / size and item % size, without a 64-bit division where a 32-bit one will do.
-struct Split {
-  int64_t quotient;
-  uint32_t remainder;
-
-  TENON_DEVICE Split(int64_t item, uint32_t size)
-      : quotient(item >> 32 ? item / size : uint32_t(item) / size), remainder(item - quotient * size) {}
-};
-
 }  // namespace tenon

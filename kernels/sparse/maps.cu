@@ -19,13 +19,12 @@ struct Claim {
 
   TENON_DEVICE Claim(const MapParams& p, int64_t item, bool reporting) {
     const Window& w = p.window;
-    const Split split(item, of_each_row(w));
-    row = split.quotient;
+    uint32_t rest = take(item, of_each_row(w));
+    row = item;
     if (row >= count_of(p.input)) return;
     const Site input = load_site(p.input, row);
     if ((reporting ? checked_key(p.input, row, input) : key_of(p.input.grid, input)) == kNoKey) return;
     site.batch = input.batch;
-    uint32_t rest = split.remainder;
 #pragma unroll
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       // Exactly one tap in each period can line up with the stride.
@@ -47,11 +46,11 @@ TENON_DEVICE void fill_table(const MapParams& p) {
   const uint32_t count = count_of(p.output), line_taps = w.kernel[kAxes - 1].value, lines = p.map.taps / line_taps;
   if (blockIdx.x == 0 && threadIdx.x == 0) *p.map.count = count;
   for_each_item(int64_t{count} * lines, [&](int64_t item) {
-    const Split split(item, lines);
-    const Site output = load_site(p.output, split.quotient);
+    int64_t row = item;
+    uint32_t rest = take(row, lines);
+    const Site output = load_site(p.output, row);
     Site input = output;
     bool joined = key_of(p.output.grid, output) != kNoKey;
-    uint32_t rest = split.remainder;
 #pragma unroll
     for (int axis = kAxes - 2; axis >= 0; --axis) {
       joined = joined && across(w, axis, output.at[axis], rest % w.kernel[axis], true, input.at[axis]);

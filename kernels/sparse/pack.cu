@@ -23,11 +23,10 @@ TENON_DEVICE void copy_features(const PackParams& p) {
   const int64_t threads = int64_t{gridDim.x - p.weight_blocks} * BLOCK_THREADS, *strides = p.loose_features.strides;
   for (int64_t item = int64_t{blockIdx.x - p.weight_blocks} * BLOCK_THREADS + threadIdx.x;
        item < int64_t{conv.map.input_rows} * row_chunks; item += threads) {
-    const Split split(item, row_chunks);
-    const uint32_t group = split.remainder / conv.group_chunks,
-                   channel = split.remainder % conv.group_chunks * kChunkElements<T>;
-    const T* first =
-        element<T>(p.loose_features, split.quotient * strides[0] + (group * p.loose_channels + channel) * strides[1]);
+    int64_t row = item;
+    const uint32_t chunk = take(row, row_chunks);
+    const uint32_t group = chunk / conv.group_chunks, channel = chunk % conv.group_chunks * kChunkElements<T>;
+    const T* first = element<T>(p.loose_features, row * strides[0] + (group * p.loose_channels + channel) * strides[1]);
     static_cast<Chunk*>(conv.features.data)[item] = gather_chunk(first, strides[1], p.loose_channels - channel);
   }
 }
@@ -50,10 +49,11 @@ TENON_DEVICE void pack_for_direct(const PackParams& p) {
   const ConvParams& conv = p.conv;
   const uint32_t row_chunks = conv.tiles.groups * conv.group_chunks.value;
   for_each_item(int64_t{conv.map.taps} * conv.group_channels * row_chunks, [&](int64_t item) {
-    const Split across(item, row_chunks), down(across.quotient, conv.group_channels);
-    const uint32_t column = across.remainder % conv.group_chunks * kChunkElements<T>;
-    const uint32_t output = across.remainder / conv.group_chunks * conv.tiles.group_columns + column;
-    const T* first = tap_weights<T>(p, down.quotient) + output * p.output_stride + down.remainder * p.channel_stride;
+    int64_t tap = item;
+    const uint32_t chunk = take(tap, row_chunks), channel = take(tap, conv.group_channels);
+    const uint32_t column = chunk % conv.group_chunks * kChunkElements<T>;
+    const uint32_t output = chunk / conv.group_chunks * conv.tiles.group_columns + column;
+    const T* first = tap_weights<T>(p, tap) + output * p.output_stride + channel * p.channel_stride;
     static_cast<Chunk*>(conv.tiles.weights)[item] =
         gather_chunk(first, p.output_stride, conv.tiles.group_columns - column);
   });

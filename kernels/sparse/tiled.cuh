@@ -62,8 +62,7 @@ struct StageList {
         const uint32_t bit = i + quad_lane();
         used |= uint32_t((rows.at(p, 0, first + bit) & rows.at(p, 1, first + bit)) >= 0) << bit;
       }
-#pragma unroll
-      for (int distance = 16; distance > 0; distance /= 2) used |= __shfl_xor_sync(kAllLanes, used, distance);
+      used = across_warp(used, [](uint32_t a, uint32_t b) { return a | b; });
       if (threadIdx.x % 32 == 0) atomicOr(used_taps + first / 32, used);
     }
     __syncthreads();

@@ -63,8 +63,7 @@ TENON_DEVICE void number_voxels(const VoxelParams& p) {
 TENON_DEVICE void gather_points(const VoxelParams& p) {
   const uint32_t count = count_of(p.output);
   for_each_item(int64_t{p.output.capacity} * p.columns, [&](int64_t item) {
-    const Split split(item, p.columns);
-    const int64_t voxel = split.quotient, column = split.remainder;
+    const int64_t column = take(item, p.columns), voxel = item;
     uint32_t kept = 0;
     double total = 0;
     if (voxel < count) {

@@ -57,6 +57,11 @@ impl Workspace {
         self.range.start + region.start
     }
 
+    /// For a kernel's parameters: null if the region is empty.
+    pub fn pointer<T>(&self, region: Region) -> *mut T {
+        if region.bytes == 0 { std::ptr::null_mut() } else { self.address(region) as *mut T }
+    }
+
     /// Lends a CPU call's workspace out as slices.
     pub fn slices(&mut self) -> Slices<'_> {
         Slices { workspace: self, lent_until: 0, exclusive: PhantomData }

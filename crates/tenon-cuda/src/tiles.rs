@@ -58,6 +58,11 @@ impl Math {
             .filter(move |width| width * self.passes() <= 256 && slots * self.slot_bytes(*width) <= room)
     }
 
+    /// The slots and the shared memory of a ring of weights.
+    pub fn pipe(self, limits: &Limits, width: usize) -> (u32, usize) {
+        (slots(limits) as u32, PIPE_HEADER_BYTES as usize + slots(limits) * self.slot_bytes(width))
+    }
+
     /// The bytes of one stage of one tile's weights.
     fn slot_bytes(self, width: usize) -> usize {
         self.passes() * width * (STAGE_STEPS * STEP_CHUNKS * CHUNK_BYTES) as usize
@@ -142,7 +147,7 @@ impl Tiling {
     }
 
     pub fn product_launch(&self, limits: &Limits, rows: usize) -> Launch {
-        let shared_bytes = PIPE_HEADER_BYTES as usize + slots(limits) * self.math.slot_bytes(self.width);
+        let shared_bytes = self.math.pipe(limits, self.width).1;
         Launch { blocks: [self.tiles(rows), self.splits, 1], threads: BLOCK_THREADS, shared_bytes }
     }
 

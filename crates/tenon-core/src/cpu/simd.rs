@@ -75,6 +75,8 @@ pub trait Real:
     /// Unspecified for NaN.
     fn max_vectors<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
     fn abs_vector<S: Simd>(simd: S, a: Self::Vector<S>) -> Self::Vector<S>;
+    /// Of the lanes. Unspecified for NaN.
+    fn largest<S: Simd>(simd: S, a: Self::Vector<S>) -> Self;
     fn sqrt(self) -> Self;
     /// `a * b + c`.
     fn mul_add<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, c: Self::Vector<S>) -> Self::Vector<S>;
@@ -97,7 +99,7 @@ pub trait Real:
 }
 
 macro_rules! real {
-    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $max:ident, $abs:ident, $mul_add:ident) => {
+    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $max:ident, $abs:ident, $mul_add:ident, $largest:ident) => {
         impl Real for $real {
             const ZERO: Self = 0.0;
             const ONE: Self = 1.0;
@@ -156,6 +158,10 @@ macro_rules! real {
                 simd.$abs(a)
             }
             #[inline(always)]
+            fn largest<S: Simd>(simd: S, a: S::$vector) -> Self {
+                simd.$largest(a)
+            }
+            #[inline(always)]
             fn sqrt(self) -> Self {
                 self.sqrt()
             }
@@ -167,5 +173,5 @@ macro_rules! real {
     };
 }
 
-real!(f32, f32s, splat_f32s, add_f32s, sub_f32s, max_f32s, abs_f32s, mul_add_e_f32s);
-real!(f64, f64s, splat_f64s, add_f64s, sub_f64s, max_f64s, abs_f64s, mul_add_e_f64s);
+real!(f32, f32s, splat_f32s, add_f32s, sub_f32s, max_f32s, abs_f32s, mul_add_e_f32s, reduce_max_f32s);
+real!(f64, f64s, splat_f64s, add_f64s, sub_f64s, max_f64s, abs_f64s, mul_add_e_f64s, reduce_max_f64s);

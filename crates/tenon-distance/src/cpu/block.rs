@@ -19,7 +19,9 @@ const TILE_ROWS: usize = 4;
 pub struct BlockPlan {
     pub threads: Threads,
     /// Rows in a panel of the second side.
-    panel: usize,
+    pub panel: usize,
+    /// With one block of rows, the second side is used once, so each task packs its own columns while they are in cache.
+    pub streams: bool,
     sides: [Region; 2],
     scratch: Region,
 }
@@ -31,44 +33,54 @@ impl BlockPlan {
         let panel = if pairs.metric == Metric::Hamming { 1 } else { vectors };
         let work = [pairs.batch(), pairs.sides[0].rows().max(ROWS), pairs.sides[1].rows(), pairs.width() + 8];
         let threads = exec.threads.for_work(work.into_iter().fold(1, usize::saturating_mul));
-        let sides = [reserve(pairs, 0, 1, layout)?, reserve(pairs, 1, panel, layout)?];
-        Ok(Self {
-            threads,
-            panel,
-            sides,
-            scratch: layout.reserve(&[threads.count(), ROWS, COLUMNS, pairs.real().size()])?,
-        })
+        let streams = pairs.batch() == 1 && pairs.sides[0].rows() <= ROWS;
+        let sides = [
+            reserve(pairs, 0, 1, layout)?,
+            if streams { layout.reserve(&[0])? } else { reserve(pairs, 1, panel, layout)? },
+        ];
+        let own_rows = ROWS + if streams { packed_width(pairs) } else { ROWS };
+        let scratch = layout.reserve(&[threads.count(), own_rows, COLUMNS, pairs.real().size()])?;
+        Ok(Self { threads, panel, streams, sides, scratch })
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Blocks<'a, R> {
     /// The rows of each side that count.
     pub counts: [usize; 2],
-    sides: [Packed<'a, R>; 2],
-    metric: Metric,
-    width: usize,
-    isa: Isa,
+    pub sides: [Packed<'a, R>; 2],
+    pub pairs: &'a Pairs,
+    pub plan: &'a BlockPlan,
+    pub width: usize,
+    pub isa: Isa,
 }
 
 impl<'a, R: Real> Blocks<'a, R> {
-    /// Also returns room for one block for each thread.
-    pub fn pack(
-        pairs: &Pairs,
+    /// Also returns room for each thread: one block, and then a second or the columns that it packs.
+    pub fn pack<'w: 'a>(
+        pairs: &'a Pairs,
         exec: &Exec,
-        plan: &BlockPlan,
-        slices: &mut Slices<'a>,
+        plan: &'a BlockPlan,
+        slices: &mut Slices<'w>,
     ) -> Result<(Self, ChunksExactMut<'a, R>)> {
         let mut side =
             |side: usize, panel| Packed::new(pairs, side, panel, &plan.threads, slices.take(plan.sides[side]));
         let (sides, counts) =
             ([side(0, 1)?, side(1, plan.panel)?], pairs.sides.map(|side| clamped_count(&side.count, side.rows())));
-        let blocks = Self { counts, sides, metric: pairs.metric, width: packed_width(pairs), isa: exec.isa };
-        Ok((blocks, slices.take(plan.scratch).chunks_exact_mut(ROWS * COLUMNS)))
+        let blocks = Self { counts, sides, pairs, plan, width: packed_width(pairs), isa: exec.isa };
+        let scratch = slices.take(plan.scratch);
+        Ok((blocks, scratch.chunks_exact_mut(scratch.len() / plan.threads.count())))
     }
 
     /// Fills `values` as [row][`COLUMNS`]. `entries` are the two sides' batch entries.
     pub fn compute(&self, entries: [isize; 2], rows: Range<usize>, columns: Range<usize>, values: &mut [R]) {
-        self.isa.run(Block { blocks: self, entries, rows, columns, values });
+        let (values, room) = values.split_at_mut(ROWS * COLUMNS);
+        if !self.plan.streams {
+            return self.isa.run(Block { blocks: self, entries, rows, columns, values });
+        }
+        let room = &mut room[..columns.len().next_multiple_of(self.plan.panel) * self.width];
+        let sides = [self.sides[0], Packed::part(self.pairs, 1, self.plan.panel, columns.start, room)];
+        self.isa.run(Block { blocks: &Blocks { sides, ..*self }, entries, rows, columns, values });
     }
 }
 
@@ -85,7 +97,7 @@ impl<R: Real> WithSimd for Block<'_, R> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
-        let (metric, extreme) = (self.blocks.metric, self.blocks.sides.iter().any(|side| side.extreme));
+        let (metric, extreme) = (self.blocks.pairs.metric, self.blocks.sides.iter().any(|side| side.extreme));
         let unsafe_range =
             |sum: R| !(R::from_f64(if size_of::<R>() == 4 { 1e-25 } else { 1e-280 }) < sum && sum.to_f64().is_finite());
         match metric {
@@ -176,7 +188,7 @@ impl<R: Real> Block<'_, R> {
             for (column, value) in self.columns.clone().zip(values) {
                 let differences = a.row(self.entries[0], row).zip(b.row(self.entries[1], column)).map(|(x, y)| x - y);
                 *value = if doubt(*value) {
-                    R::from_f64(carefully(self.blocks.metric, differences))
+                    R::from_f64(carefully(self.blocks.pairs.metric, differences))
                 } else {
                     distance(*value)
                 };
@@ -189,7 +201,7 @@ impl<R: Real> Block<'_, R> {
         let ([a, b], words) = (&self.blocks.sides, self.blocks.width / 2);
         let others: &[u64] =
             if words == 0 { &[] } else { bytemuck::cast_slice(b.rows(self.entries[1], &self.columns)) };
-        self.values.fill(R::ZERO);
+        self.values[..self.rows.len() * COLUMNS].fill(R::ZERO);
         for (row, values) in self.rows.clone().zip(self.values.chunks_exact_mut(COLUMNS)).filter(|_| words > 0) {
             let own: &[u64] = bytemuck::cast_slice(a.panel(self.entries[0], row));
             let differing = |own: &[u64], other: &[u64]| {

@@ -4,6 +4,7 @@ mod backward;
 mod block;
 mod nearest;
 mod pack;
+mod screen;
 
 use tenon_core::cpu::{Floats, Real};
 use tenon_core::{DType, Exec, Layout, Result, Workspace};

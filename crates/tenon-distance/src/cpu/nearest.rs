@@ -1,12 +1,15 @@
 //! Nearest neighbours and matching. Each task keeps sorted lists for some queries over one share of the points.
 
+use std::ops::Range;
+
 use tenon_core::cpu::{Cells, Floats, Real};
 use tenon_core::workspace::Slices;
 use tenon_core::{DType, Exec, Layout, Region, Result, Tensor, Workspace};
 use tenon_cuda::operation::OnCpu;
 
 use super::block::{BlockPlan, Blocks, COLUMNS, ROWS};
-use crate::check::{Knn, Match, Window};
+use super::screen::Screen;
+use crate::check::{Knn, Match, Metric, Window};
 
 /// The bits of a distance, which order like the distance with NaN last, and the point's index.
 type Entry = [u64; 2];
@@ -77,29 +80,15 @@ impl Knn {
                 let ([a, b, _], row, start) =
                     (axes.offsets(task / down % axes.count()), task % down * ROWS, task / down / axes.count() * share);
                 lists.fill(NONE);
-                for column in (start..points.min(start + share)).step_by(COLUMNS).filter(|_| row < queries) {
-                    let (rows, columns) = (row..queries.min(row + ROWS), column..points.min(column + COLUMNS));
-                    blocks.compute([a, b], rows.clone(), columns.clone(), values);
-                    for ((query, values), list) in rows.zip(values.chunks_exact(COLUMNS)).zip(lists.chunks_exact_mut(k))
-                    {
-                        for (values, first) in values[..columns.len()].chunks(32).zip((column..).step_by(32)) {
-                            // Most runs hold nothing nearer, which a vectorised count shows. An unfilled list's bound is NaN.
-                            let bound = R::from_f64(f64::from_bits(list[k - 1][0]));
-                            if values.iter().map(|&value| u32::from(value >= bound)).sum::<u32>() as usize
-                                == values.len()
-                            {
-                                continue;
-                            }
-                            for (point, value) in (first..).zip(values) {
-                                let key = if value.to_f64().is_nan() { f64::NAN } else { value.to_f64() }.to_bits();
-                                if key < list[k - 1][0]
-                                    && self.window.as_ref().is_none_or(|window| window.holds(query, point))
-                                {
-                                    offer(list, [key, point as u64]);
-                                }
-                            }
-                        }
-                    }
+                if row < queries {
+                    self.scan(
+                        &blocks,
+                        [a, b],
+                        row..queries.min(row + ROWS),
+                        start..points.min(start + share),
+                        values,
+                        lists,
+                    );
                 }
             },
         )?;
@@ -112,6 +101,64 @@ impl Knn {
         }
         self.store(merged);
         Ok(merged)
+    }
+
+    /// Offers the points in `columns` to the lists of the queries in `rows`.
+    fn scan<R: Real>(
+        &self,
+        blocks: &Blocks<R>,
+        entries: [isize; 2],
+        rows: Range<usize>,
+        columns: Range<usize>,
+        scratch: &mut [R],
+        lists: &mut [Entry],
+    ) {
+        let (k, panel, mut next) = (self.k, blocks.plan.panel, columns.start);
+        while next < columns.end && self.window.is_none() && Screen::serves(blocks, k) {
+            let span = next..columns.end.min(next + COLUMNS * panel);
+            let (values, estimates) = scratch.split_at_mut(ROWS * COLUMNS);
+            let (screen, mut computed) = (Screen::new(blocks, entries, rows.clone(), span.clone(), estimates), 0);
+            for (query, list) in rows.clone().zip(lists.chunks_exact_mut(k)) {
+                let known = distance(&list[k - 1]).powi(if self.pairs.metric == Metric::Euclidean { 2 } else { 1 });
+                for first in screen.panels(query - rows.start, estimates, k, known).map(|index| next + index * panel) {
+                    let columns = first..span.end.min(first + panel);
+                    blocks.compute(entries, query..query + 1, columns.clone(), values);
+                    self.offer_row(list, query, first, &values[..columns.len()]);
+                    computed += panel;
+                }
+            }
+            next = span.end;
+            // Far from the origin, products rule out too little.
+            if 8 * computed > rows.len() * span.len() {
+                break;
+            }
+        }
+        for first in (next..columns.end).step_by(COLUMNS) {
+            let columns = first..columns.end.min(first + COLUMNS);
+            blocks.compute(entries, rows.clone(), columns.clone(), scratch);
+            for ((query, values), list) in
+                rows.clone().zip(scratch.chunks_exact(COLUMNS)).zip(lists.chunks_exact_mut(k))
+            {
+                self.offer_row(list, query, first, &values[..columns.len()]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn offer_row<R: Real>(&self, list: &mut [Entry], query: usize, first: usize, values: &[R]) {
+        for (values, first) in values.chunks(32).zip((first..).step_by(32)) {
+            // Most runs hold nothing nearer, which a vectorised count shows. An unfilled list's bound is NaN.
+            let bound = R::from_f64(f64::from_bits(list[self.k - 1][0]));
+            if values.iter().map(|&value| u32::from(value >= bound)).sum::<u32>() as usize == values.len() {
+                continue;
+            }
+            for (point, value) in (first..).zip(values) {
+                let key = if value.to_f64().is_nan() { f64::NAN } else { value.to_f64() }.to_bits();
+                if key < list[self.k - 1][0] && self.window.as_ref().is_none_or(|window| window.holds(query, point)) {
+                    offer(list, [key, point as u64]);
+                }
+            }
+        }
     }
 
     fn store(&self, lists: &[Entry]) {

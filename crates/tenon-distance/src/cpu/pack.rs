@@ -9,11 +9,14 @@ use crate::check::{Metric, Pairs, Rows};
 
 /// One side as [batch][panel][column][row of the panel], which for panels of one row is row-major. Rows are of unit
 /// length for cosine, and bits for Hamming. Rows past the count are zero.
+#[derive(Clone, Copy)]
 pub struct Packed<'a, R> {
     values: &'a [R],
     panel: usize,
     padded_rows: usize,
     width: usize,
+    /// The first row held, counted across the batch.
+    first: usize,
     /// Whether a difference could overflow or underflow when squared in `R`, or is not finite.
     pub extreme: bool,
 }
@@ -40,54 +43,52 @@ pub fn length(values: impl Iterator<Item = f64> + Clone) -> f64 {
 
 impl<'a, R: Real> Packed<'a, R> {
     pub fn new(pairs: &Pairs, side: usize, panel: usize, threads: &Threads, values: &'a mut [R]) -> Result<Self> {
-        let (source, width, extreme) = (&pairs.sides[side], packed_width(pairs), AtomicBool::new(false));
-        let (padded_rows, count, axes) =
-            (source.rows().next_multiple_of(panel), clamped_count(&source.count, source.rows()), source.axes());
-        let (tiny, huge) = if size_of::<R>() == 4 { (2f64.powi(-38), 2f64.powi(46)) } else { (1e-130, 1e140) };
-        let task_rows = 64usize.next_multiple_of(panel);
-        threads.for_work(64 * values.len()).for_each(
-            values.chunks_mut((task_rows * width).max(1)).enumerate(),
+        let (task_rows, extreme) = (64usize.next_multiple_of(panel), AtomicBool::new(false));
+        let threads = threads.for_work(64 * values.len());
+        threads.for_each(
+            values.chunks_mut((task_rows * packed_width(pairs)).max(1)).enumerate(),
             |(task, values)| {
-                values.fill(R::ZERO);
-                for index in 0..values.len() / width {
-                    let (entry, row) =
-                        ((task * task_rows + index) / padded_rows, (task * task_rows + index) % padded_rows);
-                    if row < count {
-                        let target = values[index / panel * panel * width + index % panel..]
-                            .iter_mut()
-                            .step_by(panel)
-                            .take(width);
-                        read_row(
-                            source,
-                            pairs.metric,
-                            axes.offsets(entry)[0] + row as isize * source.strides()[0],
-                            target,
-                        );
-                    }
-                }
-                // Counting, unlike searching, vectorises.
-                let is_usual = |value: &R| {
-                    (*value == R::ZERO) | ((value.abs() >= R::from_f64(tiny)) & (value.abs() < R::from_f64(huge)))
-                };
-                if values.iter().filter(|value| !is_usual(value)).count() > 0 {
-                    extreme.store(true, Relaxed);
-                }
+                extreme.fetch_or(Packed::part(pairs, side, panel, task * task_rows, values).extreme, Relaxed);
             },
         )?;
-        Ok(Self { values, panel, padded_rows, width, extreme: extreme.into_inner() })
+        Ok(Self { values, extreme: extreme.into_inner(), ..Self::part(pairs, side, panel, 0, &mut []) })
+    }
+
+    /// Packs as many rows as `values` holds, from the start of a panel on.
+    pub fn part(pairs: &Pairs, side: usize, panel: usize, first: usize, values: &'a mut [R]) -> Self {
+        let (source, width) = (&pairs.sides[side], packed_width(pairs));
+        let (padded_rows, count, axes) =
+            (source.rows().next_multiple_of(panel), clamped_count(&source.count, source.rows()), source.axes());
+        values.fill(R::ZERO);
+        for index in 0..values.len() / width.max(1) {
+            let (entry, row) = ((first + index) / padded_rows, (first + index) % padded_rows);
+            if row < count {
+                let target =
+                    values[index / panel * panel * width + index % panel..].iter_mut().step_by(panel).take(width);
+                read_row(source, pairs.metric, axes.offsets(entry)[0] + row as isize * source.strides()[0], target);
+            }
+        }
+        // Counting, unlike searching, vectorises.
+        let [tiny, huge] =
+            if size_of::<R>() == 4 { [2f64.powi(-38), 2f64.powi(46)] } else { [1e-130, 1e140] }.map(R::from_f64);
+        let is_usual = |value: &R| (*value == R::ZERO) | ((value.abs() >= tiny) & (value.abs() < huge));
+        let extreme =
+            values.chunks(1 << 16).any(|run| run.iter().map(|value| u32::from(!is_usual(value))).sum::<u32>() > 0);
+        Self { values, panel, padded_rows, width, first, extreme }
     }
 
     /// The panel that holds a row.
     #[inline(always)]
     pub fn panel(&self, entry: isize, row: usize) -> &'a [R] {
-        &self.values[(entry as usize * self.padded_rows + row / self.panel * self.panel) * self.width..]
+        &self.values[(entry as usize * self.padded_rows + row / self.panel * self.panel - self.first) * self.width..]
             [..self.panel * self.width]
     }
 
     /// Adjacent rows, in panels of one.
     #[inline(always)]
     pub fn rows(&self, entry: isize, rows: &std::ops::Range<usize>) -> &'a [R] {
-        &self.values[(entry as usize * self.padded_rows + rows.start) * self.width..][..rows.len() * self.width]
+        &self.values[(entry as usize * self.padded_rows + rows.start - self.first) * self.width..]
+            [..rows.len() * self.width]
     }
 
     pub fn row(&self, entry: isize, row: usize) -> impl Iterator<Item = f64> + Clone + use<'a, R> {

@@ -1,16 +1,17 @@
-//! The GPU back end: what its calls share, and the matrix of distances.
+//! The GPU back end: what its calls share.
 
 mod backward;
+mod matrix;
 mod nearest;
+mod pack;
 mod params;
 
-use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
-use tenon_cuda::params::{AnyFloats, pointer};
-use tenon_cuda::{Gpu, Launch, Limits};
+use tenon_core::DType;
+use tenon_cuda::params::{AnyFloats, STAGE_STEPS, STEP_CHUNKS};
+use tenon_cuda::tiles::Math;
+use tenon_cuda::{Launch, Limits};
 
-use crate::check::{Axes, Cdist, Metric, Pairs, Rows};
-use kernels::{MATRIX, PACK};
+use crate::check::{Axes, Metric, Pairs, Rows};
 use params::*;
 
 pub(crate) mod kernels {
@@ -19,6 +20,8 @@ pub(crate) mod kernels {
 }
 
 const TILE: usize = PAIR_TILE as usize;
+const STEP_WORDS: usize = 4 * STEP_CHUNKS as usize;
+const STAGE_WORDS: usize = STAGE_STEPS as usize * STEP_WORDS;
 
 /// A float32 sum of this many terms of one sign is within 1.6e-5; a longer one is compensated.
 const MAX_PLAIN_TERMS: usize = 256;
@@ -79,6 +82,23 @@ impl Pairs {
         }
     }
 
+    /// Whether tensor cores pay for these rows, and the error bounds of `kernels/distance/expanded.cuh` hold.
+    fn suits_tensor_cores(&self, limits: &Limits) -> bool {
+        let fits = Math::F32.widths(limits).any(|width| width == TILE);
+        let rows = self.sides.map(|side| side.rows());
+        let tiles = self.batch().saturating_mul(rows[0].div_ceil(TILE) * rows[1].div_ceil(TILE));
+        self.real() == DType::F32
+            && limits.image_arch >= 80
+            && fits
+            && (32..=1024).contains(&self.width())
+            && rows.iter().all(|&rows| rows >= TILE / 2)
+            && (1..1 << 28).contains(&tiles)
+    }
+
+    fn is_euclidean(&self) -> bool {
+        matches!(self.metric, Metric::Euclidean | Metric::Squared)
+    }
+
     fn pair_params(&self, sides: [Side; 2], axes: &Axes) -> PairParams {
         PairParams {
             sides,
@@ -87,78 +107,5 @@ impl Pairs {
             p: self.metric.power(),
             ..PairParams::default()
         }
-    }
-}
-
-/// Both sides' packed values, flags and lengths.
-#[derive(Clone, Copy, Debug)]
-pub struct PackPlan {
-    regions: [[Region; 3]; 2],
-    width: usize,
-    row_major: bool,
-}
-
-impl PackPlan {
-    fn new(pairs: &Pairs, row_major: bool, layout: &mut Layout) -> Result<Self> {
-        let width = match pairs.metric {
-            Metric::Hamming => pairs.width().div_ceil(4),
-            _ => pairs.width().next_multiple_of(if row_major { 4 } else { 1 }),
-        };
-        let mut reserve = |side: &Rows| -> Result<_> {
-            let (batch, rows) = (side.batch(), side.rows().next_multiple_of(TILE));
-            let (values, flags) = (
-                layout.reserve(&[batch, rows, width, pairs.real().size()])?,
-                layout.reserve(&[batch, rows / PACK_ROWS as usize])?,
-            );
-            Ok([
-                values,
-                flags,
-                layout.reserve(&[(pairs.metric == Metric::Cosine).into(), batch, rows, size_of::<f64>()])?,
-            ])
-        };
-        Ok(Self { regions: [reserve(&pairs.sides[0])?, reserve(&pairs.sides[1])?], width, row_major })
-    }
-
-    fn run(&self, gpu: &Gpu, pairs: &Pairs, workspace: &Workspace) -> Result<[Side; 2]> {
-        let sides = [0, 1].map(|side| {
-            let (source, [packed, extreme, lengths]) =
-                (&pairs.sides[side], self.regions[side].map(|region| workspace.address(region)));
-            let (rows, padded_rows, count) =
-                (source.rows() as u32, source.rows().next_multiple_of(TILE) as u32, pointer(&source.count));
-            Side {
-                packed: packed as _,
-                extreme: extreme as _,
-                lengths: lengths as _,
-                count,
-                rows,
-                padded_rows,
-                width: self.width as u32,
-                ..Side::default()
-            }
-        });
-        let (sources, source_width) = (pairs.sides.each_ref().map(Matrices::from), pairs.width() as u32);
-        let params =
-            PackParams { sources, sides, source_width, row_major: self.row_major, metric: pairs.metric_code() };
-        let blocks = self.regions.iter().map(|[_, flags, _]| flags.bytes).sum();
-        gpu.launch(&PACK, &format!("distance_pack_{}", pairs.real().tag()), tile_launch(blocks), &params)
-            .map(|()| sides)
-    }
-}
-
-impl OnGpu for Cdist {
-    type Plan = PackPlan;
-
-    fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<PackPlan> {
-        PackPlan::new(&self.pairs, false, layout)
-    }
-
-    fn run(&self, gpu: &Gpu, _: &Exec, plan: &PackPlan, workspace: &Workspace) -> Result<()> {
-        let (pairs, output) = (&self.pairs, with_strides(&self.output, self.output.strides()));
-        let params = PairParams {
-            output,
-            ..pairs.pair_params(plan.run(gpu, pairs, workspace)?, &pairs.axes(Some(&self.output.tensor)))
-        };
-        let tiles = pairs.batch() * pairs.sides.iter().map(|side| side.rows().div_ceil(TILE)).product::<usize>();
-        gpu.launch(&MATRIX, &format!("distance_matrix_{}", pairs.term()), tile_launch(tiles), &params)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use tenon_cuda::params::AnyFloats;
+use tenon_cuda::params::{AnyFloats, TileParams};
 
 /// The side of a tile of distances. Packed rows are padded to it.
 pub const PAIR_TILE: u32 = 128;
@@ -14,6 +14,12 @@ pub const GRADIENT_COLUMNS: u32 = 128;
 pub const GRADIENT_DEPTH: u32 = 32;
 /// Rows up to this wide take the gradient kernel whose threads each hold a whole row.
 pub const NARROW_WIDTH: u32 = 4;
+
+/// The most queries, and the widest rows, of the search that packs nothing.
+pub const FEW_QUERIES: u32 = 8;
+pub const FEW_WIDTH: u32 = 256;
+/// The most tiles of points in one share of a screened search.
+pub const SCREEN_SHARE_TILES: u32 = 32;
 
 pub const METRIC_MANHATTAN: i32 = 1;
 pub const METRIC_EUCLIDEAN: i32 = 2;
@@ -56,6 +62,11 @@ pub struct Side {
     pub padded_rows: u32,
     pub width: u32,
     pub positions: AnyFloats,
+    /// For the tensor cores, each if needed: rows `pitch` apart, the same as weights, and their squared lengths.
+    pub straight: *mut f32,
+    pub weights: *mut c_void,
+    pub squares: *mut f32,
+    pub pitch: u32,
 }
 
 #[repr(C)]
@@ -65,6 +76,8 @@ pub struct PackParams {
     pub sides: [Side; 2],
     pub source_width: u32,
     pub row_major: bool,
+    /// Whether weights have the second pass of a float32 product.
+    pub split_weights: bool,
     pub metric: i32,
 }
 
@@ -83,6 +96,19 @@ pub struct PairParams {
     pub k: u32,
     pub shares: u32,
     pub radius: f32,
+    /// Null, or for each tile whether the tensor cores left it to the direct kernel.
+    pub redo: *mut u8,
+    pub tiles: TileParams,
+    /// [batch][query][screen share][lane of a quad][3]; see `kernels/distance/screen.cu`.
+    pub bounds: *mut u32,
+    pub screen_shares: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FewParams {
+    pub search: PairParams,
+    pub sources: [Matrices; 2],
 }
 
 /// Merges each query's lists into its first, and stores the results that were asked for.
@@ -122,4 +148,5 @@ pub struct GradientParams {
     pub parts: u32,
     pub result: Matrices,
     pub result_width: u32,
+    pub tiles: TileParams,
 }

@@ -12,6 +12,7 @@ use tenon_testkit::{Arrangement, Array, Placed, Precision, Rng, Runner, on_both_
 
 on_both_devices!(
     random_cases_match_float64,
+    wide_rows_near_and_far_match_float64,
     long_rows_of_equal_terms_stay_accurate,
     extreme_values_give_the_true_distance,
     bad_arguments_are_named
@@ -151,6 +152,29 @@ fn random_cases_match_float64(device: Device) {
             || (metric == Metric::Norm(0.1) && dtype == DType::F16);
         check(device, metric, dtype, [&a, &b], rng.choice(Arrangement::ALL).unwrap(), !limited);
     }
+}
+
+/// What tensor cores take on a GPU: no doubtful pairs, a few, whole tiles of them, and sums of one sign.
+fn wide_rows_near_and_far_match_float64(device: Device) {
+    for seed in seeds(16) {
+        println!("seed {seed}");
+        let (rng, metric) = (&mut Rng::with_seed(seed), [Metric::Norm(2.0), Metric::Squared][seed as usize / 8]);
+        let (width, dtype) =
+            (rng.choice([32, 33, 100, 128, 259, 1024]).unwrap(), if seed % 8 == 4 { DType::F16 } else { DType::F32 });
+        let (spread, batch) = ([0.0, 1.5, 1000.0, 0.0][seed as usize % 4], rng.usize(1..3));
+        let shapes =
+            [batch, rng.usize(1..=batch)].map(|batch| [batch, 1, rng.choice([64, 127, 129, 257]).unwrap(), width]);
+        let a = hard_rows(rng, &shapes[0], dtype, spread, &[]);
+        let b = hard_rows(rng, &shapes[1], dtype, spread, &a.values);
+        let [a, b] = [a, b].map(|rows| if seed % 4 == 3 { rows.map(f64::abs) } else { rows });
+        check(device, metric, dtype, [&a, &b], rng.choice(Arrangement::ALL).unwrap(), true);
+    }
+    let mut rows = Array::normal(&mut Rng::with_seed(0), &[1, 1, 70, 40], 1.0, DType::F32);
+    for (row, factor) in [1e-25, 1e-25, 1e20, f64::NAN].into_iter().enumerate() {
+        rows.values[40 * row..][..40].iter_mut().for_each(|value| *value *= factor);
+    }
+    let rows = rows.rounded(DType::F32);
+    check(device, Metric::Norm(2.0), DType::F32, [&rows, &rows], Arrangement::Contiguous, false);
 }
 
 /// Every rounding of such a sum goes the same way.

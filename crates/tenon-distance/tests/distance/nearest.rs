@@ -8,7 +8,7 @@ use tenon_testkit::{Arrangement, Array, Placed, Rng, Runner, on_both_devices, se
 
 use crate::matrix::{EDGES, assert_distance};
 
-on_both_devices!(neighbours_match_a_full_sort, matches_match_a_full_sort);
+on_both_devices!(neighbours_match_a_full_sort, screening_loses_no_neighbour, matches_match_a_full_sort);
 
 /// The k nearest of the rows that `allowed` lets through, as (distance, index).
 fn sorted(metric: Metric, query: &[f64], points: &[f64], k: usize, allowed: impl Fn(usize) -> bool) -> Vec<(f64, f64)> {
@@ -133,6 +133,49 @@ fn neighbours_match_a_full_sort(device: Device) {
     }
 }
 
+/// Rows that products cannot tell apart: copies, clusters far from the origin, and a NaN.
+fn check_screening(seed: u64, device: Device, counts: [usize; 2]) {
+    let (rng, metric) =
+        (&mut Rng::with_seed(seed), [Metric::Norm(2.0), Metric::Squared, Metric::Cosine][seed as usize % 3]);
+    let (width, k) = (rng.choice([32, 70, 128]).unwrap(), rng.choice([1, 2, 2, 7]).unwrap());
+    let spread = if metric == Metric::Cosine { 0.0 } else { [0.0, 0.0, 3.0, 1000.0][seed as usize % 4] };
+    let queries = hard_rows(rng, &[counts[0], width], DType::F32, spread, &[]);
+    let mut points = hard_rows(rng, &[counts[1], width], DType::F32, spread, &queries.values);
+    if seed.is_multiple_of(5) {
+        points[[9, 1]] = f64::NAN;
+    }
+    let (code, p) = metric.to_abi();
+    let place = |array: &Array, dtype| Placed::new(array, dtype, device, Arrangement::Contiguous);
+    let placed = [&queries, &points].map(|rows| place(rows, DType::F32));
+    let [distances, indices] = [DType::F32, DType::I32].map(|dtype| place(&Array::full(&[counts[0], k], -7.0), dtype));
+    let args = tenon_distance_knn_args {
+        queries: placed[0].pointer(),
+        points: placed[1].pointer(),
+        distances: distances.pointer(),
+        indices: indices.pointer(),
+        metric: code,
+        p,
+        ..Growable::new()
+    };
+    Runner::new(device, 0).run(tenon_distance_knn_workspace, tenon_distance_knn, &args).unwrap();
+    let (distances, indices) = (distances.read(), indices.read());
+    for (row, query) in queries.values.chunks(width).enumerate() {
+        for (place, (expected, _)) in sorted(metric, query, &points.values, k, |_| true).into_iter().enumerate() {
+            let found = |place| (distances[[row, place]], indices[[row, place]]);
+            let point = &points.values[found(place).1 as usize * width..][..width];
+            assert_distance(found(place).0, expected, metric, DType::F32);
+            assert_distance(found(place).0, metric.between(query, point), metric, DType::F32);
+            assert!(place == 0 || found(place - 1) < found(place), "seed {seed}, row {row}");
+        }
+    }
+}
+
+fn screening_loses_no_neighbour(device: Device) {
+    for seed in seeds(24) {
+        check_screening(seed, device, [[200, 1500], [70, 9001], [7, 3000], [130, 300], [300, 4200]][seed as usize % 5]);
+    }
+}
+
 fn check_matches(rng: &mut Rng, device: Device, counts: [usize; 2]) {
     let scene = Scene::new(rng, device, counts);
     let (rows, (metric, p), windowed, mutual) =
@@ -204,4 +247,7 @@ fn gpu_every_kernel_runs_once() {
     }
     check_neighbours(rng, device, [5, 300], 3);
     check_matches(rng, device, [5, 20]);
+    [[64, 1000], [3, 600]].into_iter().for_each(|counts| check_screening(0, device, counts));
+    let [a, b] = [64, 200].map(|rows| hard_rows(rng, &[1, 1, rows, 160], DType::F32, 0.0, &[]));
+    crate::matrix::check(device, Metric::Norm(2.0), DType::F32, [&a, &b], Arrangement::Contiguous, true);
 }

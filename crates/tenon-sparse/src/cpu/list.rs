@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tenon_core::cpu::Cells;
+use tenon_core::Tensor;
+use tenon_core::cpu::{Cells, clamped_count};
 
 use crate::check::Sites;
 use crate::geometry::{AXES, Site};
@@ -15,25 +16,18 @@ pub struct List {
     pub capacity: usize,
     coordinates: Cells<i32>,
     strides: [isize; 2],
-    count: Option<Cells<i32>>,
+    count: Option<Tensor>,
     source: Source,
 }
 
 impl List {
     pub fn new(sites: &Sites, source: Source) -> Self {
         let (coordinates, strides) = (Cells::new(&sites.coordinates), sites.coordinates.stride_array());
-        Self {
-            grid: sites.grid,
-            capacity: sites.capacity(),
-            coordinates,
-            strides,
-            count: sites.count.as_ref().map(Cells::new),
-            source,
-        }
+        Self { grid: sites.grid, capacity: sites.capacity(), coordinates, strides, count: sites.count, source }
     }
 
     pub fn count(&self) -> usize {
-        self.count.map_or(self.capacity, |count| (count.get(0).max(0) as usize).min(self.capacity))
+        clamped_count(&self.count, self.capacity)
     }
 
     #[inline(always)]
@@ -92,7 +86,7 @@ impl List {
 
     /// Stores the count and zeroes the rows past it.
     pub fn close(&self, found: usize) -> Option<Fault> {
-        self.count.iter().for_each(|count| count.set(0, found.min(self.capacity) as i32));
+        self.count.iter().for_each(|count| Cells::new(count).set(0, found.min(self.capacity) as i32));
         (found..self.capacity).for_each(|row| self.put(row, &Site::default()));
         (found > self.capacity).then(|| self.fault(FAULT_CAPACITY, [found, self.capacity], &Site::default()))
     }

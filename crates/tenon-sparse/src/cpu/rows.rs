@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tenon_core::cpu::{Cells, Finisher, Floats, Real, Threads};
+use tenon_core::cpu::{Cells, Finisher, Floats, Real, Threads, clamped_count};
 use tenon_core::{Exec, Layout, Region, Result};
 
 use crate::check::{Gather, Map};
@@ -33,6 +33,12 @@ impl RowPlan {
             sums: layout.reserve(&[threads.count(), TASK_ROWS + 1, sum_pitch, size])?,
             sum_pitch,
         })
+    }
+}
+
+impl Map {
+    pub(super) fn count_on_cpu(&self) -> usize {
+        clamped_count(&Some(self.memory), self.output_rows)
     }
 }
 
@@ -94,8 +100,7 @@ impl<'a, R: Real> Rows<'a, R> {
         sums: &mut [R],
         task: impl Fn(&mut [R], Range<usize>) + Sync,
     ) -> Result<()> {
-        let capacity = self.gather.map.output_rows;
-        let count = (self.words.get(0).max(0) as usize).min(capacity);
+        let (capacity, count) = (self.gather.map.output_rows, self.gather.map.count_on_cpu());
         let per_thread = sums.chunks_exact_mut((TASK_ROWS + 1) * plan.sum_pitch);
         plan.threads.for_each_with(per_thread, (0..capacity).step_by(TASK_ROWS), |sums, first| {
             let end = capacity.min(first + TASK_ROWS);
