@@ -6,6 +6,7 @@ PREFIX := $(CURDIR)/build/prefix
 SITE := $(CURDIR)/build/site
 JOBS ?= $(shell nproc)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
+WITH_TORCH := -DTENON_TORCH_ROOT=$$(echo $(VENV)/lib/*/site-packages/torch)
 MAKEFLAGS += --no-print-directory
 
 # A toolkit's nvcc if there is one, else NVIDIA's from PyPI.
@@ -55,17 +56,17 @@ prefix: .deps/build.installed $(NVCC_PACKAGES)
 	cmake --build build/tenon
 	cmake --install build/tenon --prefix $(PREFIX)
 
-examples: prefix
-	$(call consumer,examples-cpp,examples,-DCMAKE_CXX_FLAGS="$(WARNINGS) -O2")
+examples: prefix .deps/test.installed
+	$(call consumer,examples-cpp,examples,-DCMAKE_CXX_FLAGS="$(WARNINGS) -O2" $(WITH_TORCH))
 
 cpp-tests: prefix .deps/test.installed
-	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_C_FLAGS="$(WARNINGS)" -DCMAKE_CXX_FLAGS="$(WARNINGS)" -DTENON_TORCH_ROOT=$$(echo $(VENV)/lib/*/site-packages/torch))
+	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_C_FLAGS="$(WARNINGS)" -DCMAKE_CXX_FLAGS="$(WARNINGS)" $(WITH_TORCH))
 
 python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .
 
 bench: python cpp-tests
-	for benchmark in deform sparse distance; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
+	for benchmark in deform sparse distance training; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle

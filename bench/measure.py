@@ -51,6 +51,11 @@ def kernel_time(work: Work, repeats: int = 10) -> float:
     return sum(kernel_times(work, repeats).values())
 
 
+def print_kernels(times: dict[str, float], wanted: bool) -> None:
+    if wanted:
+        print("   ", "; ".join(f"{name[:32]} {time:.1f}" for name, time in times.items()))
+
+
 def wall_time(work: Work) -> float:
     """Microseconds a call: the median of five back-to-back loops, after a warm-up.
 

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(TenonExamples LANGUAGES CXX)
 
-find_package(Tenon CONFIG REQUIRED)
+find_package(Tenon CONFIG REQUIRED OPTIONAL_COMPONENTS torch)
 
 function(add_example name)
   add_executable(${name} ${name}/main.cpp)
@@ -14,3 +14,9 @@ endfunction()
 add_example(first_call Tenon::deform)
 add_example(aliked_layers Tenon::deform)
 add_example(lidar_encoder Tenon::sparse)
+
+if(Tenon_torch_FOUND)
+  add_example(train Tenon::torch_sparse)
+else()
+  message(WARNING "The examples on libtorch are left out: set TENON_TORCH_ROOT to build them.")
+endif()

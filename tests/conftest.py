@@ -50,3 +50,28 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def twenty_losses():
+    """Trains a model on `loss_of(model)`, and returns the losses once they have been seen to fall."""
+
+    def train(model, loss_of):
+        optimiser, losses = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9), []
+        for _ in range(20):
+            optimiser.zero_grad()
+            loss = loss_of(model)
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        assert losses[-1] < 0.95 * losses[0]
+        return losses
+
+    return train

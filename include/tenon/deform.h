@@ -40,6 +40,27 @@ typedef struct tenon_deform_conv2d_args {
   int64_t offset_groups;
 } tenon_deform_conv2d_args;
 
+// The gradients of a deformable convolution and its bias. Each is optional and is overwritten. It has the shape and
+// type of what it is the gradient of, and any strides.
+//
+// At a whole-number position the offset's gradient is the forward difference, with zeros outside the image.
+typedef struct tenon_deform_conv2d_backward_args {
+  // `sizeof(tenon_deform_conv2d_backward_args)`.
+  size_t struct_size;
+  // The forward call's arguments. Its `output` and `epilogue` are ignored.
+  const struct tenon_deform_conv2d_args *forward;
+  // [N, Co, Ho, Wo], of the input's type: the gradient of the sum, before any scale or activation.
+  const tenon_tensor *grad_output;
+  // On a GPU its last bits vary from run to run, unless `TENON_FLAG_DETERMINISTIC` is set.
+  const tenon_tensor *grad_input;
+  const tenon_tensor *grad_weight;
+  const tenon_tensor *grad_offset;
+  // Only with a mask.
+  const tenon_tensor *grad_mask;
+  // [Co], of the input's type, or float32 beside a half type.
+  const tenon_tensor *grad_bias;
+} tenon_deform_conv2d_backward_args;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -55,6 +76,17 @@ tenon_status tenon_deform_conv2d_forward_workspace(const tenon_exec *exec,
 tenon_status tenon_deform_conv2d_forward(const tenon_exec *exec,
                                          const struct tenon_deform_conv2d_args *args,
                                          tenon_error *error);
+
+// The workspace that `tenon_deform_conv2d_backward` needs.
+tenon_status tenon_deform_conv2d_backward_workspace(const tenon_exec *exec,
+                                                    const struct tenon_deform_conv2d_backward_args *args,
+                                                    size_t *bytes,
+                                                    tenon_error *error);
+
+// Computes the gradients that are not null.
+tenon_status tenon_deform_conv2d_backward(const tenon_exec *exec,
+                                          const struct tenon_deform_conv2d_backward_args *args,
+                                          tenon_error *error);
 
 // The library's version, such as "0.1.0". The string is static.
 const char *tenon_deform_version(void);

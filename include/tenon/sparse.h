@@ -68,6 +68,21 @@ typedef struct tenon_sparse_conv_args {
   int64_t groups;
 } tenon_sparse_conv_args;
 
+// The gradients of a convolution and its bias, with the same bits on every run. Each is optional and is overwritten.
+// It has the shape and type of what it is the gradient of, and any strides.
+typedef struct tenon_sparse_conv_backward_args {
+  // `sizeof(tenon_sparse_conv_backward_args)`.
+  size_t struct_size;
+  // The forward call's arguments, with the same map. Its `output` and `epilogue` are ignored.
+  const struct tenon_sparse_conv_args *forward;
+  // [output capacity, Co], of the features' type: the gradient of the sum, before any scale or activation.
+  const tenon_tensor *grad_output;
+  const tenon_tensor *grad_features;
+  const tenon_tensor *grad_weight;
+  // [Co], of the features' type, or float32 beside a half type.
+  const tenon_tensor *grad_bias;
+} tenon_sparse_conv_backward_args;
+
 // Reduces, for each output row, the input rows that the map gives it.
 typedef struct tenon_sparse_pool_args {
   // `sizeof(tenon_sparse_pool_args)`.
@@ -83,7 +98,45 @@ typedef struct tenon_sparse_pool_args {
   int32_t reduction;
   // Must be 0.
   int32_t reserved;
+  // Optional, written, for a maximum: int32 [output capacity, C], the first tap that gave each, or -1.
+  const tenon_tensor *winners;
 } tenon_sparse_pool_args;
+
+// The gradient of pooling through a map.
+typedef struct tenon_sparse_pool_backward_args {
+  // `sizeof(tenon_sparse_pool_backward_args)`.
+  size_t struct_size;
+  // The forward call's arguments; its `epilogue` is ignored. A maximum's gradient goes to its `winners`, which
+  // also makes this an unpooling. Without them it goes to every input that equals the maximum, and only then are
+  // `features` and `output` read.
+  const struct tenon_sparse_pool_args *forward;
+  // [output capacity, C], of a float type.
+  const tenon_tensor *grad_output;
+  // Written: [input capacity, C], of the same type.
+  const tenon_tensor *grad_features;
+} tenon_sparse_pool_backward_args;
+
+// The gradient of global pooling or of dynamic voxelisation, which both reduce N rows to M.
+typedef struct tenon_sparse_reduce_backward_args {
+  // `sizeof(tenon_sparse_reduce_backward_args)`.
+  size_t struct_size;
+  // int32 [N], the output of each row: the first column of the coordinates, or `point_voxels`. A row whose
+  // entry is not from 0 to M - 1 gets zeros.
+  const tenon_tensor *owners;
+  // Optional: one int32, how many of the N rows count.
+  const tenon_tensor *count;
+  // For a maximum: the forward call's [N, C] and [M, C]. The gradient goes to the first row that equals it.
+  const tenon_tensor *features;
+  const tenon_tensor *output;
+  // [M, C], of a float type.
+  const tenon_tensor *grad_output;
+  // Written: [N, C], of the same type.
+  const tenon_tensor *grad_features;
+  // A `TENON_SPARSE_REDUCE_*` value.
+  int32_t reduction;
+  // Must be 0.
+  int32_t reserved;
+} tenon_sparse_reduce_backward_args;
 
 // The active sites of a sparse tensor in D = 1 to 4 dimensions. Features have one row for each row here.
 typedef struct tenon_sparse_sites {
@@ -225,6 +278,39 @@ typedef struct tenon_sparse_voxelize_args {
 extern "C" {
 #endif // __cplusplus
 
+// The workspace that `tenon_sparse_conv_backward` needs.
+tenon_status tenon_sparse_conv_backward_workspace(const tenon_exec *exec,
+                                                  const struct tenon_sparse_conv_backward_args *args,
+                                                  size_t *bytes,
+                                                  tenon_error *error);
+
+// Computes the gradients that are not null.
+tenon_status tenon_sparse_conv_backward(const tenon_exec *exec,
+                                        const struct tenon_sparse_conv_backward_args *args,
+                                        tenon_error *error);
+
+// The workspace that `tenon_sparse_pool_backward` needs.
+tenon_status tenon_sparse_pool_backward_workspace(const tenon_exec *exec,
+                                                  const struct tenon_sparse_pool_backward_args *args,
+                                                  size_t *bytes,
+                                                  tenon_error *error);
+
+// Computes `args->grad_features`.
+tenon_status tenon_sparse_pool_backward(const tenon_exec *exec,
+                                        const struct tenon_sparse_pool_backward_args *args,
+                                        tenon_error *error);
+
+// The workspace that `tenon_sparse_reduce_backward` needs.
+tenon_status tenon_sparse_reduce_backward_workspace(const tenon_exec *exec,
+                                                    const struct tenon_sparse_reduce_backward_args *args,
+                                                    size_t *bytes,
+                                                    tenon_error *error);
+
+// Computes `args->grad_features`.
+tenon_status tenon_sparse_reduce_backward(const tenon_exec *exec,
+                                          const struct tenon_sparse_reduce_backward_args *args,
+                                          tenon_error *error);
+
 // The workspace that `tenon_sparse_conv_forward` needs.
 tenon_status tenon_sparse_conv_forward_workspace(const tenon_exec *exec,
                                                  const struct tenon_sparse_conv_args *args,
@@ -264,7 +350,8 @@ tenon_status tenon_sparse_to_dense_workspace(const tenon_exec *exec,
                                              size_t *bytes,
                                              tenon_error *error);
 
-// Writes `dense`: the features at the sites, and zeros elsewhere.
+// Writes `dense`: the features at the sites, and zeros elsewhere. It and `tenon_sparse_from_dense` are each other's
+// gradients.
 tenon_status tenon_sparse_to_dense(const tenon_exec *exec,
                                    const struct tenon_sparse_dense_args *args,
                                    tenon_error *error);

@@ -162,6 +162,15 @@ TENON_DEVICE uint32_t clamped_count(const int32_t* count, uint32_t capacity) {
 TENON_DEVICE uint32_t operator/(uint32_t n, const Divisor& d) { return (__umulhi(n, d.multiplier) + n) >> d.shift; }
 TENON_DEVICE uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
 
+// Where an output's first channel is, at one tap.
+TENON_DEVICE int64_t weight_offset(const WeightParams& w, uint32_t group, uint32_t output, uint32_t tap) {
+  int64_t offset = offset_in(w.values, group, output);
+#pragma unroll
+  for (int axis = 3; axis >= 0; --axis)
+    offset += tap % w.kernel[axis] * w.tap_strides[axis], tap = tap / w.kernel[axis];
+  return offset;
+}
+
 // Takes `divisor` off the low end of an index, without a 64-bit division where a 32-bit one will do.
 TENON_DEVICE uint32_t take(int64_t& index, uint32_t divisor) {
   const int64_t before = index;

@@ -12,6 +12,11 @@ TENON_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+TENON_DEVICE Chunk* dynamic_shared() {
+  extern __shared__ __align__(128) unsigned char bytes[];
+  return reinterpret_cast<Chunk*>(bytes);
+}
+
 // Tensor cores would truncate instead, which biases every product toward zero.
 TENON_DEVICE uint32_t round_to_tf32(uint32_t bits) {
 #if __CUDA_ARCH__ >= 900
@@ -28,6 +33,16 @@ TENON_DEVICE uint32_t round_to_tf32(uint32_t bits) {
 TENON_DEVICE Chunk load_matrices(const Chunk* row) {
   Chunk words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+// The same, with each matrix transposed.
+TENON_DEVICE Chunk load_transposed(const void* row) {
+  Chunk words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                : "r"(shared_address(row))
                : "memory");
@@ -65,6 +80,17 @@ TENON_DEVICE void copy_chunk(Chunk* target, const Chunk* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 #else
   *target = load_chunk(source);
+#endif
+}
+
+// The same, or zeros without reading `source`.
+TENON_DEVICE void copy_chunk_if(bool present, Chunk* target, const void* source) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(present ? 16 : 0)
+               : "memory");
+#else
+  *target = present ? load_chunk(source) : Chunk{};
 #endif
 }
 

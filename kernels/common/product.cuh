@@ -53,13 +53,7 @@ class Product {
   }
 
  private:
-#if __CUDA_ARCH__ >= 800
-  static constexpr bool kTensorCores = true;
-#elif __CUDA_ARCH__ >= 750
-  static constexpr bool kTensorCores = kSame<Math, f16>;
-#else
-  static constexpr bool kTensorCores = false;
-#endif
+  static constexpr bool kTensorCores = kOnTensorCores<Math>;
   static constexpr bool kCarries = kSame<Math, f32>;
 
   static constexpr int kPassChunks = STEP_CHUNKS * kWidth;

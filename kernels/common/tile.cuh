@@ -27,6 +27,16 @@ template <class Math>
 using Element = typename ElementOf<Math>::type;
 
 template <class Math>
+constexpr bool kOnTensorCores =
+#if __CUDA_ARCH__ >= 800
+    !kSame<Math, f64>;
+#elif __CUDA_ARCH__ >= 750
+    kSame<Math, f16>;
+#else
+    false;
+#endif
+
+template <class Math>
 constexpr int kPasses = kSame<Math, f32> ? 2 : 1;
 
 template <class Math, int kWidth>

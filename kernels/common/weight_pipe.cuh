@@ -8,11 +8,6 @@
 
 namespace tenon {
 
-TENON_DEVICE Chunk* dynamic_shared() {
-  extern __shared__ __align__(128) unsigned char bytes[];
-  return reinterpret_cast<Chunk*>(bytes);
-}
-
 TENON_DEVICE Chunk* weight_slots() { return dynamic_shared() + PIPE_HEADER_BYTES / CHUNK_BYTES; }
 
 #ifdef TENON_HOPPER

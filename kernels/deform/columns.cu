@@ -3,41 +3,9 @@
 //
 //   columns [input channel][tap][pixel]   weights [output channel][input channel][tap]   sums [output channel][pixel]
 #include "common/epilogue.cuh"
-#include "deform_params.h"
+#include "positions.cuh"
 
 namespace tenon {
-
-struct Position {
-  int64_t image, y, x;
-
-  TENON_DEVICE Position(const ColumnParams& p, int64_t index) {
-    index += p.first_pixel;
-    image = index / (p.output_size[0] * p.output_size[1]);
-    y = index / p.output_size[1] % p.output_size[0];
-    x = index % p.output_size[1];
-  }
-
-  TENON_DEVICE int64_t in(const Strided& t, int64_t channel) const {
-    return image * t.strides[0] + channel * t.strides[1] + y * t.strides[2] + x * t.strides[3];
-  }
-};
-
-// The two pixels around a position along one axis.
-template <class Real>
-struct Span {
-  int64_t first;
-  Real weights[2];
-  bool inside[2];
-
-  TENON_DEVICE Span(int64_t base, Real offset, int64_t size) {
-    constexpr Real kFar = 0x1p60;
-    offset = fabs(offset) > kFar ? kFar : offset;
-    const Real whole = floor(offset);
-    first = base + (whole == whole ? static_cast<int64_t>(whole) : 0);
-    weights[1] = offset - whole, weights[0] = 1 - weights[1];
-    inside[0] = first >= 0 && first < size, inside[1] = first >= -1 && first < size - 1;
-  }
-};
 
 // An item is one pixel and tap, for up to COLUMN_CHANNELS channels of one offset group.
 template <class T>
@@ -49,11 +17,7 @@ TENON_DEVICE void sample_columns(const ColumnParams& p) {
     const int64_t pixel = item % p.pixels, tap = item / p.pixels % taps, batch = item / p.pixels / taps;
     const int64_t group = batch / batches, within = batch % batches * COLUMN_CHANNELS, shift = group * taps + tap;
     const Position at(p, pixel);
-    const Span<Real> rows(at.y * p.stride[0] - p.pad[0] + tap / p.kernel[1] * p.dilation[0],
-                          load_mixed<T>(p.offset, at.in(p.offset, 2 * shift)), p.input_size[0]);
-    const Span<Real> columns(at.x * p.stride[1] - p.pad[1] + tap % p.kernel[1] * p.dilation[1],
-                             load_mixed<T>(p.offset, at.in(p.offset, 2 * shift + 1)), p.input_size[1]);
-    const Real mask = p.mask.data ? load_mixed<T>(p.mask, at.in(p.mask, shift)) : 1;
+    const auto [rows, columns, mask] = Tap<T>(p, at, tap, shift);
 
     const int64_t* strides = p.input.strides;
     const int64_t first = group * p.offset_group_channels + within;

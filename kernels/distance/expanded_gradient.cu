@@ -6,14 +6,16 @@
 
 namespace tenon {
 
+template <bool kQuick>
 struct PairWeight {
   float weight;
   bool near;
 
   TENON_DEVICE PairWeight(const GradientParams& p, float incoming, float distance, float squares) {
     const bool squared = p.metric == METRIC_SQUARED;
-    weight = distance == 0 ? 0 : squared ? 2 * incoming : incoming / distance;
-    near = weight != 0 && !((squared ? distance : distance * distance) > 0.125f * squares);
+    // The quick division fails at the ends of the range, where the pair counts as near.
+    weight = distance == 0 ? 0 : squared ? 2 * incoming : kQuick ? __fdividef(incoming, distance) : incoming / distance;
+    near = distance != 0 && incoming != 0 && !((squared ? distance : distance * distance) > 0.125f * squares);
   }
 };
 
@@ -47,14 +49,25 @@ TENON_DEVICE void expanded_gradient(const GradientParams& p) {
   const auto first_of = [](uint32_t stage, int step) {
     return stage * kStageWords + (step * STEP_CHUNKS + quad_lane()) * 4;
   };
+  const auto has_chunks = [&](int array, const AnyFloats& matrix) {
+    return matrix.strides[1] == 1 && matrix.strides[0] % 4 == 0 && aligned_for<Chunk>(at(array, 0, 0));
+  };
+  const bool chunked = has_chunks(1, p.distances) && has_chunks(2, p.incoming);
   const auto fetch = [&](uint32_t stage) {
+    const auto each = [&](auto load) {
 #pragma unroll
-    for (int i = 0; i < 2 * STAGE_STEPS; ++i) {
-      const uint32_t j = first_of(stage, i / 2);
-      const int count = row + i % 2 < own.rows ? int(other.rows - j) : 0;
-      incoming[i / 2][i % 2] = gather_chunk(at(2, i % 2, j), p.incoming.strides[1], count);
-      distances[i / 2][i % 2] = gather_chunk(at(1, i % 2, j), p.distances.strides[1], count);
-    }
+      for (int i = 0; i < 2 * STAGE_STEPS; ++i) {
+        const uint32_t j = first_of(stage, i / 2);
+        const int count = row + i % 2 < own.rows ? int(other.rows - j) : 0;
+        incoming[i / 2][i % 2] = load(at(2, i % 2, j), p.incoming.strides[1], count);
+        distances[i / 2][i % 2] = load(at(1, i % 2, j), p.distances.strides[1], count);
+      }
+    };
+    // One branch for the whole stage, so that its loads are all in flight together.
+    if (row + 1 >= own.rows || (stage + 1) * kStageWords > other.rows)
+      each([](const float* first, int64_t stride, int count) { return gather_elements(first, stride, count); });
+    else if (chunked) each([](const float* first, int64_t, int) { return load_chunk(first); });
+    else each([](const float* first, int64_t stride, int) { return gather_elements(first, stride, 4); });
   };
   fetch(begin);
   auto pipe = pipe_of<f32>(p.tiles, p.tiles.weights, (base.at[0] * across + column_tile) * stages + begin, end - begin);
@@ -72,8 +85,8 @@ TENON_DEVICE void expanded_gradient(const GradientParams& p) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int r = i % 2, c = i / 2;
-        const PairWeight pair(p, __uint_as_float(incoming[step][r].at[c]), __uint_as_float(distances[step][r].at[c]),
-                              squares[r] + of_others.at[c]);
+        const PairWeight<true> pair(p, __uint_as_float(incoming[step][r].at[c]),
+                                    __uint_as_float(distances[step][r].at[c]), squares[r] + of_others.at[c]);
         const float weight = pair.near ? 0 : pair.weight;
         weights[step][r].at[c] = __float_as_uint(weight), sums[r] += weight,
         near |= uint32_t(pair.near) << (first_of(0, step) + c);
@@ -92,7 +105,7 @@ TENON_DEVICE void expanded_gradient(const GradientParams& p) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         if (row + r >= own.rows) continue;
-        const PairWeight pair(p, *at(2, r, j), *at(1, r, j), squares[r] + other.squares[others + j]);
+        const PairWeight<false> pair(p, *at(2, r, j), *at(1, r, j), squares[r] + other.squares[others + j]);
         left_out[r] = pair.near ? pair.weight : 0;
       }
       for_each_four([&](int r, int index, uint32_t column) {

@@ -20,15 +20,10 @@ TENON_DEVICE void direct(const ConvParams& p) {
     rows[0].padding = item >= count;
 
     Sum<T> sums[N] = {};
-    uint32_t seen = 0;
+    uint32_t seen = 0, winners[N] = {};
     for (uint32_t first = 0; first < p.map.taps && !rows[0].padding; first += 32) {
-      // Finding the taps first lets lanes on different rows load their neighbours together.
       const int32_t* entries = p.map.table + item * p.map.taps + first;
-      uint32_t present = 0;
-#pragma unroll 9
-      for (uint32_t bit = 0; bit < min(32u, p.map.taps - first); ++bit)
-        present |= uint32_t(uint32_t(__ldg(entries + bit)) < p.map.input_rows) << bit;
-
+      uint32_t present = taps_present(p.map, entries, first);
       for (; present != 0; present &= present - 1, ++seen) {
         const uint32_t bit = __ffs(present) - 1;
         const T* input = element<T>(p.features, __ldg(entries + bit) * strides[0]);
@@ -50,6 +45,7 @@ TENON_DEVICE void direct(const ConvParams& p) {
           const auto weight = widen_chunk<T>(kKind == Direct::channelwise ? load_chunk(weights) : Chunk{});
 #pragma unroll
           for (int i = 0; i < N; ++i) {
+            if (kKind == Direct::pool && overtakes(sums[i], values.at[i], seen)) winners[i] = first + bit;
             sums[i] = kKind == Direct::pool ? reduce_step(p.reduction, sums[i], values.at[i], seen)
                                             : sums[i] + values.at[i] * weight.at[i];
           }
@@ -58,7 +54,12 @@ TENON_DEVICE void direct(const ConvParams& p) {
     }
     if constexpr (kKind == Direct::pool) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] = reduce_result(p.reduction, sums[i], seen);
+      for (int i = 0; i < N; ++i) {
+        sums[i] = reduce_result(p.reduction, sums[i], seen);
+        if (p.winners.data && i < columns)
+          *element<int32_t>(p.winners, item * p.winners.strides[0] + (column + i) * p.winners.strides[1]) =
+              seen ? winners[i] : -1;
+      }
     }
     finish<T, N>(p.epilogue, rows, group * p.tiles.group_columns + column, columns, sums);
   });

@@ -5,14 +5,9 @@
 namespace tenon {
 
 template <class T>
-TENON_DEVICE const T* tap_weights(const PackParams& p, uint32_t tap) {
-  const T* weights = static_cast<const T*>(p.weight);
-#pragma unroll
-  for (int axis = kAxes - 1; axis >= 0; --axis) {
-    weights += tap % p.kernel[axis] * p.tap_strides[axis];
-    tap = tap / p.kernel[axis];
-  }
-  return weights;
+TENON_DEVICE const T* weight_at(const WeightParams& w, uint32_t group, uint32_t output, uint32_t tap,
+                                uint32_t channel) {
+  return static_cast<const T*>(w.values.data) + weight_offset(w, group, output, tap) + channel * w.values.strides[2];
 }
 
 // To [row][group][chunk].
@@ -26,8 +21,9 @@ TENON_DEVICE void copy_features(const PackParams& p) {
     int64_t row = item;
     const uint32_t chunk = take(row, row_chunks);
     const uint32_t group = chunk / conv.group_chunks, channel = chunk % conv.group_chunks * kChunkElements<T>;
-    const T* first = element<T>(p.loose_features, row * strides[0] + (group * p.loose_channels + channel) * strides[1]);
-    static_cast<Chunk*>(conv.features.data)[item] = gather_chunk(first, strides[1], p.loose_channels - channel);
+    const T* first =
+        element<T>(p.loose_features, row * strides[0] + (group * p.weight.group_channels + channel) * strides[1]);
+    static_cast<Chunk*>(conv.features.data)[item] = gather_chunk(first, strides[1], p.weight.group_channels - channel);
   }
 }
 
@@ -35,11 +31,11 @@ template <class Math>
 TENON_DEVICE void pack_for_tiled(const PackParams& p) {
   using T = Element<Math>;
   if (blockIdx.x >= p.weight_blocks) return copy_features<T>(p);
-  pack_weights<Math>(p.conv.tiles, blockIdx.x, [&](uint32_t, uint32_t output, uint32_t step, uint32_t lane) {
+  pack_weights<Math>(p.conv.tiles, blockIdx.x, [&](uint32_t group, uint32_t output, uint32_t step, uint32_t lane) {
     const uint32_t chunk = step * STEP_CHUNKS + lane, tap = chunk / p.conv.group_chunks;
     const uint32_t channel = chunk % p.conv.group_chunks * kChunkElements<T>;
-    return gather_chunk(tap_weights<T>(p, tap) + output * p.output_stride + channel * p.channel_stride,
-                        p.channel_stride, tap < p.conv.map.taps ? p.loose_channels - channel : 0);
+    return gather_chunk(weight_at<T>(p.weight, group, output - group * p.weight.group_outputs, tap, channel),
+                        p.weight.values.strides[2], tap < p.conv.map.taps ? p.weight.group_channels - channel : 0);
   });
 }
 
@@ -52,10 +48,9 @@ TENON_DEVICE void pack_for_direct(const PackParams& p) {
     int64_t tap = item;
     const uint32_t chunk = take(tap, row_chunks), channel = take(tap, conv.group_channels);
     const uint32_t column = chunk % conv.group_chunks * kChunkElements<T>;
-    const uint32_t output = chunk / conv.group_chunks * conv.tiles.group_columns + column;
-    const T* first = tap_weights<T>(p, tap) + output * p.output_stride + channel * p.channel_stride;
+    const T* first = weight_at<T>(p.weight, chunk / conv.group_chunks, column, tap, channel);
     static_cast<Chunk*>(conv.tiles.weights)[item] =
-        gather_chunk(first, p.output_stride, conv.tiles.group_columns - column);
+        gather_chunk(first, p.weight.values.strides[1], conv.tiles.group_columns - column);
   });
 }
 

@@ -19,8 +19,6 @@ def cdist(
     """``torch.cdist``, accurate in every ``compute_mode``. Under autocast, half types are widened to float32."""
     if compute_mode not in _COMPUTE_MODES:
         raise ValueError(f"compute_mode is '{compute_mode}'; it must be one of {_COMPUTE_MODES}")
-    if x1.is_cuda and torch.is_autocast_enabled():
-        x1, x2 = (x.float() if x.element_size() == 2 else x for x in (x1, x2))
     result: Tensor = ops.cdist(x1, x2, float(p), metric)
     return result
 

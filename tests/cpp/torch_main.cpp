@@ -25,8 +25,10 @@ void check_deform(at::Device device) {
   tenon::register_ops();
 
   CHECK_THAT(throws<c10::Error>("stride is [0, 1]", [&] { tenon::ops::deform_conv2d(x, offset, w, {}, {0, 1}); }));
-  const at::Tensor tracked = tenon::ops::deform_conv2d(x, offset, w.clone().requires_grad_());
-  CHECK_THAT(matches(tracked) && throws<std::exception>("has no gradient", [&] { tracked.sum().backward(); }));
+  const at::Tensor tracked = w.clone().requires_grad_(), plain = weight.clone().requires_grad_();
+  tenon::ops::deform_conv2d(x, offset, tracked).sum().backward();
+  at::conv2d(input, plain, {}, 1, at::IntArrayRef{0}, 1, 2).sum().backward();
+  CHECK_THAT(at::allclose(tracked.grad().cpu(), plain.grad(), 1e-4, 1e-4));
 }
 
 void check_sparse(at::Device device) {
@@ -41,6 +43,17 @@ void check_sparse(at::Device device) {
   const at::Tensor sums = at::conv3d(dense, weight, {}, 2, 1);
   const at::Tensor expected = at::batch_norm(sums, gamma, beta, mean, variance, false, 0, 1e-3, false) * (sums != 0);
   CHECK_THAT(at::allclose(got, expected, 1e-4, 1e-4));
+
+  // A frame that does not wait has rows past its counts, which must add nothing to a gradient.
+  conv.weight = conv.weight.clone().requires_grad_(), conv.epilogue.activation = tenon::Activation::relu;
+  const auto gradient = [&](const Frame& frame) {
+    conv.weight.mutable_grad().reset();
+    global_pool(conv(from_dense(frame, dense.to(device))), Reduction::mean).square().sum().backward();
+    return conv.weight.grad();
+  };
+  Capacities capacities;
+  const at::Tensor exact = gradient(Frame::calibrating(device, capacities));
+  CHECK_THAT(exact.any().item<bool>() && at::allclose(gradient(Frame::no_wait(device, capacities)), exact, 1e-4, 1e-5));
 
   const SparseTensor twice(Frame(device), at::ones({2, 4}).to(device),
                            {at::ones({2, 4}, at::kInt).to(device), 2, {8, 8, 8}});

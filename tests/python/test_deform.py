@@ -113,13 +113,6 @@ def test_signatures_and_initial_values_are_torchvisions(device):
     assert_close(*(module(arguments["input"], arguments["offset"], arguments["mask"]) for module in modules))
 
 
-def test_backward_fails_clearly(device):
-    arguments = layer(device)
-    arguments["weight"].requires_grad_()
-    with pytest.raises(RuntimeError, match="deform_conv2d has no gradient"):
-        tenon.deform_conv2d(**arguments).sum().backward()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -43,6 +43,17 @@ def test_gradcheck(device, metric):
     assert torch.autograd.gradcheck(lambda a, b: tenon.cdist(a, b, 1.7, metric=metric), (a, b))
 
 
+def test_opcheck_and_autocast(device):
+    a, b = torch.randn(2, 7, 5, device=device), torch.randn(6, 5, device=device)
+    torch.library.opcheck(torch.ops.tenon.knn.default, (a, b, 3))
+    torch.library.opcheck(
+        torch.ops.tenon.match.default, (a[0], b, "cosine", 0.8, True, None, None, None, 0.0, None, None)
+    )
+    torch.library.opcheck(torch.ops.tenon.cdist.default, (a.requires_grad_(), b.requires_grad_()))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(tenon.cdist(a.bfloat16(), b), tenon.cdist(a.bfloat16().float(), b))
+
+
 def test_a_second_derivative_fails_clearly():
     a = torch.randn(4, 3, requires_grad=True)
     (gradient,) = torch.autograd.grad(tenon.cdist(a, torch.randn(2, 3)).sum(), a, create_graph=True)

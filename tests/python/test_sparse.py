@@ -143,8 +143,6 @@ def test_misuse_is_named(device):
     x.spatial_shape = [9, 10, 5]
     with pytest.raises(RuntimeError, match=r"outside spatial_shape \[9, 10, 5\]"):
         own.SubMConv3d(6, 6, 3).to(device)(x)
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        keyed.features.sum().backward()
 
 
 @pytest.mark.parametrize("source", ["random", "real"])
@@ -174,9 +172,9 @@ def test_dynamic_voxelisation_matches_unique_and_scatter(device):
     assert torch.equal(got.features.cpu(), expected)
 
 
-def test_gpu_autocast_runs_in_half(cuda):
-    x, layer = scene(own, cuda), own.SubMConv3d(6, 8, 3).to(cuda)
-    with torch.autocast("cuda", torch.bfloat16):
+def test_autocast_runs_in_half(device):
+    x, layer = scene(own, device), own.SubMConv3d(6, 8, 3).to(device)
+    with torch.autocast(device.type, torch.bfloat16):
         got = layer(x).features
     assert got.dtype == torch.bfloat16
     assert_close(got, layer(x).features)
@@ -188,8 +186,15 @@ def test_gpu_millions_of_rows_and_more_than_2_to_the_31_outputs(cuda):
     indices = torch.stack([rows * 0, rows // 2000, rows % 2000], 1)
     x = own.SparseConvTensor(torch.randn(len(rows), 64, device=cuda).half(), indices, [2000, 2000], 1)
     layer = own.SparseConvTranspose2d(64, 192, (1, 3), (1, 3), bias=False).to(cuda).half()
+    x.features.requires_grad_()
     y = layer(x).features
     assert y.numel() > 2**31
     for part in (slice(0, 500), slice(-500, None)):
         expected = torch.einsum("rc,okc->rko", x.features[part].double(), layer.weight[:, 0].double())
         assert_close(y.view(-1, 3, 192)[part], expected)
+    incoming = torch.zeros_like(y)
+    incoming[:1500], incoming[-1500:] = torch.randn(2, 1500, 192, device=cuda).half()
+    features_gradient, weight_gradient = torch.autograd.grad(y, (x.features, layer.weight), incoming)
+    used, inputs = (torch.cat([rows[:500], rows[-500:]]).double() for rows in (incoming.view(-1, 3, 192), x.features))
+    assert_close(features_gradient[-500:], torch.einsum("rko,okc->rc", used[500:], layer.weight[:, 0].double()))
+    assert_close(weight_gradient[:, 0], torch.einsum("rko,rc->okc", used, inputs))

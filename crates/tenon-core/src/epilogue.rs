@@ -73,10 +73,7 @@ impl Epilogue {
 
     /// Checks the parts against an output whose channels are its axis 1.
     pub fn check(&self, output: &Tensor) -> Result<()> {
-        for per_channel in self.per_channel() {
-            per_channel.expect_shape(&[output.shape()[1]], "one value for each output channel")?;
-            per_channel.expect_like_or_float32(output)?;
-        }
+        self.per_channel().try_for_each(|tensor| tensor.expect_per_channel(output))?;
         if let Some(residual) = &self.residual {
             residual.expect_shape(output.shape(), "the output's shape")?;
             residual.expect_like(output)?;

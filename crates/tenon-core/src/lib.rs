@@ -9,6 +9,7 @@ pub mod exec;
 pub mod ffi;
 pub mod memory;
 pub mod tensor;
+pub mod weights;
 pub mod workspace;
 
 pub use dtype::{DType, Device};
@@ -16,6 +17,7 @@ pub use epilogue::{Activation, Epilogue};
 pub use error::{Error, Result};
 pub use exec::Exec;
 pub use tensor::Tensor;
+pub use weights::Weights;
 pub use workspace::{Layout, Region, Workspace};
 
 pub fn gcd(a: usize, b: usize) -> usize {

@@ -218,6 +218,18 @@ impl Tensor {
         self.expect_on_device_of(other)
     }
 
+    /// Requires what a bias is to an output whose channels are its axis 1.
+    pub fn expect_per_channel(&self, output: &Self) -> Result<()> {
+        self.expect_shape(&[output.shape()[1]], "one value for each output channel")?;
+        self.expect_like_or_float32(output)
+    }
+
+    /// Requires `of`'s shape, type and device.
+    pub fn expect_gradient_of(&self, of: &Self) -> Result<()> {
+        self.expect_shape(of.shape(), &format!("like {}", of.name))?;
+        self.expect_like(of)
+    }
+
     /// Requires `other`'s device, and its type or float32 beside a half type.
     pub fn expect_like_or_float32(&self, other: &Self) -> Result<()> {
         if !other.dtype.is_half() {

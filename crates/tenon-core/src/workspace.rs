@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use crate::abi::TENON_WORKSPACE_ALIGNMENT;
 use crate::tensor::MAX_BYTES;
-use crate::{Result, supported};
+use crate::{Device, Result, Tensor, supported};
 
 /// A part of a workspace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +60,12 @@ impl Workspace {
     /// For a kernel's parameters: null if the region is empty.
     pub fn pointer<T>(&self, region: Region) -> *mut T {
         if region.bytes == 0 { std::ptr::null_mut() } else { self.address(region) as *mut T }
+    }
+
+    /// A region as int32 words, for a step that takes its input as a tensor. [`Self::slices`] must leave it alone.
+    pub fn words(&self, name: &'static str, region: Region, device: Device) -> Result<Tensor> {
+        // SAFETY: the region is inside the workspace, which outlives the call.
+        unsafe { Tensor::words(name, self.address(region), region.bytes / 4, device) }
     }
 
     /// Lends a CPU call's workspace out as slices.

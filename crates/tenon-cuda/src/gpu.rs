@@ -93,7 +93,7 @@ impl Gpu {
         modules.iter().try_for_each(|module| module.load_all(self))
     }
 
-    /// Loads what [`crate::product`] needs, and makes this thread's cuBLAS handle if the flags allow one.
+    /// Loads the shared kernels, and makes this thread's cuBLAS handle if the flags allow one.
     pub fn prepare_products(&self) -> Result<()> {
         cublas::Handle::of(self);
         self.load(crate::kernels::ALL)

@@ -10,6 +10,7 @@ pub mod operation;
 pub mod params;
 pub mod product;
 pub mod tiles;
+pub mod weight_gradient;
 
 pub use device::Limits;
 pub use gpu::{Gpu, Launch};

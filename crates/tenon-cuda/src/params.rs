@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use tenon_core::{DType, Epilogue, Tensor};
+use tenon_core::{DType, Epilogue, Tensor, Weights};
 
 pub const BLOCK_THREADS: u32 = 256;
 
@@ -25,6 +25,11 @@ pub const PIPE_MAX_SLOTS: u32 = 8;
 
 /// The side of the plain product's square tile.
 pub const PLAIN_TILE: u32 = 64;
+
+/// One operand's share of a stage of the weight gradient, before padding.
+pub const OUTER_STAGE_BYTES: u32 = 8192;
+/// Elements that pad each of its rows, against bank conflicts.
+pub const OUTER_PADDING: u32 = 8;
 
 /// Divides numbers below 2^31 with one multiplication.
 #[repr(C)]
@@ -59,6 +64,11 @@ impl Strided {
     pub fn new(tensor: &Tensor) -> Self {
         let strides = tensor.stride_array().map(|stride| stride as i64);
         Self { data: tensor.address() as *mut c_void, strides, float32: tensor.dtype == DType::F32 }
+    }
+
+    /// Rows of `pitch` adjacent elements.
+    pub fn rows(data: *mut c_void, pitch: usize) -> Self {
+        Self { data, strides: [pitch as i64, 1, 0, 0], float32: false }
     }
 
     pub fn optional(tensor: &Option<Tensor>) -> Self {
@@ -166,6 +176,77 @@ pub struct ProductParams {
     pub columns: i64,
     pub depth: i64,
     pub accumulate: i32,
+}
+
+/// See `tenon_core::Weights`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WeightParams {
+    /// From the first weight on. Its strides are those of the groups, a group's outputs and its channels.
+    pub values: AnyFloats,
+    pub tap_strides: [i64; 4],
+    pub kernel: [Divisor; 4],
+    pub groups: u32,
+    pub group_outputs: u32,
+    pub group_channels: u32,
+    pub taps: u32,
+}
+
+impl WeightParams {
+    pub fn new(weights: &Weights) -> Self {
+        let mut values = AnyFloats::new(&weights.tensor);
+        values.data = values.data.wrapping_byte_offset(weights.origin * isize::from(values.bytes));
+        values.strides =
+            [weights.group_stride, weights.output_stride, weights.channel_stride, 0, 0, 0].map(|stride| stride as i64);
+        Self {
+            values,
+            tap_strides: weights.tap_strides.map(|stride| stride as i64),
+            kernel: weights.kernel.map(Divisor::new),
+            groups: weights.groups as u32,
+            group_outputs: weights.group_outputs as u32,
+            group_channels: weights.group_channels as u32,
+            taps: weights.taps() as u32,
+        }
+    }
+}
+
+/// Rows [row][channel] on one side of a weight gradient.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OuterSide {
+    pub values: Strided,
+    pub rows: u32,
+    pub channels: u32,
+    /// The channels of one band, and the tiles across them.
+    pub span: u32,
+    pub tiles: u32,
+    /// Whether every chunk is whole, adjacent and aligned.
+    pub whole_chunks: bool,
+}
+
+/// See `kernels/common/weight_gradient.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OuterParams {
+    /// The output's gradient, and then the input.
+    pub sides: [OuterSide; 2],
+    /// [output row][tap]: the input row. Null joins rows of the same number, which then hold all their taps.
+    pub table: *const i32,
+    pub count: *const i32,
+    pub table_taps: u32,
+    pub bands: u32,
+    pub band_groups: u32,
+    pub side: u32,
+    pub splits: u32,
+    /// [split][table tap][band][tile down][tile across][output][channel].
+    pub partial: *mut c_void,
+    /// Whether the partial sums already hold earlier rows.
+    pub accumulate: bool,
+    pub weight: WeightParams,
+    pub bias: AnyFloats,
+    /// [part][output].
+    pub bias_partial: *mut f64,
+    pub bias_parts: u32,
 }
 
 #[cfg(test)]

@@ -2,9 +2,7 @@
 //!
 //! Arrays over axes always have four entries. A grid of fewer dimensions has leading axes of size 1.
 
-use std::ffi::c_void;
-
-use tenon_cuda::params::{AnyFloats, Divisor, EpilogueParams, Strided, TileParams};
+use tenon_cuda::params::{AnyFloats, Divisor, EpilogueParams, Strided, TileParams, WeightParams};
 
 pub const MAX_TAPS: u32 = 8192;
 /// The most stages of the reduction that one block can list.
@@ -169,21 +167,17 @@ pub struct ConvParams {
     /// Whether every chunk of `features` is whole, adjacent and aligned.
     pub whole_chunks: bool,
     pub reduction: i32,
+    pub winners: Strided,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PackParams {
     pub conv: ConvParams,
-    pub weight: *const c_void,
-    pub output_stride: i64,
-    pub tap_strides: [i64; 4],
-    pub channel_stride: i64,
-    pub kernel: [Divisor; 4],
+    pub weight: WeightParams,
     pub weight_blocks: u32,
     /// The caller's features, when the blocks after `weight_blocks` copy them to `conv.features`.
     pub loose_features: Strided,
-    pub loose_channels: u32,
 }
 
 /// See `kernels/sparse/voxelize.cu`.
@@ -242,4 +236,33 @@ pub struct GlobalPoolParams {
     pub partial: *mut f64,
     pub parts: i64,
     pub reduction: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReverseParams {
+    pub map: MapView,
+    pub reversed: MapView,
+    /// Null, or for how many inputs each output has.
+    pub input_counts: *mut u32,
+}
+
+/// The gradient of pooling through a map, or of reducing rows to their owners.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SpreadParams {
+    pub reversed: MapView,
+    pub owners: Strided,
+    pub count: *const i32,
+    pub rows: u32,
+    pub outputs: u32,
+    pub channels: u32,
+    pub reduction: i32,
+    /// See `ReduceBackward::tallies`.
+    pub tallies: *mut u32,
+    pub winners: Strided,
+    pub features: AnyFloats,
+    pub output: AnyFloats,
+    pub incoming: AnyFloats,
+    pub result: AnyFloats,
 }

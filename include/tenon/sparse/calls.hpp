@@ -106,7 +106,7 @@ template <class Tensor>
 struct KernelMap {
   Tensor memory;
   tenon_sparse_map raw;
-  int64_t output_rows;
+  int64_t input_rows, output_rows;
 };
 
 // `output` is null for a submanifold window. Faults stay in the frame's report.
@@ -116,7 +116,7 @@ KernelMap<typename B::Tensor> build_map(const BasicFrame<B>& frame, const Sites<
   const SitesArgument<B> raw_input(input), raw_output(output ? *output : input);
   const tenon_sparse_window raw_window = window.raw(raw_input.dimensions);
   const Argument report = B::describe("report", frame.report());
-  KernelMap<typename B::Tensor> map{{}, {}, (output ? *output : input).coordinates.size(0)};
+  KernelMap<typename B::Tensor> map{{}, {}, input.coordinates.size(0), (output ? *output : input).coordinates.size(0)};
   auto args = sized<tenon_sparse_map_args>();
   args.input = raw_input, args.window = &raw_window, args.report = report, args.map = &map.raw;
   // Networks stack several submanifold layers on one map, but change level with one layer.
@@ -141,26 +141,48 @@ Tensor gather(const B& backend, Query query, Function function, Args args, const
   return output;
 }
 
-// `weight` is [Co, kernel..., C / groups], from which the number of groups follows.
+// `weight` is [Co, kernel..., C / groups].
+template <class Tensor>
+int64_t groups_of(const Tensor& features, const Tensor& weight) {
+  return std::max<int64_t>(size_or_zero(features, 1) / std::max<int64_t>(size_or_zero(weight, weight.dim() - 1), 1), 1);
+}
+
 template <class B, class Tensor = typename B::Tensor>
 Tensor convolve(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, const Tensor& weight,
                 const BasicEpilogue<Tensor>& epilogue) {
   const Argument raw_weight = B::describe("weight", weight);
   auto args = sized<tenon_sparse_conv_args>();
-  args.weight = raw_weight;
-  args.groups =
-      std::max<int64_t>(size_or_zero(features, 1) / std::max<int64_t>(size_or_zero(weight, weight.dim() - 1), 1), 1);
+  args.weight = raw_weight, args.groups = groups_of(features, weight);
   return gather(backend, tenon_sparse_conv_forward_workspace, tenon_sparse_conv_forward, args, map, features,
                 size_or_zero(weight, 0), epilogue);
 }
 
+// Also fills `winners`, if that is defined.
 template <class B, class Tensor = typename B::Tensor>
 Tensor pool(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, Reduction reduction,
-            const BasicEpilogue<Tensor>& epilogue) {
+            Activation activation, const Tensor& winners = {}) {
+  const Argument raw_winners = B::describe("winners", winners);
   auto args = sized<tenon_sparse_pool_args>();
-  args.reduction = static_cast<int32_t>(reduction);
+  args.reduction = static_cast<int32_t>(reduction), args.winners = raw_winners;
   return gather(backend, tenon_sparse_pool_forward_workspace, tenon_sparse_pool_forward, args, map, features,
-                size_or_zero(features, 1), epilogue);
+                size_or_zero(features, 1), BasicEpilogue<Tensor>{{}, {}, {}, activation});
+}
+
+// The gradient of pooling, and with `winners` an unpooling; see tenon_sparse_pool_backward_args.
+template <class B, class Tensor = typename B::Tensor>
+Tensor spread(const B& backend, const KernelMap<Tensor>& map, const Tensor& incoming, Reduction reduction,
+              const Tensor& features, const Tensor& output, const Tensor& winners) {
+  const Tensor result = backend.empty({map.input_rows, size_or_zero(incoming, 1)}, B::dtype(incoming));
+  const Argument raw[] = {B::describe("features", features), B::describe("output", output),
+                          B::describe("winners", winners), B::describe("grad_output", incoming),
+                          B::describe("", result)};
+  auto forward = sized<tenon_sparse_pool_args>();
+  forward.map = &map.raw, forward.features = raw[0], forward.output = raw[1], forward.winners = raw[2];
+  forward.reduction = static_cast<int32_t>(reduction);
+  auto args = sized<tenon_sparse_pool_backward_args>();
+  args.forward = &forward, args.grad_output = raw[3], args.grad_features = raw[4];
+  backend.run(incoming, tenon_sparse_pool_backward_workspace, tenon_sparse_pool_backward, args);
+  return result;
 }
 
 template <class B, class Tensor = typename B::Tensor>

@@ -232,7 +232,7 @@ struct ForwardOperators {
   }
   static Tensor pool(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, Reduction reduction,
                      Activation activation) {
-    return detail::pool(backend, map, features, reduction, BasicEpilogue<Tensor>{{}, {}, {}, activation});
+    return detail::pool(backend, map, features, reduction, activation);
   }
   static Tensor global_pool(const BasicFrame<B>& frame, const BasicSites<Tensor>& sites, const Tensor& features,
                             Reduction reduction) {

@@ -3,6 +3,7 @@
 
 #include <tenon/detail/deform_args.hpp>
 #include <tenon/torch/autograd.hpp>
+#include <tenon/torch/dispatch.hpp>
 
 namespace tenon::ops {
 namespace detail {
@@ -13,32 +14,110 @@ inline void copy_pair(const char* name, at::IntArrayRef values, int64_t (&pair)[
   pair[0] = values.front(), pair[1] = values.back();
 }
 
-inline void set_window(tenon_deform_conv2d_args& args, at::IntArrayRef stride, at::IntArrayRef padding,
-                       at::IntArrayRef dilation) {
-  copy_pair("stride", stride, args.stride);
-  copy_pair("dilation", dilation, args.dilation);
-  const bool per_side = padding.size() == 4;
-  copy_pair("padding", per_side ? padding.slice(0, 2) : padding, args.pad_begin);
-  copy_pair("padding", per_side ? padding.slice(2) : padding, args.pad_end);
-}
+class DeformArguments {
+ public:
+  DeformArguments(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight, const Optional& mask,
+                  Ints stride, Ints padding, Ints dilation)
+      : input_(describe("input", input)),
+        offset_(describe("offset", offset)),
+        weight_(describe("weight", weight)),
+        mask_(describe("mask", or_absent(mask))) {
+    raw.input = input_, raw.offset = offset_, raw.weight = weight_, raw.mask = mask_;
+    copy_pair("stride", stride, raw.stride);
+    copy_pair("dilation", dilation, raw.dilation);
+    const bool per_side = padding.size() == 4;
+    copy_pair("padding", per_side ? padding.slice(0, 2) : padding, raw.pad_begin);
+    copy_pair("padding", per_side ? padding.slice(2) : padding, raw.pad_end);
+    tenon::detail::complete(raw);
+  }
+  DeformArguments(const DeformArguments&) = delete;
+  DeformArguments& operator=(const DeformArguments&) = delete;
 
-inline at::Tensor deform_conv2d_forward(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight,
-                                        const at::Tensor& mask, at::IntArrayRef stride, at::IntArrayRef padding,
-                                        at::IntArrayRef dilation, const Epilogue& epilogue) {
-  TORCH_CHECK(input.defined(), "deform_conv2d: input is undefined");
-  const Argument raw_input = describe("input", input), raw_offset = describe("offset", offset);
-  const Argument raw_weight = describe("weight", weight), raw_mask = describe("mask", mask);
-  const auto raw_epilogue = describe(epilogue);
-  auto args = sized<tenon_deform_conv2d_args>();
-  args.input = raw_input, args.offset = raw_offset, args.weight = raw_weight, args.mask = raw_mask,
-  args.epilogue = raw_epilogue;
-  set_window(args, stride, padding, dilation);
-  const auto format = input.dim() == 4 ? input.suggest_memory_format() : at::MemoryFormat::Contiguous;
-  const at::Tensor output = at::empty(tenon::detail::complete(args), input.options(), format);
-  const Argument raw_output = describe("output", output);
-  args.output = raw_output;
-  run(input.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args);
-  return output;
+  tenon_deform_conv2d_args raw = sized<tenon_deform_conv2d_args>();
+
+ private:
+  Argument input_, offset_, weight_, mask_;
+};
+
+struct DeformForward {
+  using Tensor = at::Tensor;
+  static constexpr const char* kSchema =
+      "_deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? mask, int[] stride, int[] padding, int[] "
+      "dilation, Tensor? scale, Tensor? bias, Tensor? residual, int activation, float negative_slope) -> Tensor";
+
+  static Tensor shapes(const Tensor& input, const Tensor& offset, const Tensor& weight, const Optional&, Ints, Ints,
+                       Ints, const Optional&, const Optional&, const Optional&, int64_t, double) {
+    const auto format = input.dim() == 4 ? input.suggest_memory_format() : at::MemoryFormat::Contiguous;
+    return at::empty_symint(
+        {size_or_zero(input, 0), size_or_zero(weight, 0), size_or_zero(offset, 2), size_or_zero(offset, 3)},
+        input.options(), format);
+  }
+
+  static Tensor run(const Tensor& input, const Tensor& offset, const Tensor& weight, const Optional& mask, Ints stride,
+                    Ints padding, Ints dilation, const Optional& scale, const Optional& bias, const Optional& residual,
+                    int64_t activation, double negative_slope) {
+    DeformArguments args(input, offset, weight, mask, stride, padding, dilation);
+    const auto epilogue = describe(scale, bias, residual, activation, negative_slope);
+    const Tensor output = shapes(input, offset, weight, {}, {}, {}, {}, {}, {}, {}, 0, 0);
+    const Argument raw_output = describe("output", output);
+    args.raw.output = raw_output, args.raw.epilogue = epilogue;
+    detail::run(input.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args.raw);
+    return output;
+  }
+};
+
+// The gradients of the input, offset, weight, mask and bias.
+struct DeformBackward {
+  using Tensor = at::Tensor;
+  using Result = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+  static constexpr const char* kSchema =
+      "_deform_conv2d_backward(Tensor grad, Tensor input, Tensor offset, Tensor weight, Tensor? mask, int[] stride, "
+      "int[] padding, int[] dilation, bool[5] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
+
+  static Result shapes(const Tensor& grad, const Tensor& input, const Tensor& offset, const Tensor& weight,
+                       const Optional& mask, Ints, Ints, Ints, std::array<bool, 5> wanted) {
+    return {empty_like_if(wanted[0], input), empty_like_if(wanted[1], offset), empty_like_if(wanted[2], weight),
+            empty_like_if(wanted[3], or_absent(mask)), bias_gradient_if(wanted[4], grad)};
+  }
+
+  static Result run(const Tensor& grad, const Tensor& input, const Tensor& offset, const Tensor& weight,
+                    const Optional& mask, Ints stride, Ints padding, Ints dilation, std::array<bool, 5> wanted) {
+    const DeformArguments forward(input, offset, weight, mask, stride, padding, dilation);
+    const Result result = shapes(grad, input, offset, weight, mask, {}, {}, {}, wanted);
+    const Argument raw[] = {describe("grad", grad),
+                            describe("", std::get<0>(result)),
+                            describe("", std::get<1>(result)),
+                            describe("", std::get<2>(result)),
+                            describe("", std::get<3>(result)),
+                            describe("", std::get<4>(result))};
+    auto args = sized<tenon_deform_conv2d_backward_args>();
+    args.forward = &forward.raw, args.grad_output = raw[0], args.grad_input = raw[1], args.grad_offset = raw[2];
+    args.grad_weight = raw[3], args.grad_mask = raw[4], args.grad_bias = raw[5];
+    detail::run(input.device(), tenon_deform_conv2d_backward_workspace, tenon_deform_conv2d_backward, args);
+    return result;
+  }
+};
+
+inline at::Tensor deform_conv2d_after_casts(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight,
+                                            const at::Tensor& mask, Ints stride, Ints padding, Ints dilation,
+                                            const Epilogue& epilogue) {
+  const auto forward = [&](const at::Tensor& w, const Epilogue& e) {
+    return call_kernel<DeformForward>(input, offset, w, if_defined(mask), stride, padding, dilation,
+                                      if_defined(e.scale), if_defined(e.bias), if_defined(e.residual),
+                                      static_cast<int64_t>(e.activation), e.negative_slope);
+  };
+  if (!needs_gradient(input, offset, weight, mask, epilogue.scale, epilogue.bias, epilogue.residual))
+    return forward(weight, epilogue);
+  const Rule rule = [window = std::array{stride.vec(), padding.vec(), dilation.vec()}](
+                        const at::Tensor& incoming, const Tensors& saved, const std::vector<bool>& wanted) {
+    return listed(call_kernel<DeformBackward>(
+        incoming, saved[0], saved[1], saved[2], if_defined(saved[3]), Ints(window[0]), Ints(window[1]), Ints(window[2]),
+        std::array<bool, 5>{wanted[0], wanted[1], wanted[2], wanted[3], wanted[4]}));
+  };
+  return composed(weight, epilogue, [&](const at::Tensor& w, const at::Tensor& bias) {
+    return differentiable("deform_conv2d", forward(w, {{}, bias}), {input, offset, w, mask, bias},
+                          {input, offset, w, mask}, rule);
+  });
 }
 
 }  // namespace detail
@@ -51,9 +130,13 @@ inline at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offse
                                 const at::Tensor& mask = {}, Epilogue epilogue = {}) {
   TORCH_CHECK(!bias.defined() || !epilogue.bias.defined(), "deform_conv2d: bias is given twice, once in the epilogue");
   if (bias.defined()) epilogue.bias = bias;
-  return detail::without_gradient(
-      "deform_conv2d", detail::deform_conv2d_forward(input, offset, weight, mask, stride, padding, dilation, epilogue),
-      input, offset, weight, mask, epilogue.scale, epilogue.bias, epilogue.residual);
+  TORCH_CHECK(input.defined() && offset.defined() && weight.defined(),
+              "deform_conv2d: the input, the offset and the weight must be defined");
+  const bool placeholder = mask.defined() && mask.dim() == 2 && mask.sym_size(1) <= 1;
+  const detail::Autocast cast(input);
+  return detail::deform_conv2d_after_casts(cast.narrow(input), cast.either(offset), cast.narrow(weight),
+                                           placeholder ? at::Tensor() : cast.either(mask), stride, padding, dilation,
+                                           cast(epilogue));
 }
 
 namespace detail {
@@ -76,6 +159,7 @@ namespace tenon {
 // Adds this header's operators to the dispatcher as tenon::*. Calling it again does nothing.
 inline void register_deform_ops() {
   ops::detail::register_once("tenon::deform_conv2d", [](torch::Library& library) {
+    ops::detail::define_kernels<ops::detail::DeformForward, ops::detail::DeformBackward>(library);
     library.def(
         "deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? bias=None, int[2] stride=1, int[] "
         "padding=[0, 0], "

@@ -1,11 +1,12 @@
 // Exact distances, nearest neighbours and matching on at::Tensor. Link Tenon::torch_distance.
 #pragma once
 
-#include <torch/csrc/autograd/custom_function.h>
+#include <ATen/ExpandUtils.h>
 
 #include <tenon/detail/distance_calls.hpp>
 #include <tenon/torch/autograd.hpp>
 #include <tenon/torch/backend.hpp>
+#include <tenon/torch/dispatch.hpp>
 
 namespace tenon::ops {
 
@@ -16,63 +17,150 @@ using Matches = BasicMatches<at::Tensor>;
 
 namespace detail {
 
-// Its result is at least float32, which the gradient needs.
-struct Cdist : torch::autograd::Function<Cdist> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x1, const at::Tensor& x2,
-                            const Metric& metric) {
-    const DType type = x1.scalar_type() == at::kDouble ? DType::float64 : DType::float32;
-    const at::Tensor distances = tenon::detail::distance_matrix(Backend(x1.device()), x1, x2, metric, type);
-    context->save_for_backward({x1, x2, distances});
-    context->saved_data["kind"] = metric.kind, context->saved_data["p"] = metric.p;
-    return distances;
+inline Metric metric_of(int64_t kind, double p) {
+  Metric metric(p);
+  metric.kind = static_cast<int32_t>(kind);
+  return metric;
+}
+
+// [broadcast leading sizes..., rows of a, columns].
+inline at::Tensor empty_paired(const at::Tensor& a, const at::Tensor& b, const c10::SymInt& columns, DType type) {
+  TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2, "both sides must be [..., rows, width]");
+  const auto leading = [](const at::Tensor& rows) { return rows.sym_sizes().slice(0, rows.sym_sizes().size() - 2); };
+  auto shape = at::infer_size_symint(leading(a), leading(b));
+  shape.push_back(a.sym_size(-2)), shape.push_back(columns);
+  return at::empty_symint(shape, a.options().dtype(scalar_type_of(type)));
+}
+
+inline DType distance_type(const at::Tensor& rows, bool wide = false) {
+  return wide && rows.element_size() == 2 ? DType::float32 : tenon::detail::distance_type<Backend>(rows);
+}
+
+struct CdistForward {
+  using Tensor = at::Tensor;
+  static constexpr const char* kSchema = "_cdist(Tensor x1, Tensor x2, int kind, float p, bool wide) -> Tensor";
+
+  static Tensor shapes(const Tensor& x1, const Tensor& x2, int64_t, double, bool wide) {
+    return empty_paired(x1, x2, x2.sym_size(-2), distance_type(x1, wide));
   }
 
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& incoming) {
-    const auto saved = context->get_saved_variables();
-    Metric metric(context->saved_data["p"].toDouble());
-    metric.kind = static_cast<int32_t>(context->saved_data["kind"].toInt());
-    torch::autograd::variable_list gradients(3);
-    for (size_t side = 0; side < 2; ++side) {
-      if (context->needs_input_grad(side)) gradients[side] = at::empty(saved[side].sizes(), saved[side].options());
-    }
-    tenon::detail::distance_gradients(Backend(saved[0].device()), saved[0], saved[1], saved[2],
-                                      incoming[0].resolve_neg(), metric, gradients[0], gradients[1]);
-    for (at::Tensor& gradient : gradients) {
-      if (gradient.defined())
-        gradient = without_gradient("the gradient of cdist", gradient, saved[0], saved[1], incoming[0]);
-    }
-    return gradients;
+  static Tensor run(const Tensor& x1, const Tensor& x2, int64_t kind, double p, bool wide) {
+    return tenon::detail::distance_matrix(Backend(x1.device()), x1, x2, metric_of(kind, p), distance_type(x1, wide));
+  }
+};
+
+struct CdistBackward {
+  using Tensor = at::Tensor;
+  using Result = std::tuple<Tensor, Tensor>;
+  static constexpr const char* kSchema =
+      "_cdist_backward(Tensor grad, Tensor x1, Tensor x2, Tensor distances, int kind, float p, bool[2] wanted) -> "
+      "(Tensor, Tensor)";
+
+  static Result shapes(const Tensor&, const Tensor& x1, const Tensor& x2, const Tensor&, int64_t, double,
+                       std::array<bool, 2> wanted) {
+    return {empty_like_if(wanted[0], x1), empty_like_if(wanted[1], x2)};
+  }
+
+  static Result run(const Tensor& grad, const Tensor& x1, const Tensor& x2, const Tensor& distances, int64_t kind,
+                    double p, std::array<bool, 2> wanted) {
+    const Result result = shapes(grad, x1, x2, distances, kind, p, wanted);
+    tenon::detail::distance_gradients(Backend(x1.device()), x1, x2, distances, grad, metric_of(kind, p),
+                                      std::get<0>(result), std::get<1>(result));
+    return result;
+  }
+};
+
+struct KnnForward {
+  using Tensor = at::Tensor;
+  using Result = std::tuple<Tensor, Tensor>;
+  static constexpr const char* kSchema =
+      "_knn(Tensor queries, Tensor points, int k, int kind, float p, Tensor? query_count, Tensor? point_count) -> "
+      "(Tensor, Tensor)";
+
+  static Result shapes(const Tensor& queries, const Tensor& points, int64_t k, int64_t, double, const Optional&,
+                       const Optional&) {
+    return {empty_paired(queries, points, k, distance_type(queries)), empty_paired(queries, points, k, DType::int64)};
+  }
+
+  static Result run(const Tensor& queries, const Tensor& points, int64_t k, int64_t kind, double p,
+                    const Optional& query_count, const Optional& point_count) {
+    const Neighbors found =
+        tenon::detail::find_neighbors(Backend(queries.device()), queries, points, k, metric_of(kind, p),
+                                      or_absent(query_count), or_absent(point_count));
+    return {found.distances, found.indices};
+  }
+};
+
+struct MatchForward {
+  using Tensor = at::Tensor;
+  using Result = std::tuple<Tensor, Tensor, Tensor>;
+  static constexpr const char* kSchema =
+      "_match(Tensor a, Tensor b, int kind, float p, float ratio, bool mutual, float? max_distance, Tensor? "
+      "positions_a, Tensor? positions_b, float radius, Tensor? count_a, Tensor? count_b) -> (Tensor, Tensor, Tensor)";
+
+  static Result shapes(const Tensor& a, const Tensor& b, int64_t, double, double, bool, c10::optional<double>,
+                       const Optional&, const Optional&, double, const Optional&, const Optional&) {
+    return {at::empty_symint({size_or_zero(a, 0)}, a.options().dtype(at::kLong)),
+            empty_paired(a, b, 2, distance_type(a)), empty_paired(a, b, 2, DType::int64)};
+  }
+
+  static Result run(const Tensor& a, const Tensor& b, int64_t kind, double p, double ratio, bool mutual,
+                    c10::optional<double> max_distance, const Optional& positions_a, const Optional& positions_b,
+                    double radius, const Optional& count_a, const Optional& count_b) {
+    const MatchOptions options{metric_of(kind, p),
+                               ratio,
+                               mutual,
+                               max_distance ? std::optional(*max_distance) : std::nullopt,
+                               or_absent(positions_a),
+                               or_absent(positions_b),
+                               radius,
+                               or_absent(count_a),
+                               or_absent(count_b)};
+    const Matches found = tenon::detail::find_matches(Backend(a.device()), a, b, options);
+    return {found.matches, found.distances, found.indices};
   }
 };
 
 }  // namespace detail
 
-// Differentiable once.
+// Differentiable once. Under autocast, half types are widened to float32.
 inline at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, const Metric& metric = {}) {
-  if (detail::needs_gradient(x1, x2)) return detail::Cdist::apply(x1, x2, metric).to(x1.scalar_type());
-  return tenon::detail::distance_matrix(detail::Backend(x1.device()), x1, x2, metric,
-                                        tenon::detail::distance_type<detail::Backend>(x1));
+  using namespace detail;
+  const Autocast cast(x1);
+  const at::Tensor a = cast.wide(x1), b = cast.wide(x2);
+  const bool tracked = needs_gradient(a, b);
+  const at::Tensor distances = call_kernel<CdistForward>(a, b, int64_t{metric.kind}, metric.p, tracked);
+  if (!tracked) return distances;
+  const Rule rule = [metric](const at::Tensor& incoming, const Tensors& saved, const std::vector<bool>& wanted) {
+    return listed(call_kernel<CdistBackward>(incoming, saved[0], saved[1], saved[2], int64_t{metric.kind}, metric.p,
+                                             std::array<bool, 2>{wanted[0], wanted[1]}));
+  };
+  return differentiable("cdist", distances, {a, b}, {a, b, distances}, rule).to(a.scalar_type());
 }
 
 inline Neighbors knn(const at::Tensor& queries, const at::Tensor& points, int64_t k, const Metric& metric = {},
                      const at::Tensor& query_count = {}, const at::Tensor& point_count = {}) {
+  using namespace detail;
   TORCH_CHECK(k >= 0, "knn: k is ", k, "; it cannot be negative");
-  const Neighbors found = tenon::detail::find_neighbors(detail::Backend(queries.device()), queries, points, k, metric,
-                                                        query_count, point_count);
-  return {detail::without_gradient("knn", found.distances, queries, points), found.indices};
+  const auto [distances, indices] = call_kernel<KnnForward>(queries, points, k, int64_t{metric.kind}, metric.p,
+                                                            if_defined(query_count), if_defined(point_count));
+  return {without_gradient("knn", distances, {queries, points}), indices};
 }
 
 inline Matches match(const at::Tensor& a, const at::Tensor& b, const MatchOptions& options = MatchOptions()) {
-  const Matches found = tenon::detail::find_matches(detail::Backend(a.device()), a, b, options);
-  return {found.matches, detail::without_gradient("match", found.distances, a, b), found.indices};
+  using namespace detail;
+  const auto limit = options.max_distance ? c10::optional<double>(*options.max_distance) : c10::nullopt;
+  const auto [matches, distances, indices] =
+      call_kernel<MatchForward>(a, b, int64_t{options.metric.kind}, options.metric.p, options.ratio, options.mutual,
+                                limit, if_defined(options.positions_a), if_defined(options.positions_b), options.radius,
+                                if_defined(options.count_a), if_defined(options.count_b));
+  return {matches, without_gradient("match", distances, {a, b}), indices};
 }
 
 namespace detail {
 
 struct DistanceOps {
   using Tensor = at::Tensor;
-  using Optional = c10::optional<Tensor>;
 
   static Metric metric_named(c10::string_view name, double p) {
     if (name == "sqeuclidean") return Metric::squared_euclidean();
@@ -115,7 +203,9 @@ namespace tenon {
 // Adds this header's operators to the dispatcher as tenon::*. Calling it again does nothing.
 inline void register_distance_ops() {
   ops::detail::register_once("tenon::cdist", [](torch::Library& library) {
-    using Ops = ops::detail::DistanceOps;
+    using namespace ops::detail;
+    using Ops = DistanceOps;
+    define_kernels<CdistForward, CdistBackward, KnnForward, MatchForward>(library);
     library.def("cdist(Tensor x1, Tensor x2, float p=2., str metric=\"minkowski\") -> Tensor", Ops::cdist);
     library.def(
         "knn(Tensor queries, Tensor points, int k, float p=2., str metric=\"minkowski\", Tensor? query_count=None, "

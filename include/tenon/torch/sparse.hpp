@@ -3,46 +3,122 @@
 
 #include <tenon/sparse/layers.hpp>
 #include <tenon/torch/autograd.hpp>
-#include <tenon/torch/backend.hpp>
+#include <tenon/torch/sparse_kernels.hpp>
 
 namespace tenon::ops {
 namespace detail {
 
+// The operators that carry values, with autocast and gradients.
 struct SparseBackend : Backend {
   using Frame = tenon::sparse::BasicFrame<SparseBackend>;
   using Sites = tenon::sparse::BasicSites<Tensor>;
-  using Map = tenon::sparse::detail::KernelMap<Tensor>;
 
   using Backend::Backend;
 
-  static Tensor convolve(const SparseBackend& backend, const Map& map, const Tensor& features, const Tensor& weight,
-                         const Epilogue& e) {
-    return without_gradient("sparse convolution", tenon::sparse::detail::convolve(backend, map, features, weight, e),
-                            features, weight, e.scale, e.bias, e.residual);
+  static Tensor convolve(const SparseBackend&, const Map& map, const Tensor& given, const Tensor& given_weight,
+                         const Epilogue& given_epilogue) {
+    const Autocast cast(given);
+    const Tensor features = cast.narrow(given), weight = cast.narrow(given_weight);
+    const Epilogue epilogue = cast(given_epilogue);
+    const Shape descriptor = descriptor_of(map);
+    const auto forward = [&](const Tensor& w, const Epilogue& e) {
+      return call_kernel<SparseConvForward>(features, w, map.memory, Ints(descriptor), if_defined(e.scale),
+                                            if_defined(e.bias), if_defined(e.residual),
+                                            static_cast<int64_t>(e.activation), e.negative_slope);
+    };
+    if (!needs_gradient(features, weight, epilogue.scale, epilogue.bias, epilogue.residual))
+      return forward(weight, epilogue);
+    const Rule rule = [descriptor](const Tensor& incoming, const Tensors& saved, const std::vector<bool>& wanted) {
+      return listed(call_kernel<SparseConvBackward>(incoming, saved[0], saved[1], saved[2], Ints(descriptor),
+                                                    std::array<bool, 3>{wanted[0], wanted[1], wanted[2]}));
+    };
+    return composed(weight, epilogue, [&](const Tensor& w, const Tensor& bias) {
+      return differentiable("sparse convolution", forward(w, {{}, bias}), {features, w, bias},
+                            {features, w, map.memory}, rule);
+    });
   }
-  static Tensor pool(const SparseBackend& backend, const Map& map, const Tensor& features,
-                     tenon::sparse::Reduction reduction, Activation activation) {
-    return without_gradient(
-        "sparse pooling",
-        tenon::sparse::detail::pool(backend, map, features, reduction, Epilogue{{}, {}, {}, activation}), features);
+
+  static Tensor pool(const SparseBackend&, const Map& map, const Tensor& features, Reduction reduction,
+                     Activation activation) {
+    const bool tracked = needs_gradient(features);
+    const Tensor output = pool_with(map, features, reduction, tracked ? Activation::none : activation, false).first;
+    return tracked ? activated(output, activation, Epilogue().negative_slope) : output;
   }
-  static Tensor global_pool(const Frame& frame, const Sites& sites, const Tensor& features,
-                            tenon::sparse::Reduction reduction) {
-    return without_gradient("global pooling", tenon::sparse::detail::global_pool(frame, sites, features, reduction),
-                            features);
+
+  static Tensor global_pool(const Frame& frame, const Sites& sites, const Tensor& features, Reduction reduction) {
+    const Tensor output = at_sites(frame, sites, features, SitesForward::pooling(reduction));
+    return with_owners("global pooling", features, output, sites.coordinates.select(1, 0), sites.count, reduction);
   }
+
   static Tensor to_dense(const Frame& frame, const Sites& sites, const Tensor& features, Layout layout) {
-    return without_gradient("to_dense", tenon::sparse::detail::to_dense(frame, sites, features, layout), features);
+    const Tensor dense = at_sites(frame, sites, features,
+                                  layout == Layout::contiguous ? AtSites::to_dense : AtSites::to_dense_channels_last);
+    return with_adjoint("to_dense", sites, features, dense, AtSites::from_dense);
   }
+
   static Tensor from_dense(const Frame& frame, const Sites& sites, const Tensor& dense) {
-    return without_gradient("from_dense", tenon::sparse::detail::from_dense(frame, sites, dense), dense);
+    return with_adjoint("from_dense", sites, dense, at_sites(frame, sites, dense, AtSites::from_dense),
+                        AtSites::to_dense);
   }
+
   static tenon::sparse::detail::RawVoxels<Tensor> voxelize(const Frame& frame, const Tensor& points,
-                                                           const tenon::sparse::VoxelOptions& options,
-                                                           const Tensor& offsets) {
+                                                           tenon::sparse::VoxelOptions options, const Tensor& offsets) {
+    const bool tracked = needs_gradient(points) && options.max_points == 0;
+    const at::ScalarType type = scalar_type_of(options.feature_dtype);
+    if (tracked) options.with_point_voxels = true, options.feature_dtype = dtype(points);
     auto voxels = tenon::sparse::detail::make_voxels(frame, points, options, offsets);
-    voxels.features = without_gradient("voxelize", voxels.features, points);
+    voxels.features =
+        tracked ? with_owners("voxelize", points, voxels.features, voxels.point_voxels, {}, options.reduction).to(type)
+                : without_gradient("hard voxelisation", voxels.features, {points});
+    if (voxels.points.defined()) voxels.points = without_gradient("hard voxelisation", voxels.points, {points});
     return voxels;
+  }
+
+  // The result, and the winners of a maximum if they are asked for.
+  static std::pair<Tensor, Tensor> pool_with(const Map& map, const Tensor& features, Reduction reduction,
+                                             Activation activation, bool with_winners) {
+    const Shape descriptor = descriptor_of(map);
+    const auto [output, winners] =
+        call_kernel<SparsePoolForward>(features, map.memory, Ints(descriptor), static_cast<int64_t>(reduction),
+                                       static_cast<int64_t>(activation), with_winners);
+    const bool compares = reduction == Reduction::max && !with_winners;
+    const Rule rule = [descriptor, reduction](const Tensor& incoming, const Tensors& saved, const std::vector<bool>&) {
+      return Tensors{call_kernel<SparsePoolBackward>(incoming, saved[0], Ints(descriptor),
+                                                     static_cast<int64_t>(reduction), if_defined(saved[1]),
+                                                     if_defined(saved[2]), if_defined(saved[3]))};
+    };
+    return {differentiable("sparse pooling", output, {features},
+                           {map.memory, compares ? features : Tensor(), compares ? output : Tensor(), winners}, rule),
+            winners};
+  }
+
+ private:
+  static Tensor at_sites(const Frame& frame, const Sites& sites, const Tensor& values, AtSites which) {
+    if (!is_traced(values)) return SitesForward::in(frame, values, sites, which);
+    return call_kernel<SitesForward>(values, sites.coordinates, if_defined(sites.count), sites.batch_size,
+                                     Ints(sites.spatial_shape), static_cast<int64_t>(which), true);
+  }
+
+  static Tensor with_adjoint(const char* name, const Sites& sites, const Tensor& input, const Tensor& result,
+                             AtSites adjoint) {
+    const Rule rule = [batch_size = sites.batch_size, shape = sites.spatial_shape, adjoint](
+                          const Tensor& incoming, const Tensors& saved, const std::vector<bool>&) {
+      return Tensors{call_kernel<SitesForward>(incoming, saved[0], if_defined(saved[1]), batch_size, Ints(shape),
+                                               static_cast<int64_t>(adjoint), false)};
+    };
+    return differentiable(name, result, {input}, {sites.coordinates, sites.count}, rule);
+  }
+
+  static Tensor with_owners(const char* name, const Tensor& input, const Tensor& result, const Tensor& owners,
+                            const Tensor& count, Reduction reduction) {
+    const Rule rule = [reduction](const Tensor& incoming, const Tensors& saved, const std::vector<bool>&) {
+      return Tensors{call_kernel<ReduceBackward>(incoming, saved[0], if_defined(saved[1]),
+                                                 static_cast<int64_t>(reduction), if_defined(saved[2]),
+                                                 if_defined(saved[3]))};
+    };
+    const bool compares = reduction == Reduction::max;
+    return differentiable(name, result, {input},
+                          {owners, count, compares ? input : Tensor(), compares ? result : Tensor()}, rule);
   }
 };
 

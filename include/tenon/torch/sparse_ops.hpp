@@ -1,10 +1,9 @@
 // The sparse operators as the dispatcher takes them, for the Python package. Each has exact sizes.
 //
 // Sites are (coordinates, batch_size, spatial_shape). A window is its kind and then its kernel, stride, padding,
-// dilation and output padding, axis by axis. A map is its memory and a CPU tensor that holds its descriptor.
+// dilation and output padding, axis by axis. A map is its memory and its descriptor.
 #pragma once
 
-#include <cstring>
 #include <tenon/torch/sparse.hpp>
 
 namespace tenon::ops::detail {
@@ -12,13 +11,6 @@ namespace tenon::ops::detail {
 struct SparseOps {
   using B = SparseBackend;
   using Tensor = at::Tensor;
-  using Optional = c10::optional<Tensor>;
-  using Ints = at::IntArrayRef;
-
-  struct Descriptor {
-    tenon_sparse_map raw;
-    int64_t output_rows;
-  };
 
   static sparse::Window window_of(Ints flat) {
     TORCH_CHECK(flat.size() % 5 == 1 && flat.size() > 1, "window is ", flat,
@@ -33,47 +25,31 @@ struct SparseOps {
     return name == "sum" ? sparse::Reduction::sum : name == "mean" ? sparse::Reduction::mean : sparse::Reduction::max;
   }
 
-  static B::Map map_of(const Tensor& memory, const Tensor& descriptor, const Tensor& features) {
-    TORCH_CHECK(descriptor.is_cpu() && descriptor.is_contiguous() && descriptor.nbytes() == sizeof(Descriptor) &&
-                    memory.is_contiguous(),
-                "the map is not one that tenon::sparse_map returned");
-    TORCH_CHECK(memory.device() == features.device(), "the features are on ", features.device(),
-                " but their sites are on ", memory.device());
-    Descriptor read;
-    std::memcpy(&read, descriptor.data_ptr(), sizeof read);
-    read.raw.data = memory.data_ptr(), read.raw.bytes = memory.nbytes();
-    return {memory, read.raw, read.output_rows};
-  }
-
   static std::tuple<Tensor, Shape> find_sites(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window) {
     const B::Sites found = tenon::sparse::detail::find_sites(B::Frame(coordinates.device()),
                                                              {coordinates, batch_size, shape.vec()}, window_of(window));
     return {found.coordinates, found.spatial_shape};
   }
 
-  static std::tuple<Tensor, Tensor> map(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window,
-                                        const Optional& output_coordinates, Ints output_shape, bool check) {
+  static std::tuple<Tensor, Shape> map(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window,
+                                       const Optional& output_coordinates, Ints output_shape, bool check) {
     const B::Frame frame(coordinates.device());
     const B::Sites output{or_absent(output_coordinates), batch_size, output_shape.vec()};
-    const B::Map built =
-        tenon::sparse::detail::build_map(frame, {coordinates, batch_size, shape.vec()}, window_of(window),
-                                         output.coordinates.defined() ? &output : nullptr);
+    const Map built = tenon::sparse::detail::build_map(frame, {coordinates, batch_size, shape.vec()}, window_of(window),
+                                                       output.coordinates.defined() ? &output : nullptr);
     if (check) frame.check();
-    const Descriptor written{built.raw, built.output_rows};
-    const Tensor descriptor = at::empty({sizeof written}, at::kByte);
-    std::memcpy(descriptor.data_ptr(), &written, sizeof written);
-    return {built.memory, descriptor};
+    return {built.memory, descriptor_of(built)};
   }
 
-  static Tensor conv(const Tensor& features, const Tensor& weight, const Tensor& memory, const Tensor& descriptor,
+  static Tensor conv(const Tensor& features, const Tensor& weight, const Tensor& memory, Ints descriptor,
                      const Optional& bias, const Optional& residual) {
-    return B::convolve(features.device(), map_of(memory, descriptor, features), features, weight,
+    return B::convolve(features.device(), map_of(memory, descriptor), features, weight,
                        {{}, or_absent(bias), or_absent(residual)});
   }
 
-  static Tensor pool(const Tensor& features, const Tensor& memory, const Tensor& descriptor, c10::string_view reduction,
+  static Tensor pool(const Tensor& features, const Tensor& memory, Ints descriptor, c10::string_view reduction,
                      c10::string_view activation) {
-    return B::pool(features.device(), map_of(memory, descriptor, features), features, reduction_named(reduction),
+    return B::pool(features.device(), map_of(memory, descriptor), features, reduction_named(reduction),
                    activation_named(activation));
   }
 
@@ -115,19 +91,22 @@ namespace tenon {
 // Adds the sparse operators to the dispatcher as tenon::*. Calling it again does nothing.
 inline void register_sparse_ops() {
   ops::detail::register_once("tenon::sparse_conv", [](torch::Library& library) {
-    using Ops = ops::detail::SparseOps;
+    using namespace ops::detail;
+    using Ops = SparseOps;
+    define_kernels<SparseConvForward, SparseConvBackward, SparsePoolForward, SparsePoolBackward, ReduceBackward,
+                   SitesForward>(library);
     library.def(
         "sparse_find_sites(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window) -> (Tensor, int[])",
         Ops::find_sites);
     library.def(
         "sparse_map(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window, Tensor? output_coordinates, "
-        "int[] output_shape, bool check) -> (Tensor, Tensor)",
+        "int[] output_shape, bool check) -> (Tensor, int[])",
         Ops::map);
     library.def(
-        "sparse_conv(Tensor features, Tensor weight, Tensor map, Tensor descriptor, Tensor? bias=None, Tensor? "
+        "sparse_conv(Tensor features, Tensor weight, Tensor map, int[] descriptor, Tensor? bias=None, Tensor? "
         "residual=None) -> Tensor",
         Ops::conv);
-    library.def("sparse_pool(Tensor features, Tensor map, Tensor descriptor, str reduction, str activation) -> Tensor",
+    library.def("sparse_pool(Tensor features, Tensor map, int[] descriptor, str reduction, str activation) -> Tensor",
                 Ops::pool);
     library.def(
         "sparse_global_pool(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, str reduction) "

@@ -10,7 +10,7 @@ from torch import Tensor
 from tenon._native import ops
 
 Sizes = int | Sequence[int]
-KernelMap = tuple[Tensor, Tensor]
+KernelMap = tuple[Tensor, list[int]]
 
 
 def per_axis(ndim: int, name: str, value: Sizes) -> list[int]:

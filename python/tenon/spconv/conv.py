@@ -90,19 +90,8 @@ class SparseConvolution(SparseModule):
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
         # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
         kernel_map, result = input._through(window, None if self.conv1x1 and kind == Kind.SUBMANIFOLD else key)
-        features, residual = input.features, None if add_input is None else add_input.features
-        if features.is_cuda and torch.is_autocast_enabled():
-            half = (
-                torch.get_autocast_dtype("cuda")
-                if hasattr(torch, "get_autocast_dtype")
-                else torch.get_autocast_gpu_dtype()
-            )
-            features, weight, residual = (
-                features.to(half),
-                weight.to(half),
-                None if residual is None else residual.to(half),
-            )
-        result.features = ops.sparse_conv.default(features, weight, *kernel_map, self.bias, residual)
+        residual = None if add_input is None else add_input.features
+        result.features = ops.sparse_conv.default(input.features, weight, *kernel_map, self.bias, residual)
         return result
 
     def extra_repr(self) -> str:

@@ -46,3 +46,46 @@ pub fn accumulate<S: Simd, R: Real>(
         }
     }
 }
+
+/// Rows that lie `pitch` apart.
+#[derive(Clone, Copy)]
+pub struct Pitched<'a, R> {
+    pub values: &'a [R],
+    pub pitch: usize,
+}
+
+/// Adds `left[k][i] * right[k][j]` over `count` rows k to `totals[i * columns + j]`, as a weight's gradient needs.
+/// `columns` is whole panels. Up to `TILE_ROWS - 1` values past the last i are read and ignored.
+#[inline(always)]
+pub fn add_outer_products<S: Simd, R: Real>(
+    simd: S,
+    [left, right]: [Pitched<R>; 2],
+    count: usize,
+    columns: usize,
+    totals: &mut [f64],
+) {
+    let (lanes, mut sums) = (R::lanes::<S>(), [R::ZERO; 32]);
+    for column in (0..columns).step_by(TILE_VECTORS * lanes) {
+        for (index, totals) in totals.chunks_mut(TILE_ROWS * columns).enumerate() {
+            let mut tile = [[R::splat(simd, R::ZERO); TILE_VECTORS]; TILE_ROWS];
+            for k in 0..count {
+                let factors = &left.values[k * left.pitch + index * TILE_ROWS..][..TILE_ROWS];
+                let values = &right.values[k * right.pitch + column..][..TILE_VECTORS * lanes];
+                let values = [R::load::<S>(values), R::load::<S>(&values[lanes..])];
+                for r in 0..TILE_ROWS {
+                    for v in 0..TILE_VECTORS {
+                        tile[r][v] = R::mul_add(simd, R::splat(simd, factors[r]), values[v], tile[r][v]);
+                    }
+                }
+            }
+            for (vectors, totals) in tile.into_iter().zip(totals.chunks_exact_mut(columns)) {
+                R::store::<S>(&mut sums, vectors[0]);
+                R::store::<S>(&mut sums[lanes..], vectors[1]);
+                totals[column..][..TILE_VECTORS * lanes]
+                    .iter_mut()
+                    .zip(sums)
+                    .for_each(|(total, sum)| *total += sum.to_f64());
+            }
+        }
+    }
+}

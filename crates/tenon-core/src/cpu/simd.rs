@@ -30,6 +30,12 @@ impl Isa {
         self.0.dispatch(work)
     }
 
+    /// The columns of a register tile when values of `dtype` are summed.
+    pub fn panel_for(self, dtype: crate::DType) -> usize {
+        use super::product::panel_width;
+        if dtype == crate::DType::F64 { panel_width::<f64>(self) } else { panel_width::<f32>(self) }
+    }
+
     /// How many `R` a vector holds.
     pub fn lanes<R: Real>(self) -> usize {
         struct VectorBytes;
@@ -77,6 +83,7 @@ pub trait Real:
     fn abs_vector<S: Simd>(simd: S, a: Self::Vector<S>) -> Self::Vector<S>;
     /// Of the lanes. Unspecified for NaN.
     fn largest<S: Simd>(simd: S, a: Self::Vector<S>) -> Self;
+    fn total<S: Simd>(simd: S, a: Self::Vector<S>) -> Self;
     fn sqrt(self) -> Self;
     /// `a * b + c`.
     fn mul_add<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, c: Self::Vector<S>) -> Self::Vector<S>;
@@ -99,7 +106,7 @@ pub trait Real:
 }
 
 macro_rules! real {
-    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $max:ident, $abs:ident, $mul_add:ident, $largest:ident) => {
+    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $max:ident, $abs:ident, $mul_add:ident, $largest:ident, $total:ident) => {
         impl Real for $real {
             const ZERO: Self = 0.0;
             const ONE: Self = 1.0;
@@ -162,6 +169,10 @@ macro_rules! real {
                 simd.$largest(a)
             }
             #[inline(always)]
+            fn total<S: Simd>(simd: S, a: S::$vector) -> Self {
+                simd.$total(a)
+            }
+            #[inline(always)]
             fn sqrt(self) -> Self {
                 self.sqrt()
             }
@@ -173,5 +184,5 @@ macro_rules! real {
     };
 }
 
-real!(f32, f32s, splat_f32s, add_f32s, sub_f32s, max_f32s, abs_f32s, mul_add_e_f32s, reduce_max_f32s);
-real!(f64, f64s, splat_f64s, add_f64s, sub_f64s, max_f64s, abs_f64s, mul_add_e_f64s, reduce_max_f64s);
+real!(f32, f32s, splat_f32s, add_f32s, sub_f32s, max_f32s, abs_f32s, mul_add_e_f32s, reduce_max_f32s, reduce_sum_f32s);
+real!(f64, f64s, splat_f64s, add_f64s, sub_f64s, max_f64s, abs_f64s, mul_add_e_f64s, reduce_max_f64s, reduce_sum_f64s);

@@ -1,6 +1,8 @@
 //! The CPU back end. Images are copied channels-last inside a border of zeros, so that a sample is four
 //! vector loads. A task then samples a tile of pixels, a slice of the reduction at a time, and multiplies.
 
+mod backward;
+mod backward_tile;
 mod sample;
 mod tile;
 
@@ -15,9 +17,6 @@ use tile::{DEPTH, Task};
 
 /// A tile's samples stay in L2 while the weights stream past once.
 const MAX_TILE_PIXELS: usize = 16 * TILE_ROWS;
-
-/// Images are packed this much at a time, so that they are still in cache when they are sampled.
-const PIECE_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct CpuWork {
@@ -35,10 +34,9 @@ pub struct CpuWork {
 impl CpuWork {
     pub fn new(shape: &Shape, dtype: DType, exec: &Exec, layout: &mut Layout) -> Result<Self> {
         let size = dtype.sum_type().size();
-        let panel = if size == 4 { panel_width::<f32>(exec.isa) } else { panel_width::<f64>(exec.isa) };
+        let panel = exec.isa.panel_for(dtype);
         let ([rows, pitch], depth) = (Images::<f32>::padded_size(shape), shape.group_channels() * shape.taps());
-        let most = PIECE_BYTES / [rows, pitch, shape.channels, size].into_iter().fold(1, usize::saturating_mul);
-        let images = most.clamp(1, shape.batch);
+        let images = Images::<f32>::at_once(shape, size);
 
         let pixels = images * shape.image_pixels();
         let threads = exec
@@ -104,13 +102,10 @@ fn forward_as<R: Real>(conv: &Conv, exec: &Exec, work: &CpuWork, workspace: &mut
 
 /// To [group][panel][tap][channel][column]; for a channelwise layer, to [tap][channel].
 fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &mut [R]) -> Result<()> {
-    let (shape, weight) = (&conv.shape, Floats::new(&conv.weight));
-    let [output_stride, channel_stride, row_stride, column_stride] = conv.weight.stride_array();
-    let tap_offset =
-        |tap: usize| (tap / shape.kernel[1]) as isize * row_stride + (tap % shape.kernel[1]) as isize * column_stride;
+    let (shape, weight, view) = (&conv.shape, Floats::new(&conv.weight), conv.weights());
     if tile::is_channelwise(shape) {
         for (tap, row) in packed.chunks_exact_mut(shape.channels).enumerate() {
-            weight.read(tap_offset(tap), output_stride, row);
+            weight.read(view.offset(0, 0, tap), view.group_stride, row);
         }
         return Ok(());
     }
@@ -118,8 +113,13 @@ fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &
     threads.for_each(packed.chunks_exact_mut(shape.taps() * channels * panel).enumerate(), |(index, packed)| {
         let (group, first) = (index / outputs.div_ceil(panel), index % outputs.div_ceil(panel) * panel);
         for (tap, rows) in packed.chunks_exact_mut(channels * panel).enumerate() {
-            let start = (group * outputs + first) as isize * output_stride + tap_offset(tap);
-            weight.read_panel(start, [channel_stride, output_stride], outputs - first, panel, rows);
+            weight.read_panel(
+                view.offset(group, first, tap),
+                [view.channel_stride, view.output_stride],
+                outputs - first,
+                panel,
+                rows,
+            );
         }
     })
 }

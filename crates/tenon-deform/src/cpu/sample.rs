@@ -10,7 +10,7 @@ use super::MAX_TILE_PIXELS;
 use crate::check::{Conv, Shape};
 
 /// Two rows of zeros, so that a sample far outside has a whole 2x2 block of them to read.
-const BORDER_TOP: usize = 2;
+pub const BORDER_TOP: usize = 2;
 
 /// Some images as [image][row][column][channel], inside a border of zeros.
 pub struct Images<'a, R> {
@@ -21,6 +21,14 @@ pub struct Images<'a, R> {
 impl<'a, R: Real> Images<'a, R> {
     pub fn padded_size(shape: &Shape) -> [usize; 2] {
         [shape.input[0] + BORDER_TOP + 1, shape.input[1] + 2]
+    }
+
+    /// How many are packed at a time: few enough to still be in cache when they are sampled.
+    pub fn at_once(shape: &Shape, value_bytes: usize) -> usize {
+        let [rows, pitch] = Self::padded_size(shape);
+        ((4 << 20) / [rows, pitch, shape.channels, value_bytes].into_iter().fold(1, usize::saturating_mul))
+            .min(shape.batch)
+            .max(1)
     }
 
     pub fn pack(conv: &Conv, images: Range<usize>, threads: &Threads, values: &'a mut [R]) -> Result<Self> {
@@ -74,6 +82,10 @@ impl Positions {
         self.count
     }
 
+    pub fn all(&self) -> &[[usize; 3]] {
+        &self.all[..self.count]
+    }
+
     /// The first position and the indices of each stretch that lies in one row.
     pub fn rows(&self) -> impl Iterator<Item = ([usize; 3], Range<usize>)> {
         let mut end = 0;
@@ -87,9 +99,12 @@ impl Positions {
 
 /// Where one tap of each pixel of a tile reads. Arrays of fields let the arithmetic vectorise.
 pub struct Samples<R> {
-    /// Of the upper left corner's first channel.
-    index: [usize; MAX_TILE_PIXELS],
-    weights: [[R; MAX_TILE_PIXELS]; 4],
+    /// The upper left corner's pixel.
+    pub index: [usize; MAX_TILE_PIXELS],
+    pub weights: [[R; MAX_TILE_PIXELS]; 4],
+    /// Down and across.
+    pub fractions: [[R; MAX_TILE_PIXELS]; 2],
+    pub mask: [R; MAX_TILE_PIXELS],
 }
 
 pub struct Sampler<'a, R> {
@@ -123,9 +138,15 @@ impl<'a, R: Real> Sampler<'a, R> {
         if let Some(values) = &self.mask {
             Self::read(values, positions, shift, &mut mask);
         }
-        let mut samples = Samples { index: [0; MAX_TILE_PIXELS], weights: [[R::ZERO; MAX_TILE_PIXELS]; 4] };
+        let mut samples = Samples {
+            index: [0; MAX_TILE_PIXELS],
+            weights: [[R::ZERO; MAX_TILE_PIXELS]; 4],
+            fractions: [dy, dx],
+            mask,
+        };
         for i in 0..positions.count.min(MAX_TILE_PIXELS) {
             let (fy, fx) = (take_fraction(&mut dy[i]), take_fraction(&mut dx[i]));
+            (samples.fractions[0][i], samples.fractions[1][i]) = (fy, fx);
             let (upper, lower) = (mask[i] * (R::ONE - fy), mask[i] * fy);
             let [a, b, c, d] = &mut samples.weights;
             (a[i], b[i], c[i], d[i]) = (upper * (R::ONE - fx), upper * fx, lower * (R::ONE - fx), lower * fx);
@@ -143,12 +164,21 @@ impl<'a, R: Real> Sampler<'a, R> {
             for i in range {
                 let (row, column) = ((top + dy[i].to_f64() as i64) as usize, (left + dx[i].to_f64() as i64) as usize);
                 if row <= shape.input[0] && column <= shape.input[1] {
-                    samples.index[i] = ((first_row + row) * pitch + column) * shape.channels;
+                    samples.index[i] = (first_row + row) * pitch + column;
                 }
                 left += shape.stride[1] as i64;
             }
         }
         samples
+    }
+
+    /// `count` channels of the four pixels around a sample.
+    #[inline(always)]
+    pub fn corners(&self, index: usize, channel: usize, count: usize) -> [&[R]; 4] {
+        let right = self.shape.channels;
+        let down = Images::<R>::padded_size(self.shape)[1] * right;
+        let window = &self.images.values[index * right + channel..][..down + right + count];
+        [&window[..count], &window[right..][..count], &window[down..][..count], &window[down + right..]]
     }
 
     /// Fills each pixel's target with its samples of the channels from `channel` on.
@@ -160,13 +190,10 @@ impl<'a, R: Real> Sampler<'a, R> {
         channel: usize,
         targets: impl Iterator<Item = &'t mut [R]>,
     ) {
-        let (right, lanes) = (self.shape.channels, R::lanes::<S>());
-        let down = Images::<R>::padded_size(self.shape)[1] * right;
+        let lanes = R::lanes::<S>();
         for (i, target) in (0..MAX_TILE_PIXELS).zip(targets) {
             let count = target.len();
-            let window = &self.images.values[samples.index[i] + channel..][..down + right + count];
-            let corners =
-                [&window[..count], &window[right..][..count], &window[down..][..count], &window[down + right..]];
+            let corners = self.corners(samples.index[i], channel, count);
             let weights = [samples.weights[0][i], samples.weights[1][i], samples.weights[2][i], samples.weights[3][i]];
             for done in (0..count / lanes).map(|vector| vector * lanes) {
                 let mut sum = R::splat(simd, R::ZERO);

@@ -1,6 +1,6 @@
 //! The columns route: sample, multiply and finish, a batch of pixels at a time.
 
-use std::ffi::c_void;
+use std::ptr::null_mut;
 
 use tenon_core::{Exec, Result, Workspace};
 use tenon_cuda::params::{EpilogueParams, Matrix, ProductParams, Strided};
@@ -12,32 +12,40 @@ use super::params::{COLUMN_CHANNELS, ColumnParams};
 use crate::check::Conv;
 use crate::plan::ColumnWork;
 
+impl ColumnParams {
+    pub(super) fn new(conv: &Conv) -> Self {
+        let shape = &conv.shape;
+        let wide = |pair: [usize; 2]| pair.map(|value| value as i64);
+        Self {
+            input: Strided::new(&conv.input),
+            weight: Strided::new(&conv.weight),
+            offset: Strided::new(&conv.offset),
+            mask: Strided::optional(&conv.mask),
+            epilogue: EpilogueParams::new(&conv.epilogue, &conv.output),
+            columns: null_mut(),
+            weights: null_mut(),
+            sums: null_mut(),
+            first_pixel: 0,
+            pixels: 0,
+            output_channels: shape.output_channels as i64,
+            group_channels: shape.group_channels() as i64,
+            offset_groups: shape.offset_groups as i64,
+            offset_group_channels: shape.offset_group_channels() as i64,
+            input_size: wide(shape.input),
+            output_size: wide(shape.output),
+            kernel: wide(shape.kernel),
+            stride: wide(shape.stride),
+            pad: wide(shape.pad),
+            dilation: wide(shape.dilation),
+        }
+    }
+}
+
 pub fn forward(gpu: &Gpu, conv: &Conv, exec: &Exec, work: &ColumnWork, workspace: &Workspace) -> Result<()> {
     let (shape, dtype) = (&conv.shape, conv.input.dtype);
     let [weights, columns, sums] = [work.weights, work.columns, work.sums].map(|region| workspace.address(region));
-    let wide = |pair: [usize; 2]| pair.map(|value| value as i64);
-    let mut params = ColumnParams {
-        input: Strided::new(&conv.input),
-        weight: Strided::new(&conv.weight),
-        offset: Strided::new(&conv.offset),
-        mask: Strided::optional(&conv.mask),
-        epilogue: EpilogueParams::new(&conv.epilogue, &conv.output),
-        columns: columns as *mut c_void,
-        weights: weights as *mut c_void,
-        sums: sums as *mut c_void,
-        first_pixel: 0,
-        pixels: 0,
-        output_channels: shape.output_channels as i64,
-        group_channels: shape.group_channels() as i64,
-        offset_groups: shape.offset_groups as i64,
-        offset_group_channels: shape.offset_group_channels() as i64,
-        input_size: wide(shape.input),
-        output_size: wide(shape.output),
-        kernel: wide(shape.kernel),
-        stride: wide(shape.stride),
-        pad: wide(shape.pad),
-        dilation: wide(shape.dilation),
-    };
+    let mut params =
+        ColumnParams { columns: columns as _, weights: weights as _, sums: sums as _, ..ColumnParams::new(conv) };
     let launch = |stage: &str, items: usize, params: &ColumnParams| {
         gpu.launch(&COLUMNS, &format!("deform_columns_{stage}_{}", dtype.tag()), Launch::striding(items), params)
     };

@@ -1,5 +1,6 @@
 //! The launches of each GPU route.
 
+mod backward;
 mod columns;
 mod packed;
 pub mod params;
@@ -10,6 +11,7 @@ use tenon_cuda::{Gpu, Limits};
 
 use crate::check::Conv;
 use crate::plan::{Route, Work};
+pub use backward::BackwardWork;
 
 pub(crate) mod kernels {
     use tenon_cuda::{Image, Module};

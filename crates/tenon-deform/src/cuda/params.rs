@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use tenon_cuda::params::{Divisor, EpilogueParams, Strided, TileParams};
+use tenon_cuda::params::{Divisor, EpilogueParams, Strided, TileParams, WeightParams};
 
 /// Rows of zeros above a plane: two, so that there is a whole 2x2 block of them.
 pub const BORDER_TOP: u32 = 2;
@@ -103,4 +103,47 @@ pub struct ColumnParams {
     pub stride: [i64; 2],
     pub pad: [i64; 2],
     pub dilation: [i64; 2],
+}
+
+/// Columns of a tile of the samples' gradient.
+pub const BACKWARD_WIDTH: u32 = 128;
+/// Pixels and channels of a tile that changes layout.
+pub const TURN_SIDE: u32 = 64;
+
+/// See `kernels/deform/backward.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct BackwardParams {
+    /// Its `columns` are [pixel][band][tap][channel], and its epilogue stores there.
+    pub conv: ColumnParams,
+    pub weight: WeightParams,
+    pub incoming: Strided,
+    pub grad_input: Strided,
+    pub grad_offset: Strided,
+    pub grad_mask: Strided,
+    pub first_image: i64,
+    pub images: i64,
+    pub channels: u32,
+    pub band_groups: u32,
+    pub band_channels: Divisor,
+    pub band_outputs: u32,
+    /// The images, and the pixels' incoming gradient, with the channels last.
+    pub image_rows: *mut c_void,
+    pub incoming_rows: *mut c_void,
+    /// The images' gradient, in the type of the sums.
+    pub sums: *mut c_void,
+    /// In the deterministic mode, `limbs` integers for each of the sums.
+    pub fixed_sums: *mut u64,
+    pub limbs: u32,
+    /// What a term leaves of an integer's bits, so that all the terms of one sum fit.
+    pub term_bits: i32,
+    /// The bits of the largest finite incoming gradient, weight and mask.
+    pub largest: *mut u64,
+    /// The lanes that share a sample.
+    pub team: u32,
+    /// Whether a pixel's sums are [element of a vector][vector], which makes scalar atomics adjacent.
+    pub interleaved: bool,
+    pub has_column_gradient: bool,
+    pub keeps_samples: bool,
+    pub tiles: TileParams,
 }

@@ -2,7 +2,7 @@ use tenon_core::abi::{tenon_epilogue, tenon_error, tenon_exec, tenon_status, ten
 use tenon_core::growable;
 use tenon_cuda::operation::{execute, query};
 
-use crate::check::Conv;
+use crate::check::{Backward, Conv};
 
 /// A 2-D deformable convolution, with torchvision's conventions. Pairs are (height, width).
 ///
@@ -41,7 +41,30 @@ pub struct tenon_deform_conv2d_args {
     pub offset_groups: i64,
 }
 
-growable!(tenon_deform_conv2d_args => 136);
+/// The gradients of a deformable convolution and its bias. Each is optional and is overwritten. It has the shape and
+/// type of what it is the gradient of, and any strides.
+///
+/// At a whole-number position the offset's gradient is the forward difference, with zeros outside the image.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct tenon_deform_conv2d_backward_args {
+    /// `sizeof(tenon_deform_conv2d_backward_args)`.
+    pub struct_size: usize,
+    /// The forward call's arguments. Its `output` and `epilogue` are ignored.
+    pub forward: *const tenon_deform_conv2d_args,
+    /// [N, Co, Ho, Wo], of the input's type: the gradient of the sum, before any scale or activation.
+    pub grad_output: *const tenon_tensor,
+    /// On a GPU its last bits vary from run to run, unless `TENON_FLAG_DETERMINISTIC` is set.
+    pub grad_input: *const tenon_tensor,
+    pub grad_weight: *const tenon_tensor,
+    pub grad_offset: *const tenon_tensor,
+    /// Only with a mask.
+    pub grad_mask: *const tenon_tensor,
+    /// [Co], of the input's type, or float32 beside a half type.
+    pub grad_bias: *const tenon_tensor,
+}
+
+growable!(tenon_deform_conv2d_args => 136, tenon_deform_conv2d_backward_args => 64);
 
 /// Writes to `bytes` how much workspace `tenon_deform_conv2d_forward` needs with the same arguments, flags and
 /// thread count. Data pointers, the stream and the workspace are ignored.
@@ -65,4 +88,27 @@ pub unsafe extern "C" fn tenon_deform_conv2d_forward(
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe { execute::<Conv>(exec, args, error) }
+}
+
+/// The workspace that `tenon_deform_conv2d_backward` needs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_deform_conv2d_backward_workspace(
+    exec: *const tenon_exec,
+    args: *const tenon_deform_conv2d_backward_args,
+    bytes: *mut usize,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe { query::<Backward>(exec, args, bytes, error) }
+}
+
+/// Computes the gradients that are not null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_deform_conv2d_backward(
+    exec: *const tenon_exec,
+    args: *const tenon_deform_conv2d_backward_args,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe { execute::<Backward>(exec, args, error) }
 }

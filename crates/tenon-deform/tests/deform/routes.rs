@@ -116,6 +116,7 @@ fn gpu_cublas_and_its_stand_in_match_the_reference() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_every_kernel_runs_once() {
+    crate::backward::run_every_kernel();
     let dense = Case::new("dense", [1, 64, 24, 5, 7]);
     for precision in Precision::ALL {
         check_every_route(

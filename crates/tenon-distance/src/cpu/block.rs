@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::slice::ChunksExactMut;
 
 use pulp::{Simd, WithSimd};
-use tenon_core::cpu::product::panel_width;
+
 use tenon_core::cpu::{Isa, Real, Threads, clamped_count};
 use tenon_core::workspace::Slices;
-use tenon_core::{DType, Exec, Layout, Region, Result};
+use tenon_core::{Exec, Layout, Region, Result};
 
 use super::pack::{Packed, length, packed_width, reserve};
 use crate::check::{Metric, Pairs};
@@ -28,9 +28,7 @@ pub struct BlockPlan {
 
 impl BlockPlan {
     pub fn new(pairs: &Pairs, exec: &Exec, layout: &mut Layout) -> Result<Self> {
-        let vectors =
-            if pairs.real() == DType::F64 { panel_width::<f64>(exec.isa) } else { panel_width::<f32>(exec.isa) };
-        let panel = if pairs.metric == Metric::Hamming { 1 } else { vectors };
+        let panel = if pairs.metric == Metric::Hamming { 1 } else { exec.isa.panel_for(pairs.real()) };
         let work = [pairs.batch(), pairs.sides[0].rows().max(ROWS), pairs.sides[1].rows(), pairs.width() + 8];
         let threads = exec.threads.for_work(work.into_iter().fold(1, usize::saturating_mul));
         let streams = pairs.batch() == 1 && pairs.sides[0].rows() <= ROWS;

@@ -1,8 +1,9 @@
 //! Convolution and pooling.
 
+use tenon_core::abi::{tenon_epilogue, tenon_tensor};
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
-use tenon_core::{Device, Epilogue, Error, Result, Tensor, require, supported};
+use tenon_core::{DType, Device, Epilogue, Error, Result, Tensor, Weights, require, supported};
 use tenon_cuda::operation::Problem;
 
 use super::{Map, Sites};
@@ -36,6 +37,8 @@ impl Reduction {
     }
 }
 
+type Named = (&'static str, *const tenon_tensor);
+
 /// What convolution and pooling share: features that a map carries to an output.
 #[derive(Clone, Copy, Debug)]
 pub struct Gather {
@@ -55,14 +58,16 @@ impl Gather {
         self.output.shape()[1]
     }
 
-    unsafe fn read(
+    /// # Safety
+    /// As for [`Problem::read`].
+    pub(super) unsafe fn read(
         map: *const tenon_sparse_map,
-        [features, output]: [*const tenon_core::abi::tenon_tensor; 2],
-        epilogue: *const tenon_core::abi::tenon_epilogue,
+        [features, output]: [Named; 2],
+        epilogue: *const tenon_epilogue,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         let gather = unsafe {
-            let (features, output) = (Tensor::read("features", features)?, Tensor::read("output", output)?);
+            let (features, output) = (Tensor::read(features.0, features.1)?, Tensor::read(output.0, output.1)?);
             Self { map: Map::read(map)?, features, output, epilogue: Epilogue::read(epilogue)? }
         };
         for (tensor, side, expected) in
@@ -86,8 +91,7 @@ impl Gather {
 #[derive(Clone, Copy, Debug)]
 pub struct Conv {
     pub gather: Gather,
-    pub weight: Tensor,
-    pub groups: usize,
+    pub weights: Weights,
 }
 
 impl Problem for Conv {
@@ -96,11 +100,33 @@ impl Problem for Conv {
 
     unsafe fn read(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let (args, gather, weight) = unsafe {
+        unsafe {
             let args = read_struct("args", args)?;
+            Self::with_output(&args, ("output", args.output), args.epilogue)
+        }
+    }
+
+    fn device(&self) -> Device {
+        self.gather.features.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.gather.operands().reading([&self.weights.tensor])
+    }
+}
+
+impl Conv {
+    /// # Safety
+    /// As for [`Problem::read`].
+    pub(super) unsafe fn with_output(
+        args: &tenon_sparse_conv_args,
+        output: Named,
+        epilogue: *const tenon_epilogue,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let (gather, weight) = unsafe {
             (
-                args,
-                Gather::read(args.map, [args.features, args.output], args.epilogue)?,
+                Gather::read(args.map, [("features", args.features), output], epilogue)?,
                 Tensor::read("weight", args.weight)?,
             )
         };
@@ -126,37 +152,13 @@ impl Problem for Conv {
             "weight has {outputs} output channels; groups ({groups}) must divide them"
         );
         gather.output.expect_shape(&[gather.map.output_rows, outputs], "with the weight's output channels")?;
-        weight.expect_like(&gather.features).map(|()| Self { gather, weight, groups })
+        weight
+            .expect_like(&gather.features)
+            .map(|()| Self { gather, weights: Weights::new(weight, groups, weight.shape().len() - 1) })
     }
 
-    fn device(&self) -> Device {
-        self.weight.device
-    }
-
-    fn operands(&self) -> Operands<'_> {
-        self.gather.operands().reading([&self.weight])
-    }
-}
-
-impl Conv {
-    pub fn group_channels(&self) -> usize {
-        self.gather.channels() / self.groups
-    }
-
-    pub fn group_outputs(&self) -> usize {
-        self.gather.output_channels() / self.groups
-    }
-
-    /// Each output channel reads only the input channel of the same number, so there is no matrix product.
-    pub fn is_channelwise(&self) -> bool {
-        self.group_channels() == 1 && self.group_outputs() == 1
-    }
-
-    /// The weight's strides along its output channels, the four axes and its input channels.
-    pub fn weight_strides(&self) -> (isize, [isize; AXES], isize) {
-        let (strides, dimensions) = (self.weight.strides(), self.gather.map.dimensions);
-        let along = |axis: usize| axis.checked_sub(AXES - dimensions).map_or(0, |own| strides[1 + own]);
-        (strides[0], std::array::from_fn(along), strides[1 + dimensions])
+    pub fn dtype(&self) -> DType {
+        self.gather.features.dtype
     }
 }
 
@@ -164,6 +166,7 @@ impl Conv {
 pub struct Pool {
     pub gather: Gather,
     pub reduction: Reduction,
+    pub winners: Option<Tensor>,
 }
 
 impl Problem for Pool {
@@ -172,12 +175,13 @@ impl Problem for Pool {
 
     unsafe fn read(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let (args, gather) = unsafe {
+        unsafe {
             let args = read_struct("args", args)?;
-            (args, Gather::read(args.map, [args.features, args.output], args.epilogue)?)
-        };
-        gather.output.expect_shape(&[gather.map.output_rows, gather.channels()], "with the features' channels")?;
-        Ok(Self { gather, reduction: Reduction::from_abi(args.reduction, args.reserved)? })
+            Self::with_gather(
+                &args,
+                Gather::read(args.map, [("features", args.features), ("output", args.output)], args.epilogue)?,
+            )
+        }
     }
 
     fn device(&self) -> Device {
@@ -185,7 +189,27 @@ impl Problem for Pool {
     }
 
     fn operands(&self) -> Operands<'_> {
-        self.gather.operands()
+        self.gather.operands().writing(&self.winners)
+    }
+}
+
+impl Pool {
+    /// # Safety
+    /// As for [`Problem::read`].
+    pub(super) unsafe fn with_gather(args: &tenon_sparse_pool_args, gather: Gather) -> Result<Self> {
+        gather.output.expect_shape(&[gather.map.output_rows, gather.channels()], "with the features' channels")?;
+        // SAFETY: the caller's promise.
+        let (winners, reduction) = (
+            unsafe { Tensor::read_optional("winners", args.winners) }?,
+            Reduction::from_abi(args.reduction, args.reserved)?,
+        );
+        if let Some(winners) = &winners {
+            require!(reduction == Reduction::Max, "winners is given, but only a maximum has any");
+            winners.expect_shape(gather.output.shape(), "the output's shape")?;
+            winners.expect_dtype(DType::I32)?;
+            winners.expect_on_device_of(&gather.output)?;
+        }
+        Ok(Self { gather, reduction, winners })
     }
 }
 

@@ -10,8 +10,10 @@ use crate::ffi::*;
 use crate::geometry::AXES;
 use crate::report::Report;
 
-/// Below this, a convolution's tiles all run at once and take as long as the fullest, so sorting gains nothing.
-const SORT_FROM_ROWS: usize = 24_000;
+/// With few rows, a convolution's tiles all run at once and take as long as the fullest.
+fn gains_from_sorting(device: Device, rows: usize, taps: usize) -> bool {
+    device != Device::Cpu && rows >= 24_000 && taps > 1
+}
 
 /// The words in front of the table. The first is the count.
 const HEADER_WORDS: usize = 32;
@@ -28,6 +30,8 @@ pub struct Map {
     pub dimensions: usize,
     pub kernel: [usize; AXES],
     pub sorted: bool,
+    /// Whether the reverse of each entry is at the mirrored tap, as in a submanifold map.
+    pub symmetric: bool,
 }
 
 impl Map {
@@ -45,11 +49,30 @@ impl Map {
         4 * (self.order_start() + if self.sorted { self.output_rows } else { 0 })
     }
 
+    /// The map from the outputs back to the inputs, still without memory.
+    pub fn reversed(&self, for_products: bool) -> Self {
+        let sorted = for_products && gains_from_sorting(self.memory.device, self.input_rows, self.taps());
+        Self {
+            input_rows: self.output_rows,
+            output_rows: self.input_rows,
+            expected_rows: self.input_rows,
+            sorted,
+            ..*self
+        }
+    }
+
     /// The descriptor's private part. Its last word is a checksum, so that garbage is refused.
     pub fn state(&self) -> State {
         let device = if let Device::Cuda(ordinal) = self.memory.device { ordinal as usize + 1 } else { 0 };
-        let fields =
-            [device, self.input_rows, self.output_rows, self.expected_rows, self.dimensions, self.sorted.into()];
+        let fields = [
+            device,
+            self.input_rows,
+            self.output_rows,
+            self.expected_rows,
+            self.dimensions,
+            self.sorted.into(),
+            self.symmetric.into(),
+        ];
         let mut state = State::default();
         state.iter_mut().zip(fields.iter().chain(&self.kernel)).for_each(|(word, &field)| *word = field as u64);
         state[29] = checksum(&state);
@@ -66,7 +89,7 @@ impl Map {
             raw.state[29] == checksum(&raw.state),
             "map was not made by tenon_sparse_map_build of this Tenon, or has been changed"
         );
-        let [device, input_rows, output_rows, expected_rows, dimensions, sorted, a, b, c, d, ..] =
+        let [device, input_rows, output_rows, expected_rows, dimensions, sorted, symmetric, a, b, c, d, ..] =
             raw.state.map(|word| word as usize);
         let device = if device == 0 { Device::Cpu } else { Device::Cuda(device as i32 - 1) };
         let memory = Self::no_memory(device)?;
@@ -78,6 +101,7 @@ impl Map {
             dimensions,
             kernel: [a, b, c, d],
             sorted: sorted != 0,
+            symmetric: symmetric != 0,
         };
         // SAFETY: the caller's promise.
         unsafe { map.over(raw.data as usize, raw.bytes) }
@@ -195,7 +219,8 @@ impl Problem for MapBuild {
             expected_rows: rows.expected,
             dimensions: input.grid.dimensions as usize,
             kernel: geometry.window.sizes(),
-            sorted: device != Device::Cpu && reused && rows.expected >= SORT_FROM_ROWS && geometry.window.taps() > 1,
+            sorted: reused && gains_from_sorting(device, rows.expected, geometry.window.taps()),
+            symmetric: output.is_none(),
         };
         Ok(Self {
             input,

@@ -24,17 +24,17 @@ impl OnCpu for Conv {
         if self.gather.output.is_empty() {
             return Ok(None);
         }
-        let (size, outputs) = (self.weight.dtype.sum_type().size(), self.gather.output_channels());
-        let panel = if size == 4 { panel_width::<f32>(exec.isa) } else { panel_width::<f64>(exec.isa) };
-        let padded = self.group_outputs().next_multiple_of(panel);
+        let (size, outputs) = (self.dtype().sum_type().size(), self.gather.output_channels());
+        let panel = exec.isa.panel_for(self.dtype());
+        let padded = self.weights.group_outputs.next_multiple_of(panel);
         let (sum_pitch, columns) =
-            if self.is_channelwise() { (outputs, outputs) } else { (padded, self.groups * padded) };
-        let rows = RowPlan::new(&self.gather, exec, self.group_channels() * outputs / 4, sum_pitch, layout)?;
-        Ok(Some((rows, layout.reserve(&[self.gather.map.taps(), columns, self.group_channels(), size])?)))
+            if self.weights.is_channelwise() { (outputs, outputs) } else { (padded, self.weights.groups * padded) };
+        let rows = RowPlan::new(&self.gather, exec, self.weights.group_channels * outputs / 4, sum_pitch, layout)?;
+        Ok(Some((rows, layout.reserve(&[self.gather.map.taps(), columns, self.weights.group_channels, size])?)))
     }
 
     fn run(&self, exec: &Exec, plan: &Self::Plan, workspace: &mut Workspace) -> Result<()> {
-        match (plan, self.weight.dtype) {
+        match (plan, self.dtype()) {
             (None, _) => Ok(()),
             (Some(plan), DType::F64) => convolve::<f64>(self, exec, plan, workspace),
             (Some(plan), _) => convolve::<f32>(self, exec, plan, workspace),
@@ -59,20 +59,21 @@ fn convolve<R: Real>(
 
 /// To [tap][group][panel][channel][column]; for a channelwise layer, to [tap][channel].
 fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &mut [R]) -> Result<()> {
-    let (weight, (output_stride, tap_strides, channel_stride)) = (Floats::new(&conv.weight), conv.weight_strides());
-    let (map, channels, outputs) = (&conv.gather.map, conv.group_channels(), conv.group_outputs());
-    threads.for_each(packed.chunks_exact_mut(packed.len() / map.taps()).enumerate(), |(mut tap, packed)| {
-        let mut start = 0;
-        for (size, stride) in map.kernel.iter().zip(tap_strides).rev() {
-            (start, tap) = (start + (tap % size) as isize * stride, tap / size);
+    let (view, values) = (&conv.weights, Floats::new(&conv.weights.tensor));
+    let panels = view.group_outputs.div_ceil(panel);
+    threads.for_each(packed.chunks_exact_mut(packed.len() / view.taps()).enumerate(), |(tap, packed)| {
+        if view.is_channelwise() {
+            return values.read(view.offset(0, 0, tap), view.group_stride, packed);
         }
-        if conv.is_channelwise() {
-            return weight.read(start, output_stride, packed);
-        }
-        for (index, packed) in packed.chunks_exact_mut(channels * panel).enumerate() {
-            let (group, first) = (index / outputs.div_ceil(panel), index % outputs.div_ceil(panel) * panel);
-            let start = start + (group * outputs + first) as isize * output_stride;
-            weight.read_panel(start, [channel_stride, output_stride], outputs - first, panel, packed);
+        for (index, packed) in packed.chunks_exact_mut(view.group_channels * panel).enumerate() {
+            let (group, first) = (index / panels, index % panels * panel);
+            values.read_panel(
+                view.offset(group, first, tap),
+                [view.channel_stride, view.output_stride],
+                view.group_outputs - first,
+                panel,
+                packed,
+            );
         }
     })
 }
@@ -91,9 +92,9 @@ impl<R: Real> WithSimd for Task<'_, R> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
-        let channelwise = self.conv.is_channelwise();
+        let channelwise = self.conv.weights.is_channelwise();
         let (groups, outputs) =
-            if channelwise { (1, self.pitch) } else { (self.conv.groups, self.conv.group_outputs()) };
+            if channelwise { (1, self.pitch) } else { (self.conv.weights.groups, self.conv.weights.group_outputs) };
         for group in 0..groups {
             self.sums.fill(R::ZERO);
             if channelwise {
@@ -111,8 +112,9 @@ impl<R: Real> WithSimd for Task<'_, R> {
 impl<R: Real> Task<'_, R> {
     #[inline(always)]
     fn sum_group<S: Simd>(&mut self, simd: S, group: usize) {
-        let (channels, taps, panel) = (self.conv.group_channels(), self.conv.gather.map.taps(), 2 * R::lanes::<S>());
-        let (table, rows) = (self.rows.table(&self.range), self.rows);
+        let (channels, taps, panel) =
+            (self.conv.weights.group_channels, self.conv.gather.map.taps(), 2 * R::lanes::<S>());
+        let (table, rows) = (self.rows.table.entries(&self.range), self.rows);
         // The input row and the start of the sums of each pair.
         let mut pairs = [(0, 0); TASK_ROWS + TILE_ROWS];
         let mut inputs: [&[R]; TASK_ROWS + TILE_ROWS] = [&[]; _];
@@ -121,14 +123,14 @@ impl<R: Real> Task<'_, R> {
             for (index, &entry) in table[tap..].iter().step_by(taps).enumerate() {
                 // Written either way, because a branch here would be mispredicted half the time.
                 pairs[count] = (entry, index * self.pitch);
-                count += usize::from(rows.is_input(entry));
+                count += usize::from(rows.table.is_input(entry));
             }
             // The last tile is filled up with products into the spare row.
             let (padded, spare) = (count.next_multiple_of(TILE_ROWS), (pairs[0].0, TASK_ROWS * self.pitch));
             pairs[count..padded].fill(spare);
 
-            let weights =
-                &self.weights[(tap * self.conv.groups + group) * channels * self.pitch..][..channels * self.pitch];
+            let weights = &self.weights[(tap * self.conv.weights.groups + group) * channels * self.pitch..]
+                [..channels * self.pitch];
             for start in (0..channels).step_by(DEPTH) {
                 for (input, pair) in inputs.iter_mut().zip(&pairs[..padded]) {
                     *input = &rows.input(pair.0)[group * channels + start..];
@@ -151,10 +153,10 @@ impl<R: Real> Task<'_, R> {
 
     #[inline(always)]
     fn sum_channelwise(&mut self) {
-        let table = self.rows.table(&self.range).chunks_exact(self.conv.gather.map.taps());
+        let table = self.rows.table.entries(&self.range).chunks_exact(self.conv.gather.map.taps());
         for (entries, sums) in table.zip(self.sums.chunks_exact_mut(self.pitch)) {
             for (&entry, weights) in entries.iter().zip(self.weights.chunks_exact(self.pitch)) {
-                if self.rows.is_input(entry) {
+                if self.rows.table.is_input(entry) {
                     for ((sum, &value), &weight) in sums.iter_mut().zip(self.rows.input(entry)).zip(weights) {
                         *sum += value * weight;
                     }

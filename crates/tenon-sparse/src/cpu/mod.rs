@@ -1,5 +1,6 @@
 //! The CPU back end.
 
+mod backward;
 mod conv;
 mod dense;
 mod hash;
@@ -8,3 +9,4 @@ mod map;
 mod pool;
 mod rows;
 mod voxelize;
+mod weight_gradient;

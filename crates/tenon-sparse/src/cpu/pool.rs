@@ -1,6 +1,6 @@
 //! Pooling through a map, and over whole samples.
 
-use tenon_core::cpu::{Floats, Real};
+use tenon_core::cpu::{Cells, Floats, Real};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
@@ -9,14 +9,19 @@ use super::rows::{RowPlan, Rows};
 use crate::check::{GlobalPool, Pool, Reduction};
 use crate::report::Source;
 
+/// Whether `value` becomes the maximum of the `seen` values so far. NaN stays.
+#[inline(always)]
+fn overtakes<R: Real>(total: R, value: R, seen: usize) -> bool {
+    seen == 0 || !(total.partial_cmp(&total).is_none() || total >= value)
+}
+
 impl Reduction {
-    /// Takes `value` into `total`, which holds `seen` values so far. NaN stays.
+    /// Takes `value` into `total`, which holds `seen` values so far.
     #[inline(always)]
     pub(super) fn step<R: Real>(self, total: R, value: R, seen: usize) -> R {
         match self {
-            _ if seen == 0 => value,
-            Self::Max if total.partial_cmp(&total).is_none() || total >= value => total,
-            Self::Max => value,
+            Self::Max if !overtakes(total, value, seen) => total,
+            _ if seen == 0 || self == Self::Max => value,
             _ => total + value,
         }
     }
@@ -51,14 +56,27 @@ fn pool<R: Real>(pool: &Pool, plan: &RowPlan, workspace: &mut Workspace) -> Resu
     let mut slices = workspace.slices();
     let [copy, sums] = [plan.copy, plan.sums].map(|region| slices.take::<R>(region));
     let rows = Rows::new(&pool.gather, &plan.threads, copy)?;
+    let winners = pool.winners.map(|tensor| (Cells::<i32>::new(&tensor), tensor));
+    if let Some((cells, tensor)) = &winners {
+        (0..tensor.count())
+            .for_each(|index| cells.set(tensor.offset([index / plan.sum_pitch, index % plan.sum_pitch]), -1));
+    }
     rows.for_each_task(plan, sums, |sums, range| {
         let totals = &mut sums[..plan.sum_pitch];
-        for (entries, row) in rows.table(&range).chunks_exact(pool.gather.map.taps()).zip(range) {
+        for row in range {
             let mut seen = 0;
-            for &entry in entries.iter().filter(|&&entry| rows.is_input(entry)) {
+            for (tap, input) in rows.table.inputs(row) {
+                let values = rows.input(input as i32);
+                if let Some((cells, tensor)) = &winners {
+                    for channel in
+                        (0..totals.len()).filter(|&channel| overtakes(totals[channel], values[channel], seen))
+                    {
+                        cells.set(tensor.offset([row, channel]), tap as i32);
+                    }
+                }
                 totals
                     .iter_mut()
-                    .zip(rows.input(entry))
+                    .zip(values)
                     .for_each(|(total, &value)| *total = pool.reduction.step(*total, value, seen));
                 seen += 1;
             }

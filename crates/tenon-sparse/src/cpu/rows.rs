@@ -36,15 +36,42 @@ impl RowPlan {
     }
 }
 
-impl Map {
-    pub(super) fn count_on_cpu(&self) -> usize {
-        clamped_count(&Some(self.memory), self.output_rows)
+/// A map's entries.
+pub struct Table<'a> {
+    map: &'a Map,
+    words: Cells<i32>,
+    pub count: usize,
+}
+
+impl<'a> Table<'a> {
+    pub fn new(map: &'a Map) -> Self {
+        Self { map, words: Cells::new(&map.memory), count: clamped_count(&Some(map.memory), map.output_rows) }
+    }
+
+    /// [row][tap] for these output rows.
+    #[inline(always)]
+    pub fn entries(&self, rows: &Range<usize>) -> &[i32] {
+        let taps = self.map.taps();
+        self.words.slice((Map::TABLE_START + rows.start * taps) as isize, rows.len() * taps)
+    }
+
+    /// The map's bytes are the caller's, so an entry counts only if it is in range.
+    #[inline(always)]
+    pub fn is_input(&self, entry: i32) -> bool {
+        (entry as u32 as usize) < self.map.input_rows
+    }
+
+    /// The tap and the row of each of an output's inputs.
+    #[inline(always)]
+    pub fn inputs(&self, row: usize) -> impl Iterator<Item = (usize, usize)> {
+        let entries = self.entries(&(row..row + 1)).iter().enumerate();
+        entries.filter(|&(_, &entry)| self.is_input(entry)).map(|(tap, &entry)| (tap, entry as usize))
     }
 }
 
 pub struct Rows<'a, R> {
     gather: &'a Gather,
-    words: Cells<i32>,
+    pub table: Table<'a>,
     features: Floats,
     copy: &'a [R],
     pub finisher: Finisher,
@@ -61,24 +88,11 @@ impl<'a, R: Real> Rows<'a, R> {
         })?;
         Ok(Self {
             gather,
-            words: Cells::new(&gather.map.memory),
+            table: Table::new(&gather.map),
             features,
             copy,
             finisher: Finisher::new(&gather.epilogue, &gather.output),
         })
-    }
-
-    /// [row][tap] for these output rows.
-    #[inline(always)]
-    pub fn table(&self, rows: &Range<usize>) -> &[i32] {
-        let taps = self.gather.map.taps();
-        self.words.slice((Map::TABLE_START + rows.start * taps) as isize, rows.len() * taps)
-    }
-
-    /// The map's bytes are the caller's, so an entry counts only if it is in range.
-    #[inline(always)]
-    pub fn is_input(&self, entry: i32) -> bool {
-        (entry as u32 as usize) < self.gather.map.input_rows
     }
 
     #[inline(always)]
@@ -100,7 +114,7 @@ impl<'a, R: Real> Rows<'a, R> {
         sums: &mut [R],
         task: impl Fn(&mut [R], Range<usize>) + Sync,
     ) -> Result<()> {
-        let (capacity, count) = (self.gather.map.output_rows, self.gather.map.count_on_cpu());
+        let (capacity, count) = (self.gather.map.output_rows, self.table.count);
         let per_thread = sums.chunks_exact_mut((TASK_ROWS + 1) * plan.sum_pitch);
         plan.threads.for_each_with(per_thread, (0..capacity).step_by(TASK_ROWS), |sums, first| {
             let end = capacity.min(first + TASK_ROWS);

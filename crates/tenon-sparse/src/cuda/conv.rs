@@ -23,8 +23,8 @@ pub enum Route {
 
 impl Route {
     pub fn choose(conv: &Conv, allow_tf32: bool, limits: &Limits) -> Self {
-        let tiny = conv.groups > 1 && conv.group_channels() * conv.group_outputs() <= 16;
-        let Some(math) = Math::of(conv.weight.dtype, allow_tf32).filter(|_| !tiny) else { return Self::Direct };
+        let tiny = conv.weights.groups > 1 && conv.weights.group_channels * conv.weights.group_outputs <= 16;
+        let Some(math) = Math::of(conv.dtype(), allow_tf32).filter(|_| !tiny) else { return Self::Direct };
         let map = &conv.gather.map;
         let tilings =
             math.widths(limits).flat_map(|width| (1..=16).map(move |splits| tiling(conv, math, width, splits)));
@@ -41,9 +41,9 @@ impl Route {
 }
 
 fn tiling(conv: &Conv, math: Math, width: usize, splits: usize) -> Tiling {
-    let chunks = conv.gather.map.taps() * conv.group_channels().div_ceil(math.chunk_elements());
+    let chunks = conv.gather.map.taps() * conv.weights.group_channels.div_ceil(math.chunk_elements());
     let stages = chunks.div_ceil((STAGE_STEPS * STEP_CHUNKS) as usize);
-    let (groups, group_columns) = (conv.groups, conv.group_outputs());
+    let (groups, group_columns) = (conv.weights.groups, conv.weights.group_outputs);
     Tiling { math, groups, group_columns, steps: stages * STAGE_STEPS as usize, width, splits: splits.min(stages) }
 }
 
@@ -80,21 +80,26 @@ pub enum ConvPlan {
 impl ConvPlan {
     pub fn new(conv: &Conv, allow_tf32: bool, route: Route, layout: &mut Layout) -> Result<Self> {
         let map = &conv.gather.map;
-        Ok(match (route, Math::of(conv.weight.dtype, allow_tf32)) {
+        Ok(match (route, Math::of(conv.dtype(), allow_tf32)) {
             _ if conv.gather.output.is_empty() => Self::Nothing,
             (Route::Tiled { width, splits }, Some(math)) => {
                 let (tiling, chunks) =
-                    (tiling(conv, math, width, splits), conv.group_channels().div_ceil(math.chunk_elements()));
+                    (tiling(conv, math, width, splits), conv.weights.group_channels.div_ceil(math.chunk_elements()));
                 // A row of one chunk is gathered element by element for less than a copy would cost.
                 let copied = chunks > 1 && !has_whole_chunks(conv);
                 let copy = copied
-                    .then(|| layout.reserve(&[map.input_rows, conv.groups, chunks, CHUNK_BYTES as usize]))
+                    .then(|| layout.reserve(&[map.input_rows, conv.weights.groups, chunks, CHUNK_BYTES as usize]))
                     .transpose()?;
                 Self::Tiled(tiling, tiling.reserve(layout, map.output_rows)?, copy)
             }
             _ => {
                 let chunks = row_chunks(&conv.direct_params());
-                Self::Direct(layout.reserve(&[map.taps(), conv.group_channels(), chunks, CHUNK_BYTES as usize])?)
+                Self::Direct(layout.reserve(&[
+                    map.taps(),
+                    conv.weights.group_channels,
+                    chunks,
+                    CHUNK_BYTES as usize,
+                ])?)
             }
         })
     }
@@ -102,10 +107,10 @@ impl ConvPlan {
 
 /// Whether the features' chunks are whole and adjacent, and aligned if the first is.
 fn has_whole_chunks(conv: &Conv) -> bool {
-    let (features, chunk) = (&conv.gather.features, CHUNK_BYTES as usize / conv.weight.dtype.size());
+    let (features, chunk) = (&conv.gather.features, CHUNK_BYTES as usize / conv.dtype().size());
     features.strides()[1] == 1
         && features.strides()[0] % chunk as isize == 0
-        && conv.group_channels().is_multiple_of(chunk)
+        && conv.weights.group_channels.is_multiple_of(chunk)
 }
 
 fn base_params(gather: &Gather) -> ConvParams {
@@ -140,30 +145,28 @@ fn launch_direct(gpu: &Gpu, kind: &str, gather: &Gather, params: &ConvParams) ->
 
 impl Conv {
     fn direct_params(&self) -> ConvParams {
-        direct_params(&self.gather, if self.is_channelwise() { 1 } else { self.groups }, self.group_channels())
+        direct_params(
+            &self.gather,
+            if self.weights.is_channelwise() { 1 } else { self.weights.groups },
+            self.weights.group_channels,
+        )
     }
 
     fn pack_params(&self, conv: ConvParams) -> PackParams {
-        let (output_stride, tap_strides, channel_stride) = self.weight_strides();
-        PackParams {
-            conv,
-            weight: self.weight.address() as _,
-            output_stride: output_stride as i64,
-            tap_strides: tap_strides.map(|stride| stride as i64),
-            channel_stride: channel_stride as i64,
-            kernel: self.gather.map.kernel.map(Divisor::new),
-            weight_blocks: 0,
-            loose_features: Strided::new(&self.gather.features),
-            loose_channels: self.group_channels() as u32,
+        let mut weight = WeightParams::new(&self.weights);
+        if self.weights.is_channelwise() {
+            // The direct kernels take such a layer as one group.
+            weight.values.strides[1] = weight.values.strides[0];
         }
+        PackParams { conv, weight, weight_blocks: 0, loose_features: Strided::new(&self.gather.features) }
     }
 
     fn run_tiled(&self, gpu: &Gpu, tiling: &Tiling, tiles: TileParams, copy: Option<usize>) -> Result<()> {
-        let (map, math, dtype) = (&self.gather.map, tiling.math, self.weight.dtype);
-        let chunks = self.group_channels().div_ceil(math.chunk_elements());
+        let (map, math, dtype) = (&self.gather.map, tiling.math, self.dtype());
+        let chunks = self.weights.group_channels.div_ceil(math.chunk_elements());
         let mut params = ConvParams {
             tiles,
-            group_channels: self.group_channels() as u32,
+            group_channels: self.weights.group_channels as u32,
             group_chunks: Divisor::new(chunks),
             whole_chunks: has_whole_chunks(self) && self.gather.features.address().is_multiple_of(CHUNK_BYTES as usize),
             ..base_params(&self.gather)
@@ -171,10 +174,13 @@ impl Conv {
         let mut copy_blocks = 0;
         if let Some(address) = copy {
             let padded = chunks * math.chunk_elements();
-            params.features =
-                Strided { data: address as _, strides: [(self.groups * padded) as i64, 1, 0, 0], float32: false };
+            params.features = Strided {
+                data: address as _,
+                strides: [(self.weights.groups * padded) as i64, 1, 0, 0],
+                float32: false,
+            };
             (params.group_channels, params.whole_chunks) = (padded as u32, true);
-            copy_blocks = Launch::striding(map.input_rows * self.groups * chunks).blocks[0];
+            copy_blocks = Launch::striding(map.input_rows * self.weights.groups * chunks).blocks[0];
         }
         let pack = PackParams { weight_blocks: tiling.weight_pack_blocks() as u32, ..self.pack_params(params) };
         gpu.launch(
@@ -213,9 +219,14 @@ impl OnGpu for Conv {
                 let mut params = self.direct_params();
                 params.tiles.weights = workspace.address(*weights) as _;
                 let (name, chunks) =
-                    (format!("sparse_pack_direct_{}", self.weight.dtype.tag()), weights.bytes / CHUNK_BYTES as usize);
+                    (format!("sparse_pack_direct_{}", self.dtype().tag()), weights.bytes / CHUNK_BYTES as usize);
                 gpu.launch(&PACK, &name, Launch::striding(chunks), &self.pack_params(params))?;
-                launch_direct(gpu, if self.is_channelwise() { "channelwise" } else { "grouped" }, &self.gather, &params)
+                launch_direct(
+                    gpu,
+                    if self.weights.is_channelwise() { "channelwise" } else { "grouped" },
+                    &self.gather,
+                    &params,
+                )
             }
         }
     }
@@ -236,7 +247,11 @@ impl OnGpu for Pool {
             gpu,
             "pool",
             &self.gather,
-            &ConvParams { reduction: self.reduction as i32, ..direct_params(&self.gather, 1, 1) },
+            &ConvParams {
+                reduction: self.reduction as i32,
+                winners: Strided::optional(&self.winners),
+                ..direct_params(&self.gather, 1, 1)
+            },
         )
     }
 }

@@ -8,7 +8,7 @@ use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels::MAPS;
 use super::primitives::{CompactionPlan, HashPlan, SortPlan};
-use crate::check::{FindSites, MapBuild};
+use crate::check::{FindSites, Map, MapBuild};
 use crate::geometry::AXES;
 use crate::params::{MapParams, MapView, SORT_TAPS, SiteList};
 use crate::report::Source;
@@ -37,23 +37,19 @@ impl OnGpu for FindSites {
 }
 
 impl OnGpu for MapBuild {
-    type Plan = (HashPlan, Option<SortPlan>);
+    type Plan = (HashPlan, OrderPlan);
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
-        let (map, hash) = (&self.map, HashPlan::for_index(layout, self.most_sites())?);
-        Ok((
-            hash,
-            map.sorted.then(|| SortPlan::new(layout, map.output_rows, SORT_TAPS.min(map.taps() as u32))).transpose()?,
-        ))
+        Ok((HashPlan::for_index(layout, self.most_sites())?, OrderPlan::new(&self.map, layout)?))
     }
 
-    fn run(&self, gpu: &Gpu, _: &Exec, (hash, sort): &Self::Plan, workspace: &Workspace) -> Result<()> {
+    fn run(&self, gpu: &Gpu, _: &Exec, (hash, order): &Self::Plan, workspace: &Workspace) -> Result<()> {
         let input = SiteList::new(&self.input, &self.report, Source::MapInput);
         let output = self.output.as_ref().map(|sites| SiteList::new(sites, &self.report, Source::MapOutput));
         if let Some(output) = &output {
             hash.index(gpu, workspace, output)?;
         }
-        let mut params = MapParams {
+        let params = MapParams {
             input,
             output: output.unwrap_or(input),
             window: self.geometry.window,
@@ -69,13 +65,31 @@ impl OnGpu for MapBuild {
             &params,
         )?;
 
-        let Some(sort) = sort else { return Ok(()) };
-        for (slot, tap) in params.sort_taps.iter_mut().zip(rarest_first(kernel)) {
+        order.run(gpu, &self.map, workspace)
+    }
+}
+
+/// The order of a map's rows, if it has one.
+pub struct OrderPlan(Option<SortPlan>);
+
+impl OrderPlan {
+    pub fn new(map: &Map, layout: &mut Layout) -> Result<Self> {
+        map.sorted
+            .then(|| SortPlan::new(layout, map.output_rows, SORT_TAPS.min(map.taps() as u32)))
+            .transpose()
+            .map(Self)
+    }
+
+    /// After the table has been filled.
+    pub fn run(&self, gpu: &Gpu, map: &Map, workspace: &Workspace) -> Result<()> {
+        let Some(sort) = &self.0 else { return Ok(()) };
+        let mut params = MapParams { map: MapView::new(map), ..MapParams::default() };
+        for (slot, tap) in params.sort_taps.iter_mut().zip(rarest_first(map.kernel)) {
             *slot = tap as u16;
             params.sort_tap_count += 1;
         }
         params.sort_keys = sort.keys(workspace);
-        gpu.launch(&MAPS, "sparse_map_sort_keys", Launch::striding(rows), &params)?;
+        gpu.launch(&MAPS, "sparse_map_sort_keys", Launch::striding(map.output_rows), &params)?;
         sort.run(gpu, workspace, params.map.order).map(drop)
     }
 }

@@ -1,5 +1,6 @@
 //! The GPU back end: each problem's plan and launches.
 
+mod backward;
 mod conv;
 mod dense;
 mod map;

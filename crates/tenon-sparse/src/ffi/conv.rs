@@ -46,6 +46,8 @@ pub struct tenon_sparse_pool_args {
     pub reduction: i32,
     /// Must be 0.
     pub reserved: i32,
+    /// Optional, written, for a maximum: int32 [output capacity, C], the first tap that gave each, or -1.
+    pub winners: *const tenon_tensor,
 }
 
 /// Reduces the rows of each sample, which may be in any order.

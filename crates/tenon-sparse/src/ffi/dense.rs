@@ -34,7 +34,8 @@ pub unsafe extern "C" fn tenon_sparse_to_dense_workspace(
     unsafe { query::<ToDense>(exec, args, bytes, error) }
 }
 
-/// Writes `dense`: the features at the sites, and zeros elsewhere.
+/// Writes `dense`: the features at the sites, and zeros elsewhere. It and `tenon_sparse_from_dense` are each other's
+/// gradients.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_to_dense(
     exec: *const tenon_exec,

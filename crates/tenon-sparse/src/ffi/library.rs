@@ -2,6 +2,7 @@ use std::ffi::c_char;
 
 use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
 use tenon_cuda::operation::prepare;
+use tenon_cuda::weight_gradient::WeightGradient;
 
 /// The library's version, such as "0.1.0". The string is static.
 #[unsafe(no_mangle)]
@@ -23,5 +24,7 @@ pub unsafe extern "C" fn tenon_sparse_prepare(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { prepare(exec, device, error, |gpu| gpu.load(crate::cuda::kernels::ALL)) }
+    unsafe {
+        prepare(exec, device, error, |gpu| gpu.load(crate::cuda::kernels::ALL).and_then(|()| WeightGradient::load(gpu)))
+    }
 }

@@ -1,6 +1,7 @@
 //! The exports of `<tenon/sparse.h>`. Their documentation becomes the header's; pointer rules are in docs/c-abi.md.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+mod backward;
 mod conv;
 mod dense;
 mod library;
@@ -8,6 +9,7 @@ mod map;
 mod report;
 mod voxelize;
 
+pub use backward::*;
 pub use conv::*;
 pub use dense::*;
 pub use library::*;

@@ -28,7 +28,20 @@ fn neighbour_sums(bench: &mut Bench, map: &Map, inputs: usize, outputs: usize) -
     let features = bench.place(&Array::from_fn(&[inputs, 1], |row| 10f64.powi(row as i32 % 6)), DType::F32);
     let (weight, output) =
         (bench.place(&Array::full(&[1, 3, 3, 3, 1], 1.0), DType::F32), bench.poisoned(&[outputs, 1], DType::F32));
-    bench.convolve(&conv_args(map, [&features, &weight, &output], std::ptr::null(), 1)).unwrap();
+    let forward = conv_args(map, [&features, &weight, &output], std::ptr::null(), 1);
+    bench.convolve(&forward).unwrap();
+    // So that hostile maps reach the gradients too.
+    let gradients = [&[inputs, 1][..], &[1, 3, 3, 3, 1]].map(|shape| bench.poisoned(shape, DType::F32));
+    let [grad_features, grad_weight] = gradients.each_ref().map(|gradient| gradient.pointer());
+    let args = tenon_sparse_conv_backward_args {
+        forward: &forward,
+        grad_output: output.pointer(),
+        grad_features,
+        grad_weight,
+        ..Growable::new()
+    };
+    bench.runner.run(tenon_sparse_conv_backward_workspace, tenon_sparse_conv_backward, &args).unwrap();
+    assert!(gradients.iter().all(|gradient| gradient.read().values.iter().any(|value| value.is_finite())));
     output.read().values
 }
 

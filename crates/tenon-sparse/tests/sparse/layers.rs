@@ -33,7 +33,7 @@ pub const REDUCTIONS: [(i32, Reduce); 3] = [
 ];
 
 /// The case's map, with `spare` rows past each count. Sites that Tenon finds must be the reference's, in order.
-fn map_of(bench: &mut Bench, case: &Case, values: &Values, spare: usize) -> Map {
+pub fn map_of(bench: &mut Bench, case: &Case, values: &Values, spare: usize) -> Map {
     let input = bench.sites(&values.inputs, spare, case.batch, &case.input_shape());
     let output = match case.kind {
         Kind::Submanifold => None,
@@ -193,6 +193,7 @@ fn gpu_every_kernel_runs_once() {
         check_every_route(&case, &case.values(&mut Rng::with_seed(4), precision.dtype()), precision, bench(), 1);
     }
     check_pooling(&case, Precision::F32, bench());
+    crate::backward::run_every_kernel(&case);
     crate::voxelize::check_random_scan(Device::Cuda(0), 0, 1500);
     crate::dense::check_round_trip(bench(), DType::F32, &[5, 6]);
 }

@@ -4,4 +4,4 @@ mod cases;
 mod reference;
 
 pub use cases::{BENCHMARKS, Case, Offsets, TABLE, Values};
-pub use reference::reference;
+pub use reference::{gradients, reference, sample};

@@ -4,7 +4,7 @@ mod cases;
 mod reference;
 
 pub use cases::{Case, Kind, TABLE, Values};
-pub use reference::{convolve, output_sites, pool};
+pub use reference::{active_connections, convolve, gradients, output_sites, pool};
 
 /// The batch index and then the coordinates.
 pub type Site = Vec<i64>;

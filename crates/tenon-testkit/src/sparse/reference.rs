@@ -42,7 +42,7 @@ pub fn output_sites(case: &Case, inputs: &[Site]) -> Vec<Site> {
 }
 
 /// (input row, tap, output row) wherever both cells are active; the dense layer's other inputs are zero.
-fn active_connections(case: &Case, values: &Values) -> Vec<[usize; 3]> {
+pub fn active_connections(case: &Case, values: &Values) -> Vec<[usize; 3]> {
     let (inputs, outputs) = (rows_of(&values.inputs), rows_of(&values.outputs));
     connections(case)
         .iter()
@@ -73,4 +73,20 @@ pub fn pool(case: &Case, values: &Values, reduce: fn(&[f64]) -> f64) -> Array {
     Array::from_fn(&[values.outputs.len(), case.channels], |i| {
         if gathered[i].is_empty() { 0.0 } else { reduce(&gathered[i]) }
     })
+}
+
+/// Of the features, the weight and the bias.
+pub fn gradients(case: &Case, values: &Values, incoming: &Array) -> [Array; 3] {
+    let (taps, group_inputs, group_outputs) =
+        (indices(case.kernel).len(), case.channels / case.groups, case.output_channels / case.groups);
+    let [mut features, mut weight] = [&values.features, &values.weight].map(|array| Array::full(&array.shape, 0.0));
+    for [input, tap, output] in active_connections(case, values) {
+        for (o, c) in (0..case.output_channels * group_inputs).map(|i| (i / group_inputs, i % group_inputs)) {
+            let (channel, at) = (o / group_outputs * group_inputs + c, (o * taps + tap) * group_inputs + c);
+            features[[input, channel]] += incoming[[output, o]] * values.weight.values[at];
+            weight.values[at] += incoming[[output, o]] * values.features[[input, channel]];
+        }
+    }
+    let bias = Array::from_fn(&[case.output_channels], |o| (0..incoming.shape[0]).map(|row| incoming[[row, o]]).sum());
+    [features, weight, bias]
 }

@@ -1,8 +1,9 @@
-//! From the caller's arguments to a problem that is known to make sense.
+//! A convolution and its sizes.
 
+use tenon_core::abi::{tenon_epilogue, tenon_tensor};
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
-use tenon_core::{Device, Epilogue, Result, Tensor, gcd, require, supported};
+use tenon_core::{Device, Epilogue, Result, Tensor, Weights, gcd, require, supported};
 use tenon_cuda::operation::Problem;
 
 use crate::ffi::tenon_deform_conv2d_args;
@@ -77,17 +78,7 @@ impl Problem for Conv {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
-            let (input, weight) = (Tensor::read("input", args.input)?, Tensor::read("weight", args.weight)?);
-            let conv = Self {
-                shape: shape_of(&args, &input, &weight)?,
-                input,
-                weight,
-                offset: Tensor::read("offset", args.offset)?,
-                mask: Tensor::read_optional("mask", args.mask)?.filter(|mask| !matches!(mask.shape(), [_, 0 | 1])),
-                output: Tensor::read("output", args.output)?,
-                epilogue: Epilogue::read(args.epilogue)?,
-            };
-            conv.check_tensors().map(|()| conv)
+            Self::with_output(&args, "output", args.output, args.epilogue)
         }
     }
 
@@ -104,6 +95,34 @@ impl Problem for Conv {
 }
 
 impl Conv {
+    /// # Safety
+    /// As for [`Problem::read`].
+    pub(super) unsafe fn with_output(
+        args: &tenon_deform_conv2d_args,
+        name: &'static str,
+        output: *const tenon_tensor,
+        epilogue: *const tenon_epilogue,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let conv = unsafe {
+            let (input, weight) = (Tensor::read("input", args.input)?, Tensor::read("weight", args.weight)?);
+            Self {
+                shape: shape_of(args, &input, &weight)?,
+                input,
+                weight,
+                offset: Tensor::read("offset", args.offset)?,
+                mask: Tensor::read_optional("mask", args.mask)?.filter(|mask| !matches!(mask.shape(), [_, 0 | 1])),
+                output: Tensor::read(name, output)?,
+                epilogue: Epilogue::read(epilogue)?,
+            }
+        };
+        conv.check_tensors().map(|()| conv)
+    }
+
+    pub fn weights(&self) -> Weights {
+        Weights::new(self.weight, self.shape.groups, 1)
+    }
+
     fn check_tensors(&self) -> Result<()> {
         let Shape { batch, output_channels, offset_groups, output: [height, width], kernel: [kh, kw], .. } = self.shape;
         self.input.expect_float()?;

@@ -1,0 +1,164 @@
+//! The host's side of `kernels/common/weight_gradient.cu`.
+
+use tenon_core::{DType, Layout, Region, Result, Tensor, Weights, Workspace, supported};
+
+use crate::kernels::WEIGHT_GRADIENT;
+use crate::params::*;
+use crate::tiles::Math;
+use crate::{Gpu, Launch, Limits};
+
+/// Splitting the rows is for small weights, so its partial sums never need more.
+const MAX_PARTIAL_BYTES: usize = 48 << 20;
+
+/// What is asked for, of a layer with these weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// The layer's own, which give the sizes.
+    pub layer: Weights,
+    pub weight: Option<Weights>,
+    pub bias: Option<Tensor>,
+    /// How many groups make a band.
+    pub band_groups: usize,
+    /// Whether a table joins the rows. Otherwise an input row is [band][tap][channel].
+    pub gathers: bool,
+    /// About how many come at a time.
+    pub rows: usize,
+    pub allow_tf32: bool,
+}
+
+/// Some rows of the output's gradient, and of the input.
+pub struct Batch {
+    pub values: [Strided; 2],
+    pub rows: [usize; 2],
+    pub table: *const i32,
+    pub count: *const i32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct WeightGradient {
+    request: Request,
+    side: usize,
+    splits: usize,
+    bias_parts: usize,
+    partial: Region,
+    bias_partial: Region,
+}
+
+impl Request {
+    fn bands(&self) -> usize {
+        self.layer.groups.div_ceil(self.band_groups)
+    }
+
+    fn table_taps(&self) -> usize {
+        if self.gathers { self.layer.taps() } else { 1 }
+    }
+
+    /// Of one group, on each side.
+    fn group_widths(&self) -> [usize; 2] {
+        [self.layer.group_outputs, self.layer.group_channels * (self.layer.taps() / self.table_taps())]
+    }
+
+    fn tiles(&self, side: usize) -> [usize; 2] {
+        self.group_widths().map(|width| (width * self.band_groups).div_ceil(side))
+    }
+
+    fn blocks(&self, side: usize) -> usize {
+        self.table_taps() * self.bands() * self.tiles(side).iter().product::<usize>()
+    }
+}
+
+impl WeightGradient {
+    pub fn load(gpu: &Gpu) -> Result<()> {
+        gpu.load(&[&WEIGHT_GRADIENT])
+    }
+
+    pub fn plan(request: Request, limits: &Limits, layout: &mut Layout) -> Result<Self> {
+        let (dtype, outputs) = (request.layer.tensor.dtype, request.layer.groups * request.layer.group_outputs);
+        // A tile costs its loads, which grow with its side, and its products.
+        let sides = [32, 64, 128].into_iter().filter(|&side| dtype != DType::F64 || side < 128);
+        let side = sides.min_by_key(|&side| request.blocks(side).saturating_mul(side * (side + 192))).unwrap_or(32);
+        let blocks = if request.weight.is_some() { request.blocks(side) } else { 0 };
+        supported!(blocks < 1 << 30, "the weight's gradient would take {blocks} tiles; the limit is 2^30");
+        let split_bytes = blocks * side * side * dtype.sum_type().size();
+        // Taps differ in how many rows have them, so a table needs several waves of blocks to even out.
+        let resident =
+            if side == 128 { 2 } else { 3 } - usize::from(Math::of(dtype, request.allow_tf32) == Some(Math::F32));
+        let wanted = limits.multiprocessors * resident * if request.gathers { 3 } else { 1 } / blocks.max(1);
+        let splits = wanted.min(request.rows / (16384 / side)).min(MAX_PARTIAL_BYTES / split_bytes.max(1)).max(1);
+        let bias_parts = (request.rows / 32).min((1 << 17) / outputs.max(1)).clamp(1, 1024);
+        Ok(Self {
+            request,
+            side,
+            splits,
+            bias_parts,
+            partial: layout.reserve(&[splits, split_bytes])?,
+            bias_partial: layout.reserve(&[request.bias.is_some().into(), bias_parts, outputs, size_of::<f64>()])?,
+        })
+    }
+
+    fn params(&self, workspace: &Workspace, batch: &Batch) -> OuterParams {
+        let request = &self.request;
+        let chunk = CHUNK_BYTES as usize / request.layer.tensor.dtype.size();
+        let side = |index: usize| {
+            let (values, width) = (batch.values[index], request.group_widths()[index]);
+            let (channels, span) = (width * request.layer.groups, width * request.band_groups);
+            let sizes = [channels, span, values.strides[0].unsigned_abs() as usize];
+            OuterSide {
+                values,
+                rows: batch.rows[index] as u32,
+                channels: channels as u32,
+                span: span as u32,
+                tiles: request.tiles(self.side)[index] as u32,
+                whole_chunks: values.strides[1] == 1
+                    && (values.data as usize).is_multiple_of(CHUNK_BYTES as usize)
+                    && sizes.iter().all(|size| size.is_multiple_of(chunk)),
+            }
+        };
+        OuterParams {
+            sides: [side(0), side(1)],
+            table: batch.table,
+            count: batch.count,
+            table_taps: request.table_taps() as u32,
+            bands: request.bands() as u32,
+            band_groups: request.band_groups as u32,
+            side: self.side as u32,
+            splits: self.splits as u32,
+            partial: workspace.pointer(self.partial),
+            accumulate: false,
+            weight: request.weight.as_ref().map(WeightParams::new).unwrap_or_default(),
+            bias: AnyFloats::optional(&request.bias),
+            bias_partial: workspace.pointer(self.bias_partial),
+            bias_parts: self.bias_parts as u32,
+        }
+    }
+
+    /// Takes in a batch, which may be empty. After the `last`, the gradients are written.
+    pub fn add(&self, gpu: &Gpu, workspace: &Workspace, batch: &Batch, first: bool, last: bool) -> Result<()> {
+        let (request, params) = (&self.request, OuterParams { accumulate: !first, ..self.params(workspace, batch) });
+        let dtype = request.layer.tensor.dtype;
+        let launch = |name: &str, launch| gpu.launch(&WEIGHT_GRADIENT, name, launch, &params);
+        if let Some(weight) = &request.weight {
+            let slots = if gpu.limits().image_arch >= 80 { 3 } else { 2 };
+            let shared_bytes =
+                slots * 2 * (OUTER_STAGE_BYTES as usize / self.side) * (self.side + OUTER_PADDING as usize);
+            let tag = Math::of(dtype, request.allow_tf32).map_or(dtype.tag(), Math::tag);
+            launch(
+                &format!("weight_gradient_{tag}_{}", self.side),
+                Launch { shared_bytes, ..Launch::blocks(request.blocks(self.side) * self.splits) },
+            )?;
+            if last {
+                launch(
+                    &format!("weight_gradient_merge_{}", dtype.sum_type().tag()),
+                    Launch::striding(weight.tensor.count()),
+                )?;
+            }
+        }
+        if let Some(bias) = &request.bias {
+            launch(&format!("bias_gradient_{}", dtype.tag()), Launch::striding(self.bias_parts * bias.count()))?;
+            if last {
+                launch("bias_gradient_merge", Launch::striding(32 * bias.count()))?;
+            }
+        }
+        Ok(())
+    }
+}

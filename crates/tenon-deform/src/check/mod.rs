@@ -1,0 +1,7 @@
+//! From the caller's arguments to problems that are known to make sense.
+
+mod backward;
+mod conv;
+
+pub use backward::{Backward, Bands};
+pub use conv::{Conv, Shape};

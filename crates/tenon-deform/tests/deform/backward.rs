@@ -1,0 +1,324 @@
+//! The gradients against the float64 reference.
+
+use tenon_core::abi::{TENON_ERROR_INVALID_ARGUMENT, TENON_FLAG_DETERMINISTIC};
+use tenon_core::cpu::Isa;
+use tenon_core::ffi::Growable;
+use tenon_core::{DType, Device, Layout};
+use tenon_cuda::Limits;
+use tenon_cuda::operation::{OnCpu, OnGpu, Problem};
+use tenon_deform::check::Backward;
+use tenon_deform::cuda::BackwardWork;
+use tenon_deform::ffi::*;
+use tenon_testkit::Arrangement::{self, Contiguous};
+use tenon_testkit::deform::{Case, TABLE, Values, gradients};
+use tenon_testkit::{Array, Failure, Placed, Precision, Rng, on_both_devices, seeds};
+
+use crate::fixture::Fixture;
+
+on_both_devices!(
+    the_table_matches_the_reference,
+    random_cases_and_subsets_match_the_reference,
+    a_hundred_deterministic_runs_give_the_same_bits,
+    long_sums_of_one_sign_do_not_drift,
+    a_huge_offset_has_gradient_zero,
+    a_nan_anywhere_stays_in_bounds,
+    a_bad_gradient_is_named
+);
+
+const NAMES: [&str; 5] = ["input", "weight", "offset", "mask", "bias"];
+const ALL: u8 = 31;
+
+struct Pass {
+    /// Its output holds the incoming gradient.
+    forward: Fixture,
+    results: [Option<Placed>; 5],
+}
+
+impl Pass {
+    /// Bit i of `wanted` asks for gradient i.
+    fn new(
+        case: &Case,
+        values: &Values,
+        incoming: &Array,
+        precision: Precision,
+        device: Device,
+        arrangements: [Arrangement; 2],
+        wanted: u8,
+    ) -> Self {
+        let (forward, dtype) = (Fixture::new(case, values, precision, device, arrangements), precision.dtype());
+        forward.output.write(incoming);
+        let [offset_dtype, mask_dtype] = case.shift_dtypes(dtype);
+        let kinds = [
+            Some((&values.input.shape[..], dtype)),
+            Some((&values.weight.shape, dtype)),
+            Some((&values.offset.shape, offset_dtype)),
+            values.mask.as_ref().map(|mask| (&mask.shape[..], mask_dtype)),
+            Some((&incoming.shape[1..2], offset_dtype)),
+        ];
+        let results = std::array::from_fn(|i| {
+            kinds[i]
+                .filter(|_| wanted >> i & 1 == 1)
+                .map(|(shape, dtype)| Placed::poisoned(shape, dtype, device, arrangements[1]))
+        });
+        Self { forward, results }
+    }
+
+    fn args(&self) -> tenon_deform_conv2d_backward_args {
+        let [grad_input, grad_weight, grad_offset, grad_mask, grad_bias] =
+            self.results.each_ref().map(Placed::optional);
+        let (forward, grad_output) = (&self.forward.args, self.forward.output.pointer());
+        tenon_deform_conv2d_backward_args {
+            forward,
+            grad_output,
+            grad_input,
+            grad_weight,
+            grad_offset,
+            grad_mask,
+            grad_bias,
+            ..Growable::new()
+        }
+    }
+
+    fn problem(&self) -> Backward {
+        // SAFETY: the arguments name this value's own tensors.
+        unsafe { Backward::read(&self.args()) }.unwrap()
+    }
+
+    /// Reads the results, and poisons them again.
+    fn take(&self) -> [Option<Array>; 5] {
+        self.results.each_ref().map(|result| {
+            result.as_ref().map(|placed| {
+                let got = placed.read();
+                placed.write(&got.clone().map(|_| f64::NAN));
+                got
+            })
+        })
+    }
+
+    fn run(&mut self) -> Result<[Option<Array>; 5], Failure> {
+        let args = self.args();
+        self.forward
+            .runner
+            .run(tenon_deform_conv2d_backward_workspace, tenon_deform_conv2d_backward, &args)
+            .map(|()| self.take())
+    }
+}
+
+fn incoming(case: &Case, dtype: DType) -> Array {
+    Array::normal(&mut Rng::with_seed(9), &case.output_shape(), 1.0, dtype)
+}
+
+/// With the planner's pieces, and then with each instruction set, or with small pieces in both modes.
+fn check(
+    case: &Case,
+    values: &Values,
+    incoming: &Array,
+    precision: Precision,
+    device: Device,
+    arrangements: [Arrangement; 2],
+    wanted: u8,
+) {
+    let (expected, mut pass) =
+        (gradients(case, values, incoming), Pass::new(case, values, incoming, precision, device, arrangements, wanted));
+    let compare = |got: [Option<Array>; 5], how: &str| {
+        for ((got, expected), name) in got.iter().zip(&expected).zip(NAMES) {
+            got.iter().for_each(|got| {
+                got.assert_close(
+                    expected,
+                    precision.tolerance(),
+                    &format!("{name}, {how}, {precision:?}, {arrangements:?}, {case:?}"),
+                )
+            });
+        }
+    };
+    compare(pass.run().unwrap(), "planned");
+    let problem = pass.problem();
+    for isa in Isa::available().into_iter().filter(|_| device == Device::Cpu) {
+        pass.forward.runner.run_with_isa(&problem, isa);
+        compare(pass.take(), &format!("{isa:?}"));
+    }
+    for flag in [0, TENON_FLAG_DETERMINISTIC].into_iter().filter(|_| device != Device::Cpu) {
+        pass.forward.runner.raw.flags |= flag;
+        let (exec, pieces) = (
+            pass.forward.runner.exec(),
+            [values.input.values.len() * 4, values.offset.values.len() * case.channels / case.offset_groups / 3],
+        );
+        _ = pass
+            .forward
+            .runner
+            .run_plan(&problem, |layout| BackwardWork::new(&problem, &exec, &Limits::of(0)?, pieces, layout));
+        compare(pass.take(), &format!("in pieces, flags {flag}"));
+    }
+}
+
+fn the_table_matches_the_reference(device: Device) {
+    for (index, case) in TABLE.iter().enumerate() {
+        for (turn, precision) in Precision::ALL.into_iter().enumerate() {
+            let values = case.values(&mut Rng::with_seed(index as u64), precision.dtype());
+            check(
+                case,
+                &values,
+                &incoming(case, precision.dtype()),
+                precision,
+                device,
+                [Arrangement::ALL[(index + turn) % 4]; 2],
+                ALL,
+            );
+        }
+    }
+}
+
+fn random_cases_and_subsets_match_the_reference(device: Device) {
+    for seed in seeds(64) {
+        println!("seed {seed}");
+        let rng = &mut Rng::with_seed(seed);
+        let (case, precision) = (Case::random(rng), rng.choice(Precision::ALL).unwrap());
+        let arrangements = [(); 2].map(|()| rng.choice(Arrangement::ALL).unwrap());
+        check(
+            &case,
+            &case.values(rng, precision.dtype()),
+            &incoming(&case, precision.dtype()),
+            precision,
+            device,
+            arrangements,
+            seed as u8 & ALL,
+        );
+    }
+}
+
+fn a_hundred_deterministic_runs_give_the_same_bits(device: Device) {
+    let case = Case { offset_groups: 2, ..Case::new("repeat", [2, 44, 24, 17, 23]) };
+    let values = case.values(&mut Rng::with_seed(1), DType::F32);
+    let mut pass =
+        Pass::new(&case, &values, &incoming(&case, DType::F32), Precision::F32, device, [Contiguous; 2], ALL);
+    pass.forward.runner.raw.flags = TENON_FLAG_DETERMINISTIC;
+    let first = pass.run().unwrap();
+    for run in 0..100 {
+        pass.forward.runner.raw.threads = run % 5;
+        assert!(pass.run().unwrap() == first, "run {run}");
+    }
+}
+
+fn long_sums_of_one_sign_do_not_drift(device: Device) {
+    let case = Case {
+        mask: false,
+        kernel: [1, 1],
+        pad_begin: [0; 2],
+        pad_end: [0; 2],
+        ..Case::new("one sign", [1, 4, 4, 700, 700])
+    };
+    for precision in [Precision::F32, Precision::BF16] {
+        let mut values = case.values(&mut Rng::with_seed(2), precision.dtype());
+        values.input = values.input.map(f64::abs);
+        check(
+            &case,
+            &values,
+            &incoming(&case, precision.dtype()).map(f64::abs),
+            precision,
+            device,
+            [Contiguous; 2],
+            0b10010,
+        );
+    }
+}
+
+fn a_huge_offset_has_gradient_zero(device: Device) {
+    let (case, huge) = (TABLE[0], [65000.0, -65000.0, 3e9, 1e30, -1e30, f64::INFINITY, f64::NEG_INFINITY]);
+    for precision in Precision::ALL {
+        let mut values = case.values(&mut Rng::with_seed(3), precision.dtype());
+        values.offset = Array::from_fn(&values.offset.shape, |i| huge[i % 7]).rounded(precision.dtype());
+        let got =
+            Pass::new(&case, &values, &incoming(&case, precision.dtype()), precision, device, [Contiguous; 2], 0b1111)
+                .run()
+                .unwrap();
+        assert!(got.iter().flatten().flat_map(|got| &got.values).all(|&value| value == 0.0), "{precision:?}");
+    }
+}
+
+/// The guard bands, and compute-sanitizer on a GPU, would show a stray access.
+fn a_nan_anywhere_stays_in_bounds(device: Device) {
+    let case = TABLE[0];
+    for (which, flags) in (0..5).flat_map(|which| [(which, 0), (which, TENON_FLAG_DETERMINISTIC)]) {
+        let (mut values, mut incoming) = (case.values(&mut Rng::with_seed(4), DType::F32), incoming(&case, DType::F32));
+        let Values { input, weight, offset, mask, .. } = &mut values;
+        [input, weight, offset, mask.as_mut().unwrap(), &mut incoming][which]
+            .values
+            .iter_mut()
+            .take(99)
+            .for_each(|value| *value = f64::NAN);
+        let mut pass = Pass::new(&case, &values, &incoming, Precision::F32, device, [Contiguous; 2], ALL);
+        pass.forward.runner.raw.flags = flags;
+        let got = pass.run().unwrap().map(Option::unwrap);
+        let spoilt = if which == 0 { &got[1] } else { &got[0] };
+        assert!(spoilt.values.iter().any(|value| value.is_nan()), "{}", NAMES[which]);
+        // Only a weight is shared with the second image.
+        assert!(which == 1 || got[0].values[got[0].values.len() / 2..].iter().all(|value| value.is_finite()));
+    }
+}
+
+fn a_bad_gradient_is_named(device: Device) {
+    type Refusal = (fn(&mut Pass), &'static str);
+    let refusals: [Refusal; 5] = [
+        (
+            |p| p.results[0].as_mut().unwrap().shape[2] = 8,
+            "grad_input has shape [2, 8, 8, 11]; it must be [2, 8, 9, 11], like input",
+        ),
+        (|p| p.forward.args.mask = std::ptr::null(), "grad_mask is given, but the convolution has no mask"),
+        (|p| p.forward.output.shape[1] = 3, "grad_output has shape [2, 3, 9, 11]"),
+        (|p| p.results[4].as_mut().unwrap().raw.dtype = DType::F16.to_abi(), "grad_bias is float16"),
+        (|p| p.forward.input.raw.data = p.results[0].as_ref().unwrap().raw.data, "grad_input overlaps input"),
+    ];
+    for (spoil, text) in refusals {
+        let values = TABLE[0].values(&mut Rng::with_seed(5), DType::F32);
+        let mut pass = Pass::new(
+            &TABLE[0],
+            &values,
+            &incoming(&TABLE[0], DType::F32),
+            Precision::F32,
+            device,
+            [Contiguous; 2],
+            ALL,
+        );
+        spoil(&mut pass);
+        pass.run().map(drop).expect_err(text).assert_is(TENON_ERROR_INVALID_ARGUMENT, text);
+        assert!(pass.results.iter().flatten().all(Placed::is_untouched), "{text}");
+    }
+}
+
+#[test]
+fn workspace_does_not_grow_with_the_batch() {
+    let values = TABLE[0].values(&mut Rng::with_seed(6), DType::F32);
+    let pass = Pass::new(
+        &TABLE[0],
+        &values,
+        &incoming(&TABLE[0], DType::F32),
+        Precision::F32,
+        Device::Cpu,
+        [Contiguous; 2],
+        ALL,
+    );
+    let (mut problem, mut exec) = (pass.problem(), pass.forward.runner.exec());
+    for (batch, deterministic) in [(23, false), (23, true), (100_000, true)] {
+        let (size, [mut cpu, mut gpu]) = ([256; 2], <[Layout; 2]>::default());
+        problem.conv.shape = tenon_deform::check::Shape {
+            batch,
+            channels: 160,
+            output_channels: 160,
+            input: size,
+            output: size,
+            ..problem.conv.shape
+        };
+        exec.deterministic = deterministic;
+        OnCpu::plan(&problem, &exec, &mut cpu).unwrap();
+        OnGpu::plan(&problem, &exec, &Limits::H100, &mut gpu).unwrap();
+        assert!(cpu.bytes().max(gpu.bytes()) <= 320 << 20, "{} and {} bytes", cpu.bytes(), gpu.bytes());
+    }
+}
+
+pub fn run_every_kernel() {
+    for (index, precision) in Precision::ALL.into_iter().enumerate() {
+        let case = Case::new("small", [2, [64, 6, 128, 8, 4][index], [130, 8, 64, 8, 8][index], 5, 9]);
+        let values = case.values(&mut Rng::with_seed(7), precision.dtype());
+        check(&case, &values, &incoming(&case, precision.dtype()), precision, Device::Cuda(0), [Contiguous; 2], ALL);
+    }
+}

@@ -1,0 +1,208 @@
+// The gradients of a convolution's weight and bias: sums over the rows, in a fixed order and without atomics.
+//
+// A band is one group, or several small ones, of whose products only the diagonal blocks are kept. A block owns a
+// square tile of one band at one tap, for one split of the rows. In each round it lists the rows that have that tap,
+// and stages them through shared memory. Warps that share a part of the tile take different rows of a stage.
+#include "outer_product.cuh"
+
+namespace tenon {
+
+constexpr uint32_t kRoundRows = 2048, kFlushRounds = 16, kBlockWarps = BLOCK_THREADS / 32;
+// The host gives the shared memory for these.
+#if __CUDA_ARCH__ >= 800
+constexpr uint32_t kSlots = 3;
+#else
+constexpr uint32_t kSlots = 2;
+#endif
+
+struct PairList {
+  uint32_t inputs[kRoundRows];
+  uint16_t outputs[kRoundRows];  // from the round's first
+  uint32_t of_warp[kBlockWarps];
+
+  // Returns how many of the rows have the tap. The table is the caller's, so every entry is checked.
+  TENON_DEVICE uint32_t build(const OuterParams& p, uint32_t tap, uint32_t first, uint32_t rows) {
+    constexpr uint32_t kEach = kRoundRows / BLOCK_THREADS;
+    const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, own = warp * 32 * kEach + lane;
+    uint32_t entries[kEach], count = 0, place = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < kEach; ++i)
+      entries[i] = own + 32 * i < rows ? __ldg(p.table + size_t{first + own + 32 * i} * p.table_taps + tap) : ~0u;
+#pragma unroll
+    for (uint32_t i = 0; i < kEach; ++i) count += __popc(__ballot_sync(kAllLanes, entries[i] < p.sides[1].rows));
+    if (lane == 0) of_warp[warp] = count;
+    __syncthreads();
+    count = 0;
+#pragma unroll
+    for (uint32_t w = 0; w < kBlockWarps; ++w) place += w < warp ? of_warp[w] : 0, count += of_warp[w];
+#pragma unroll
+    for (uint32_t i = 0; i < kEach; ++i) {
+      const uint32_t lanes = __ballot_sync(kAllLanes, entries[i] < p.sides[1].rows),
+                     at = place + __popc(lanes & ((1u << lane) - 1));
+      if (lanes >> lane & 1) inputs[at] = entries[i], outputs[at] = own + 32 * i;
+      place += __popc(lanes);
+    }
+    __syncthreads();
+    return count;
+  }
+};
+
+template <class Math, int kSide>
+TENON_DEVICE void weight_gradient(const OuterParams& p) {
+  using T = Element<Math>;
+  constexpr int N = kChunkElements<T>, kRows = OUTER_STAGE_BYTES / sizeof(T) / kSide, kPitch = kSide + OUTER_PADDING;
+  constexpr int kColumns = kSide == 128 ? 64 : 32, kAcross = kSide / kColumns, kParts = kAcross * kSide / 32,
+                kSlices = kBlockWarps / kParts;
+  using Outer = OuterProduct<Math, kColumns, kPitch>;
+  __shared__ PairList list;
+  int64_t split = blockIdx.x;
+  const uint32_t across = take(split, p.sides[1].tiles), down = take(split, p.sides[0].tiles);
+  const uint32_t band = take(split, p.bands), tap = take(split, p.table_taps);
+  const uint32_t part = threadIdx.x / 32 % kParts, slice = threadIdx.x / 32 / kParts;
+  const uint32_t first_output = part / kAcross * 32, first_channel = part % kAcross * kColumns;
+  const auto staged = [](uint32_t stage, int side) {
+    return reinterpret_cast<T*>(dynamic_shared()) + (stage % kSlots * 2 + side) * kRows * kPitch;
+  };
+  Outer product;
+
+  bool flushed = p.accumulate;
+  const auto flush = [&] {
+    Sum<T>* passed = reinterpret_cast<Sum<T>*>(dynamic_shared()) + part * Outer::kSums * 32 + threadIdx.x % 32;
+    for (int turn = kSlices - 1; turn > 0; --turn) {
+#pragma unroll
+      for (int i = 0; i < Outer::kSums && slice == turn; ++i)
+        passed[32 * i] = product.take_sum(i) + (turn + 1 < kSlices ? passed[32 * i] : 0);
+      __syncthreads();
+    }
+    Sum<T>* tile =
+        static_cast<Sum<T>*>(p.partial) + (size_t{blockIdx.x} * kSide + first_output) * kSide + first_channel;
+#pragma unroll
+    for (int i = 0; i < Outer::kSums && slice == 0; i += 2) {
+      auto* target = reinterpret_cast<Vector<Sum<T>, 2>*>(tile + Outer::output_of(i) * kSide + Outer::channel_of(i));
+      auto pair = flushed ? *target : Vector<Sum<T>, 2>{};
+#pragma unroll
+      for (int e = 0; e < 2; ++e) pair.at[e] += product.take_sum(i + e) + (kSlices > 1 ? passed[32 * (i + e)] : 0);
+      *target = pair;
+    }
+    flushed = true;
+    __syncthreads();
+  };
+
+  const int64_t all_rows = clamped_count(p.count, p.sides[0].rows), end = all_rows * (split + 1) / p.splits;
+  uint32_t round = 0;
+  for (int64_t first = all_rows * split / p.splits; first < end; first += kRoundRows) {
+    const uint32_t rows = min(end - first, int64_t{kRoundRows}),
+                   pairs = p.table ? list.build(p, tap, first, rows) : rows;
+    const auto fill = [&](uint32_t stage) {
+#pragma unroll
+      for (int i = 0; i < 2 * OUTER_STAGE_BYTES / CHUNK_BYTES / BLOCK_THREADS && stage * kRows < pairs; ++i) {
+        const OuterSide& side = p.sides[i % 2];
+        const uint32_t row = (i / 2 * BLOCK_THREADS + threadIdx.x) / (kSide / N),
+                       column = threadIdx.x % (kSide / N) * N;
+        const uint32_t pair = stage * kRows + row, within = (i % 2 ? across : down) * kSide + column,
+                       channel = band * side.span + within;
+        const int count = pair < pairs && within < side.span ? int(side.channels - channel) : 0;
+        const int64_t source_row = count <= 0 ? 0
+                                   : !p.table ? first + pair
+                                   : i % 2    ? list.inputs[pair]
+                                              : first + list.outputs[pair];
+        const T* source = element<T>(side.values, source_row * side.values.strides[0]);
+        Chunk* target = reinterpret_cast<Chunk*>(staged(stage, i % 2) + row * kPitch + column);
+        if (side.whole_chunks) copy_chunk_if(count > 0, target, source + (count > 0 ? channel : 0));
+        else *target = gather_elements(source + channel * side.values.strides[1], side.values.strides[1], count);
+      }
+      commit_copies();
+    };
+    for (uint32_t stage = 0; stage + 1 < kSlots; ++stage) fill(stage);
+#pragma unroll 1
+    for (uint32_t stage = 0; stage * kRows < pairs; ++stage) {
+      wait_for_copies<kSlots - 2>();
+      __syncthreads();
+      fill(stage + kSlots - 1);
+#pragma unroll
+      for (int k = 0; k < kRows / kSlices; k += Outer::kDepth) {
+        const uint32_t start = (slice * (kRows / kSlices) + k) * kPitch;
+        product.add(staged(stage, 0) + start + first_output, staged(stage, 1) + start + first_channel);
+      }
+      if (stage % 8 == 7) product.carry();
+    }
+    product.carry();
+    __syncthreads();
+    if (++round % kFlushRounds == 0 && first + kRoundRows < end) flush();
+  }
+  flush();
+}
+
+// An item is one weight, with the channels fastest.
+template <class Real>
+TENON_DEVICE void merge_weights(const OuterParams& p) {
+  const WeightParams& w = p.weight;
+  const size_t band_sums = size_t{p.sides[0].tiles} * p.sides[1].tiles * p.side * p.side,
+               split_sums = band_sums * p.bands * p.table_taps;
+  for_each_item(int64_t{w.groups} * w.group_outputs * w.taps * w.group_channels, [&](int64_t group) {
+    const uint32_t channel = take(group, w.group_channels), tap = take(group, w.taps),
+                   output = take(group, w.group_outputs);
+    int64_t band = group;
+    const uint32_t in_band = take(band, p.band_groups), row = in_band * w.group_outputs + output;
+    const uint32_t column = ((p.table ? 0 : tap * p.band_groups) + in_band) * w.group_channels + channel,
+                   shift = __ffs(p.side) - 1;
+    const size_t tile = size_t{row >> shift} * p.sides[1].tiles + (column >> shift);
+    const Real* sums = static_cast<const Real*>(p.partial) + ((p.table ? tap : 0) * p.bands + band) * band_sums +
+                       (tile * p.side + (row & (p.side - 1))) * p.side + (column & (p.side - 1));
+    Real total = 0;
+#pragma unroll 8
+    for (uint32_t split = 0; split < p.splits; ++split) total += __ldg(sums + split * split_sums);
+    store_any(w.values, weight_offset(w, group, output, tap) + channel * w.values.strides[2], total);
+  });
+}
+
+// An item is one output's sum over every bias_parts-th row.
+template <class T>
+TENON_DEVICE void sum_bias_parts(const OuterParams& p) {
+  const OuterSide& side = p.sides[0];
+  const uint32_t count = clamped_count(p.count, side.rows);
+  for_each_item(int64_t{p.bias_parts} * side.channels, [&](int64_t item) {
+    int64_t row = item;
+    const T* column = element<T>(side.values, take(row, side.channels) * side.values.strides[1]);
+    double total = p.accumulate ? p.bias_partial[item] : 0;
+    while (row < count) {
+      Sum<T> run = 0;
+#pragma unroll
+      for (int i = 0; i < 16; ++i, row += p.bias_parts)
+        run += row < count ? widen(column[row * side.values.strides[0]]) : 0;
+      total += run;
+    }
+    p.bias_partial[item] = total;
+  });
+}
+
+}  // namespace tenon
+
+#define TENON_OUTER(Math, side, blocks) \
+  TENON_RESIDENT_KERNEL(weight_gradient_##Math##_##side, OuterParams, blocks) { tenon::weight_gradient<Math, side>(p); }
+#define TENON_ALL_SIDES(Math, blocks) \
+  TENON_OUTER(Math, 32, blocks + 1) TENON_OUTER(Math, 64, blocks + 1) TENON_OUTER(Math, 128, blocks)
+TENON_ALL_SIDES(f16, 2)
+TENON_ALL_SIDES(bf16, 2)
+TENON_ALL_SIDES(tf32, 2)
+TENON_ALL_SIDES(f32, 1)
+TENON_OUTER(f64, 32, 2)
+TENON_OUTER(f64, 64, 2)
+
+TENON_KERNEL(weight_gradient_merge_f32, OuterParams) { tenon::merge_weights<f32>(p); }
+TENON_KERNEL(weight_gradient_merge_f64, OuterParams) { tenon::merge_weights<f64>(p); }
+
+#define TENON_BIAS(T) \
+  TENON_KERNEL(bias_gradient_##T, OuterParams) { tenon::sum_bias_parts<T>(p); }
+TENON_FOR_EACH_FLOAT(TENON_BIAS)
+
+// A warp for each output.
+TENON_KERNEL(bias_gradient_merge, OuterParams) {
+  tenon::for_each_item(int64_t{32} * p.sides[0].channels, [&](int64_t item) {
+    double total = 0;
+    for (size_t part = item % 32; part < p.bias_parts; part += 32)
+      total += p.bias_partial[part * p.sides[0].channels + item / 32];
+    total = tenon::across_warp(total, [](double a, double b) { return a + b; });
+    if (item % 32 == 0) tenon::store_any(p.bias, item / 32 * p.bias.strides[0], total);
+  });
+}

@@ -1,0 +1,253 @@
+// The gradients of the input, the offset and the mask, for some images and some of their output pixels at a time.
+//
+// The images and the incoming gradient are turned channels-last. A product (backward_product.cu) fills the columns
+// with the samples' gradient. Each sample then spreads that over its corners and leaves its own value in its place,
+// for the weight's gradient.
+//
+// The deterministic mode adds in fixed point, where order does not matter. Terms that are not finite still go to the
+// float sums, where it does not matter either.
+#include "common/epilogue.cuh"
+#include "positions.cuh"
+
+namespace tenon {
+
+// Moves each channel of `count` pixels between `tensor` and rows with the channels last. `load` and `store` get the
+// channel, and the element's offset in the tensor or its row's in the rows. Lanes run along what is adjacent.
+template <class Value, bool kToRows, class Load, class Store>
+TENON_DEVICE void turn(const Strided& tensor, const int64_t (&size)[2], int64_t first, int64_t count, uint32_t channels,
+                       Load load, Store store) {
+  constexpr int kEach = TURN_SIDE * TURN_SIDE / BLOCK_THREADS;
+  __shared__ Value tile[TURN_SIDE][TURN_SIDE + (sizeof(Value) == 2 ? 2 : 1)];
+  __shared__ int64_t starts[TURN_SIDE];
+  const uint32_t across = (channels + TURN_SIDE - 1) / TURN_SIDE;
+  for (int64_t index = blockIdx.x; index < (count + TURN_SIDE - 1) / TURN_SIDE * across; index += gridDim.x) {
+    int64_t first_pixel = index;
+    const uint32_t first_channel = take(first_pixel, across) * TURN_SIDE;
+    first_pixel *= TURN_SIDE;
+    __syncthreads();
+    if (threadIdx.x < TURN_SIDE)
+      starts[threadIdx.x] = Position(size, first + first_pixel + threadIdx.x).in(tensor, first_channel);
+    __syncthreads();
+    const auto each = [&](bool in_tensor, auto visit) {
+      const bool along_pixels = in_tensor && tensor.strides[1] != 1;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const uint32_t fast = threadIdx.x % TURN_SIDE, slow = threadIdx.x / TURN_SIDE + i * (BLOCK_THREADS / TURN_SIDE);
+        const uint32_t pixel = along_pixels ? fast : slow, c = along_pixels ? slow : fast;
+        if (first_pixel + pixel >= count || first_channel + c >= channels) continue;
+        visit(i, tile[pixel][c], in_tensor ? starts[pixel] + c * tensor.strides[1] : (first_pixel + pixel) * channels,
+              first_channel + c);
+      }
+    };
+    Value values[kEach];
+    each(kToRows, [&](int i, Value&, int64_t at, uint32_t channel) { values[i] = load(at, channel); });
+    each(kToRows, [&](int i, Value& cell, int64_t, uint32_t) { cell = values[i]; });
+    __syncthreads();
+    each(!kToRows, [&](int, Value& cell, int64_t at, uint32_t channel) { store(at, channel, cell); });
+  }
+}
+
+TENON_DEVICE int64_t image_pixels(const BackwardParams& p) { return p.conv.input_size[0] * p.conv.input_size[1]; }
+
+TENON_DEVICE uint32_t place_of(const BackwardParams& p, uint32_t channel) {
+  return p.interleaved ? channel % 4 * (p.channels / 4) + channel / 4 : channel;
+}
+
+// The power of two that makes the largest possible term fill its bits.
+TENON_DEVICE int fixed_exponent(const BackwardParams& p) {
+  int exponent = p.term_bits - (32 - __clz(p.weight.group_outputs));
+  for (int i = 0; i < 3; ++i) exponent -= p.largest[i] ? int(p.largest[i] >> 52) - 1022 : 0;
+  return max(min(exponent, 1000), -1000);
+}
+
+template <class T>
+TENON_DEVICE void turn_images(const BackwardParams& p) {
+  const int64_t count = p.images * image_pixels(p);
+  turn<T, true>(
+      p.conv.input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
+      [&](int64_t at, uint32_t) { return *element<T>(p.conv.input, at); },
+      [&](int64_t row, uint32_t channel, T value) {
+        static_cast<T*>(p.image_rows)[row + channel] = value;
+        if (p.sums) static_cast<Sum<T>*>(p.sums)[row + channel] = 0;
+        for (uint32_t limb = 0; limb < p.limbs; ++limb) p.fixed_sums[limb * count * p.channels + row + channel] = 0;
+      });
+}
+
+template <class T>
+TENON_DEVICE void turn_incoming(const BackwardParams& p) {
+  turn<T, true>(
+      p.incoming, p.conv.output_size, p.conv.first_pixel, p.conv.pixels, p.conv.output_channels,
+      [&](int64_t at, uint32_t) { return *element<T>(p.incoming, at); },
+      [&](int64_t row, uint32_t channel, T value) { static_cast<T*>(p.incoming_rows)[row + channel] = value; });
+}
+
+template <class T>
+TENON_DEVICE void finish_images(const BackwardParams& p) {
+  const int64_t count = p.images * image_pixels(p);
+  const double unit = p.limbs ? ldexp(1.0, -fixed_exponent(p)) : 0, fine_unit = ldexp(1.0, -p.term_bits);
+  turn<T, false>(
+      p.grad_input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
+      [&](int64_t row, uint32_t channel) {
+        const int64_t at = row + place_of(p, channel);
+        Sum<T> sum = static_cast<const Sum<T>*>(p.sums)[at];
+        if (p.limbs)
+          sum += unit * (int64_t(p.fixed_sums[at]) +
+                         (p.limbs > 1 ? fine_unit * int64_t(p.fixed_sums[count * p.channels + at]) : 0));
+        return narrow<T>(sum);
+      },
+      [&](int64_t at, uint32_t, T value) { *element<T>(p.grad_input, at) = value; });
+}
+
+// Over the whole batch, which `conv.pixels` is for this launch.
+template <class T>
+TENON_DEVICE void find_largest(const BackwardParams& p) {
+  const auto search = [&](int which, int64_t count, auto value_at) {
+    Sum<T> largest = 0;
+    for_each_item(count, [&](int64_t item) {
+      value_at(item, [&](Sum<T> value) { largest = isfinite(value) ? max(largest, fabs(value)) : largest; });
+    });
+    largest = across_warp(largest, [](Sum<T> a, Sum<T> b) { return max(a, b); });
+    if (threadIdx.x % 32 == 0)
+      atomicMax(reinterpret_cast<unsigned long long*>(p.largest + which), __double_as_longlong(largest));
+  };
+  const auto of_pixels = [&](int which, const Strided& tensor, int64_t channels) {
+    search(which, p.conv.pixels * ((channels + 15) / 16), [&](int64_t item, auto visit) {
+      const int64_t first = quotient(item, p.conv.pixels),
+                    start = Position(p.conv, item - first * p.conv.pixels).in(tensor, 0);
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        visit(16 * first + i < channels ? load_mixed<T>(tensor, start + (16 * first + i) * tensor.strides[1]) : 0);
+    });
+  };
+  const WeightParams& w = p.weight;
+  of_pixels(0, p.incoming, p.conv.output_channels);
+  of_pixels(1, p.conv.mask, p.conv.mask.data ? p.conv.offset_groups * w.taps : 0);
+  search(2, p.conv.output_channels * w.taps * w.group_channels, [&](int64_t item, auto visit) {
+    const uint32_t tap = take(item, w.taps), channel = take(item, w.group_channels),
+                   output = take(item, w.group_outputs);
+    visit(load_any(w.values, weight_offset(w, item, output, tap) + channel * w.values.strides[2]));
+  });
+}
+
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+constexpr bool kVectorAtomics = true;
+#else
+constexpr bool kVectorAtomics = false;
+#endif
+
+template <class Real, int N, bool kFixed>
+TENON_DEVICE void add_to_pixel(const BackwardParams& p, int64_t row, uint32_t channel, const Real (&terms)[N],
+                               double scale) {
+  Real* sums = static_cast<Real*>(p.sums) + row;
+  constexpr bool kAtOnce = kVectorAtomics && kSame<Real, float> && N == 4 && !kFixed;
+  if constexpr (kAtOnce) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + channel), "f"(terms[0]), "f"(terms[1]),
+                 "f"(terms[2]), "f"(terms[3]));
+  }
+#pragma unroll
+  for (int i = 0; i < N && !kAtOnce; ++i) {
+    const uint32_t place = place_of(p, channel + i);
+    if (!kFixed || !isfinite(terms[i])) {
+      atomicAdd(sums + place, terms[i]);
+      continue;
+    }
+    auto* target = reinterpret_cast<unsigned long long*>(p.fixed_sums + row + place);
+    const double scaled = terms[i] * scale;
+    atomicAdd(target, __double2ll_rn(scaled));
+    if (p.limbs > 1)
+      atomicAdd(target + p.images * image_pixels(p) * p.channels,
+                __double2ll_rn(ldexp(scaled - rint(scaled), p.term_bits)));
+  }
+}
+
+template <class T>
+TENON_DEVICE void store_mixed(const Strided& tensor, int64_t offset, Sum<T> value) {
+  if (sizeof(T) == 2 && tensor.float32) *element<float>(tensor, offset) = value;
+  else *element<T>(tensor, offset) = narrow<T>(value);
+}
+
+// A block takes one tap of one offset group for a run of pixels, and a team of lanes one pixel.
+template <class T, int N, bool kFixed>
+TENON_DEVICE void spread(const BackwardParams& p) {
+  using Real = Sum<T>;
+  using Run = Vector<T, N>;
+  const ColumnParams& conv = p.conv;
+  const uint32_t taps = p.weight.taps, group_channels = conv.offset_group_channels, team_shift = __ffs(p.team) - 1;
+  int64_t block = blockIdx.x;
+  const uint32_t group = take(block, conv.offset_groups), tap = take(block, taps), shift = group * taps + tap;
+  const uint32_t pixel = (uint32_t(block) * BLOCK_THREADS + threadIdx.x) >> team_shift,
+                 lane = threadIdx.x & (p.team - 1);
+  const bool present = pixel < conv.pixels;
+  const Position at(conv, present ? pixel : 0);
+  const auto [rows, columns, mask] = Tap<T>(conv, at, tap, shift);
+  const double scale = kFixed ? ldexp(1.0, fixed_exponent(p)) : 0;
+
+  bool inside[4];
+  int64_t corners[4];
+  Real weights[4], products[4] = {};
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    inside[k] = rows.inside[k / 2] && columns.inside[k % 2];
+    const uint64_t row = (at.image - p.first_image) * conv.input_size[0] + rows.first + k / 2;
+    corners[k] = (row * conv.input_size[1] + columns.first + k % 2) * p.channels;
+    weights[k] = mask * rows.weights[k / 2] * columns.weights[k % 2];
+  }
+  T* const pixel_columns =
+      static_cast<T*>(conv.columns) + size_t{pixel} * p.channels * taps + tap * p.band_channels.value;
+  for (uint32_t channel = group * group_channels + N * lane; present && channel < (group + 1) * group_channels;
+       channel += N * p.team) {
+    Run& column = *reinterpret_cast<Run*>(pixel_columns + channel +
+                                          channel / p.band_channels * (taps - 1) * p.band_channels.value);
+    const Run gradient = p.has_column_gradient ? column : Run{};
+    Run values[4] = {};
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if (inside[k])
+        values[k] = *reinterpret_cast<const Run*>(static_cast<const T*>(p.image_rows) + corners[k] + channel);
+    }
+    Real samples[N] = {};
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      Real terms[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        samples[i] += weights[k] * widen(values[k].at[i]), terms[i] = weights[k] * widen(gradient.at[i]);
+        products[k] += widen(gradient.at[i]) * widen(values[k].at[i]);
+      }
+      if (p.sums && inside[k] && weights[k] != 0) add_to_pixel<Real, N, kFixed>(p, corners[k], channel, terms, scale);
+    }
+    if (p.keeps_samples) column = narrow_all<T, N>(samples, 1);
+  }
+
+  const Real upper = columns.weights[0] * products[0] + columns.weights[1] * products[1];
+  const Real lower = columns.weights[0] * products[2] + columns.weights[1] * products[3];
+  Real results[3] = {lower - upper,
+                     rows.weights[0] * (products[1] - products[0]) + rows.weights[1] * (products[3] - products[2]),
+                     rows.weights[0] * upper + rows.weights[1] * lower};
+  for (uint32_t distance = p.team / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) results[i] += __shfl_xor_sync(kAllLanes, results[i], distance);
+  }
+  if (!present || lane != 0) return;
+  for (int i = 0; i < 2 && p.grad_offset.data; ++i)
+    store_mixed<T>(p.grad_offset, at.in(p.grad_offset, 2 * shift + i), mask * results[i]);
+  if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), results[2]);
+}
+
+}  // namespace tenon
+
+#define TENON_BACKWARD_STAGE(stage, T) \
+  TENON_KERNEL(deform_##stage##_##T, BackwardParams) { tenon::stage<T>(p); }
+#define TENON_SPREAD(mode, fixed, T)                                                            \
+  TENON_KERNEL(deform_spread_##mode##_1_##T, BackwardParams) { tenon::spread<T, 1, fixed>(p); } \
+  TENON_KERNEL(deform_spread_##mode##_4_##T, BackwardParams) { tenon::spread<T, 4, fixed>(p); }
+#define TENON_BACKWARD(T)                \
+  TENON_BACKWARD_STAGE(turn_images, T)   \
+  TENON_BACKWARD_STAGE(turn_incoming, T) \
+  TENON_BACKWARD_STAGE(finish_images, T) \
+  TENON_BACKWARD_STAGE(find_largest, T) TENON_SPREAD(float, false, T) TENON_SPREAD(fixed, true, T)
+TENON_FOR_EACH_FLOAT(TENON_BACKWARD)
+
+TENON_KERNEL(deform_clear_largest, BackwardParams) {
+  if (threadIdx.x < 3) p.largest[threadIdx.x] = 0;
+}

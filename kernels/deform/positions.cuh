@@ -1,0 +1,57 @@
+// Output pixels and where their taps sample, with 64-bit indices.
+#pragma once
+
+#include "common/elements.cuh"
+#include "deform_params.h"
+
+namespace tenon {
+
+TENON_DEVICE int64_t quotient(int64_t n, int64_t d) { return (n | d) >> 32 ? n / d : uint32_t(n) / uint32_t(d); }
+
+struct Position {
+  int64_t image, y, x;
+
+  TENON_DEVICE Position(const int64_t (&size)[2], int64_t index) {
+    const int64_t row = quotient(index, size[1]);
+    image = quotient(row, size[0]), y = row - image * size[0], x = index - row * size[1];
+  }
+
+  TENON_DEVICE Position(const ColumnParams& p, int64_t index) : Position(p.output_size, p.first_pixel + index) {}
+
+  TENON_DEVICE int64_t in(const Strided& t, int64_t channel) const {
+    return image * t.strides[0] + channel * t.strides[1] + y * t.strides[2] + x * t.strides[3];
+  }
+};
+
+// The two pixels around a position along one axis.
+template <class Real>
+struct Span {
+  int64_t first;
+  Real weights[2];
+  bool inside[2];
+
+  TENON_DEVICE Span(int64_t base, Real offset, int64_t size) {
+    constexpr Real kFar = 0x1p60;
+    offset = fabs(offset) > kFar ? kFar : offset;
+    const Real whole = floor(offset);
+    first = base + (whole == whole ? static_cast<int64_t>(whole) : 0);
+    weights[1] = offset - whole, weights[0] = 1 - weights[1];
+    inside[0] = first >= 0 && first < size, inside[1] = first >= -1 && first < size - 1;
+  }
+};
+
+// `shift` is offset group * taps + tap.
+template <class T>
+struct Tap {
+  Span<Sum<T>> rows, columns;
+  Sum<T> mask;
+
+  TENON_DEVICE Tap(const ColumnParams& p, const Position& at, int64_t tap, int64_t shift)
+      : rows(at.y * p.stride[0] - p.pad[0] + quotient(tap, p.kernel[1]) * p.dilation[0],
+             load_mixed<T>(p.offset, at.in(p.offset, 2 * shift)), p.input_size[0]),
+        columns(at.x * p.stride[1] - p.pad[1] + (tap - quotient(tap, p.kernel[1]) * p.kernel[1]) * p.dilation[1],
+                load_mixed<T>(p.offset, at.in(p.offset, 2 * shift + 1)), p.input_size[1]),
+        mask(p.mask.data ? load_mixed<T>(p.mask, at.in(p.mask, shift)) : 1) {}
+};
+
+}  // namespace tenon
