@@ -55,9 +55,17 @@ TENON_DEVICE void weight_gradient(const OuterParams& p) {
                 kSlices = kBlockWarps / kParts;
   using Outer = OuterProduct<Math, kColumns, kPitch>;
   __shared__ PairList list;
+  // The middle tap has the most rows, so its blocks start first. The others go split by split, to share rows in L2.
   int64_t split = blockIdx.x;
-  const uint32_t across = take(split, p.sides[1].tiles), down = take(split, p.sides[0].tiles);
-  const uint32_t band = take(split, p.bands), tap = take(split, p.table_taps);
+  const uint32_t across = take(split, p.sides[1].tiles), down = take(split, p.sides[0].tiles),
+                 band = take(split, p.bands);
+  uint32_t tap = p.table_taps / 2;
+  if (split >= p.splits) {
+    const uint32_t other = take(split -= p.splits, p.table_taps - 1);
+    tap = other + (other >= tap);
+  }
+  const size_t tile_index =
+      (((split * p.table_taps + tap) * p.bands + band) * p.sides[0].tiles + down) * p.sides[1].tiles + across;
   const uint32_t part = threadIdx.x / 32 % kParts, slice = threadIdx.x / 32 / kParts;
   const uint32_t first_output = part / kAcross * 32, first_channel = part % kAcross * kColumns;
   const auto staged = [](uint32_t stage, int side) {
@@ -74,8 +82,7 @@ TENON_DEVICE void weight_gradient(const OuterParams& p) {
         passed[32 * i] = product.take_sum(i) + (turn + 1 < kSlices ? passed[32 * i] : 0);
       __syncthreads();
     }
-    Sum<T>* tile =
-        static_cast<Sum<T>*>(p.partial) + (size_t{blockIdx.x} * kSide + first_output) * kSide + first_channel;
+    Sum<T>* tile = static_cast<Sum<T>*>(p.partial) + (tile_index * kSide + first_output) * kSide + first_channel;
 #pragma unroll
     for (int i = 0; i < Outer::kSums && slice == 0; i += 2) {
       auto* target = reinterpret_cast<Vector<Sum<T>, 2>*>(tile + Outer::output_of(i) * kSide + Outer::channel_of(i));
@@ -88,28 +95,45 @@ TENON_DEVICE void weight_gradient(const OuterParams& p) {
     __syncthreads();
   };
 
+  // This thread stages the same columns of a few rows of each side.
+  constexpr int kRowStep = BLOCK_THREADS / (kSide / N), kEach = kRows / kRowStep;
+  const uint32_t own_row = threadIdx.x / (kSide / N), column = threadIdx.x % (kSide / N) * N;
+  const bool whole_chunks = p.sides[0].whole_chunks && p.sides[1].whole_chunks;
+  const T* columns[2];
+  int counts[2];
+#pragma unroll
+  for (int s = 0; s < 2; ++s) {
+    const uint32_t within = (s ? across : down) * kSide + column, channel = band * p.sides[s].span + within;
+    counts[s] = within < p.sides[s].span ? int(p.sides[s].channels - channel) : 0;
+    columns[s] = element<T>(p.sides[s].values, counts[s] > 0 ? channel * p.sides[s].values.strides[1] : 0);
+  }
+
   const int64_t all_rows = clamped_count(p.count, p.sides[0].rows), end = all_rows * (split + 1) / p.splits;
   uint32_t round = 0;
   for (int64_t first = all_rows * split / p.splits; first < end; first += kRoundRows) {
     const uint32_t rows = min(end - first, int64_t{kRoundRows}),
                    pairs = p.table ? list.build(p, tap, first, rows) : rows;
     const auto fill = [&](uint32_t stage) {
+      const auto each = [&](auto copy) {
 #pragma unroll
-      for (int i = 0; i < 2 * OUTER_STAGE_BYTES / CHUNK_BYTES / BLOCK_THREADS && stage * kRows < pairs; ++i) {
-        const OuterSide& side = p.sides[i % 2];
-        const uint32_t row = (i / 2 * BLOCK_THREADS + threadIdx.x) / (kSide / N),
-                       column = threadIdx.x % (kSide / N) * N;
-        const uint32_t pair = stage * kRows + row, within = (i % 2 ? across : down) * kSide + column,
-                       channel = band * side.span + within;
-        const int count = pair < pairs && within < side.span ? int(side.channels - channel) : 0;
-        const int64_t source_row = count <= 0 ? 0
-                                   : !p.table ? first + pair
-                                   : i % 2    ? list.inputs[pair]
-                                              : first + list.outputs[pair];
-        const T* source = element<T>(side.values, source_row * side.values.strides[0]);
-        Chunk* target = reinterpret_cast<Chunk*>(staged(stage, i % 2) + row * kPitch + column);
-        if (side.whole_chunks) copy_chunk_if(count > 0, target, source + (count > 0 ? channel : 0));
-        else *target = gather_elements(source + channel * side.values.strides[1], side.values.strides[1], count);
+        for (int i = 0; i < kEach; ++i) {
+          const uint32_t wanted = stage * kRows + own_row + i * kRowStep, pair = min(wanted, pairs - 1);
+          const uint32_t output = uint32_t(first) + (p.table ? list.outputs[pair] : pair),
+                         input = p.table ? list.inputs[pair] : output;
+#pragma unroll
+          for (int s = 0; s < 2; ++s)
+            copy(reinterpret_cast<Chunk*>(staged(stage, s) + (own_row + i * kRowStep) * kPitch + column), s,
+                 s ? input : output, wanted < pairs ? counts[s] : 0);
+        }
+      };
+      if (stage * kRows < pairs && whole_chunks) {
+        each([&](Chunk* target, int s, uint32_t row, int count) {
+          copy_chunk_if(count > 0, target, columns[s] + uint64_t{row} * uint32_t(p.sides[s].values.strides[0]));
+        });
+      } else if (stage * kRows < pairs) {
+        each([&](Chunk* target, int s, uint32_t row, int count) {
+          *target = gather_chunk(columns[s] + row * p.sides[s].values.strides[0], p.sides[s].values.strides[1], count);
+        });
       }
       commit_copies();
     };

@@ -2,12 +2,11 @@
 //
 // The images and the incoming gradient are turned channels-last. A product (backward_product.cu) fills the columns
 // with the samples' gradient. Each sample then spreads that over its corners and leaves its own value in its place,
-// for the weight's gradient.
+// for the weight's gradient. Most calls take backward_cells.cu for that step, which needs far fewer atomics.
 //
 // The deterministic mode adds in fixed point, where order does not matter. Terms that are not finite still go to the
 // float sums, where it does not matter either.
-#include "common/epilogue.cuh"
-#include "positions.cuh"
+#include "backward.cuh"
 
 namespace tenon {
 
@@ -45,12 +44,6 @@ TENON_DEVICE void turn(const Strided& tensor, const int64_t (&size)[2], int64_t 
     __syncthreads();
     each(!kToRows, [&](int, Value& cell, int64_t at, uint32_t channel) { store(at, channel, cell); });
   }
-}
-
-TENON_DEVICE int64_t image_pixels(const BackwardParams& p) { return p.conv.input_size[0] * p.conv.input_size[1]; }
-
-TENON_DEVICE uint32_t place_of(const BackwardParams& p, uint32_t channel) {
-  return p.interleaved ? channel % 4 * (p.channels / 4) + channel / 4 : channel;
 }
 
 // The power of two that makes the largest possible term fill its bits.
@@ -129,45 +122,22 @@ TENON_DEVICE void find_largest(const BackwardParams& p) {
   });
 }
 
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
-constexpr bool kVectorAtomics = true;
-#else
-constexpr bool kVectorAtomics = false;
-#endif
-
-template <class Real, int N, bool kFixed>
-TENON_DEVICE void add_to_pixel(const BackwardParams& p, int64_t row, uint32_t channel, const Real (&terms)[N],
-                               double scale) {
-  Real* sums = static_cast<Real*>(p.sums) + row;
-  constexpr bool kAtOnce = kVectorAtomics && kSame<Real, float> && N == 4 && !kFixed;
-  if constexpr (kAtOnce) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + channel), "f"(terms[0]), "f"(terms[1]),
-                 "f"(terms[2]), "f"(terms[3]));
+template <class Real>
+TENON_DEVICE void add_to_pixel(const BackwardParams& p, int64_t at, Real term, double scale) {
+  if (p.limbs == 0 || !isfinite(term)) {
+    atomicAdd(static_cast<Real*>(p.sums) + at, term);
+    return;
   }
-#pragma unroll
-  for (int i = 0; i < N && !kAtOnce; ++i) {
-    const uint32_t place = place_of(p, channel + i);
-    if (!kFixed || !isfinite(terms[i])) {
-      atomicAdd(sums + place, terms[i]);
-      continue;
-    }
-    auto* target = reinterpret_cast<unsigned long long*>(p.fixed_sums + row + place);
-    const double scaled = terms[i] * scale;
-    atomicAdd(target, __double2ll_rn(scaled));
-    if (p.limbs > 1)
-      atomicAdd(target + p.images * image_pixels(p) * p.channels,
-                __double2ll_rn(ldexp(scaled - rint(scaled), p.term_bits)));
-  }
-}
-
-template <class T>
-TENON_DEVICE void store_mixed(const Strided& tensor, int64_t offset, Sum<T> value) {
-  if (sizeof(T) == 2 && tensor.float32) *element<float>(tensor, offset) = value;
-  else *element<T>(tensor, offset) = narrow<T>(value);
+  auto* target = reinterpret_cast<unsigned long long*>(p.fixed_sums + at);
+  const double scaled = term * scale;
+  atomicAdd(target, __double2ll_rn(scaled));
+  if (p.limbs > 1)
+    atomicAdd(target + p.images * image_pixels(p) * p.channels,
+              __double2ll_rn(ldexp(scaled - rint(scaled), p.term_bits)));
 }
 
 // A block takes one tap of one offset group for a run of pixels, and a team of lanes one pixel.
-template <class T, int N, bool kFixed>
+template <class T, int N>
 TENON_DEVICE void spread(const BackwardParams& p) {
   using Real = Sum<T>;
   using Run = Vector<T, N>;
@@ -180,7 +150,7 @@ TENON_DEVICE void spread(const BackwardParams& p) {
   const bool present = pixel < conv.pixels;
   const Position at(conv, present ? pixel : 0);
   const auto [rows, columns, mask] = Tap<T>(conv, at, tap, shift);
-  const double scale = kFixed ? ldexp(1.0, fixed_exponent(p)) : 0;
+  const double scale = p.limbs ? ldexp(1.0, fixed_exponent(p)) : 0;
 
   bool inside[4];
   int64_t corners[4];
@@ -192,12 +162,10 @@ TENON_DEVICE void spread(const BackwardParams& p) {
     corners[k] = (row * conv.input_size[1] + columns.first + k % 2) * p.channels;
     weights[k] = mask * rows.weights[k / 2] * columns.weights[k % 2];
   }
-  T* const pixel_columns =
-      static_cast<T*>(conv.columns) + size_t{pixel} * p.channels * taps + tap * p.band_channels.value;
+  T* const pixel_columns = static_cast<T*>(conv.columns) + size_t{pixel} * p.channels * taps;
   for (uint32_t channel = group * group_channels + N * lane; present && channel < (group + 1) * group_channels;
        channel += N * p.team) {
-    Run& column = *reinterpret_cast<Run*>(pixel_columns + channel +
-                                          channel / p.band_channels * (taps - 1) * p.band_channels.value);
+    Run& column = *reinterpret_cast<Run*>(pixel_columns + column_of(p, tap, channel));
     const Run gradient = p.has_column_gradient ? column : Run{};
     Run values[4] = {};
 #pragma unroll
@@ -208,44 +176,32 @@ TENON_DEVICE void spread(const BackwardParams& p) {
     Real samples[N] = {};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      Real terms[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        samples[i] += weights[k] * widen(values[k].at[i]), terms[i] = weights[k] * widen(gradient.at[i]);
-        products[k] += widen(gradient.at[i]) * widen(values[k].at[i]);
+        samples[i] += weights[k] * widen(values[k].at[i]),
+            products[k] += widen(gradient.at[i]) * widen(values[k].at[i]);
+        if (p.sums && inside[k] && weights[k] != 0)
+          add_to_pixel(p, corners[k] + place_of(p, channel + i), weights[k] * widen(gradient.at[i]), scale);
       }
-      if (p.sums && inside[k] && weights[k] != 0) add_to_pixel<Real, N, kFixed>(p, corners[k], channel, terms, scale);
     }
     if (p.keeps_samples) column = narrow_all<T, N>(samples, 1);
   }
 
-  const Real upper = columns.weights[0] * products[0] + columns.weights[1] * products[1];
-  const Real lower = columns.weights[0] * products[2] + columns.weights[1] * products[3];
-  Real results[3] = {lower - upper,
-                     rows.weights[0] * (products[1] - products[0]) + rows.weights[1] * (products[3] - products[2]),
-                     rows.weights[0] * upper + rows.weights[1] * lower};
-  for (uint32_t distance = p.team / 2; distance > 0; distance /= 2) {
-#pragma unroll
-    for (int i = 0; i < 3; ++i) results[i] += __shfl_xor_sync(kAllLanes, results[i], distance);
-  }
-  if (!present || lane != 0) return;
-  for (int i = 0; i < 2 && p.grad_offset.data; ++i)
-    store_mixed<T>(p.grad_offset, at.in(p.grad_offset, 2 * shift + i), mask * results[i]);
-  if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), results[2]);
+  const auto slopes = team_slopes(p, products, rows.weights[1], columns.weights[1], kAllLanes);
+  if (present && lane == 0) store_slopes<T>(p, at, shift, mask, slopes);
 }
 
 }  // namespace tenon
 
 #define TENON_BACKWARD_STAGE(stage, T) \
   TENON_KERNEL(deform_##stage##_##T, BackwardParams) { tenon::stage<T>(p); }
-#define TENON_SPREAD(mode, fixed, T)                                                            \
-  TENON_KERNEL(deform_spread_##mode##_1_##T, BackwardParams) { tenon::spread<T, 1, fixed>(p); } \
-  TENON_KERNEL(deform_spread_##mode##_4_##T, BackwardParams) { tenon::spread<T, 4, fixed>(p); }
+#define TENON_SPREAD(vector, T) \
+  TENON_KERNEL(deform_spread_##vector##_##T, BackwardParams) { tenon::spread<T, vector>(p); }
 #define TENON_BACKWARD(T)                \
   TENON_BACKWARD_STAGE(turn_images, T)   \
   TENON_BACKWARD_STAGE(turn_incoming, T) \
   TENON_BACKWARD_STAGE(finish_images, T) \
-  TENON_BACKWARD_STAGE(find_largest, T) TENON_SPREAD(float, false, T) TENON_SPREAD(fixed, true, T)
+  TENON_BACKWARD_STAGE(find_largest, T) TENON_SPREAD(1, T) TENON_SPREAD(4, T)
 TENON_FOR_EACH_FLOAT(TENON_BACKWARD)
 
 TENON_KERNEL(deform_clear_largest, BackwardParams) {

@@ -111,7 +111,7 @@ def test_twenty_steps_follow_spconvs_losses(device, twenty_losses):
     ours.load_state_dict(theirs.state_dict())
 
     def losses(model, x):
-        return twenty_losses(model, lambda model: (model(x).features - x.features).square().mean())
+        return twenty_losses(model, lambda model: (model(x).features - x.features.abs()).square().mean())
 
     assert losses(ours, scene(own, device)) == pytest.approx(losses(theirs, scene(peer)), rel=1e-4)
 

@@ -80,11 +80,17 @@ impl WeightGradient {
         let blocks = if request.weight.is_some() { request.blocks(side) } else { 0 };
         supported!(blocks < 1 << 30, "the weight's gradient would take {blocks} tiles; the limit is 2^30");
         let split_bytes = blocks * side * side * dtype.sum_type().size();
-        // Taps differ in how many rows have them, so a table needs several waves of blocks to even out.
         let resident =
             if side == 128 { 2 } else { 3 } - usize::from(Math::of(dtype, request.allow_tf32) == Some(Math::F32));
-        let wanted = limits.multiprocessors * resident * if request.gathers { 3 } else { 1 } / blocks.max(1);
-        let splits = wanted.min(request.rows / (16384 / side)).min(MAX_PARTIAL_BYTES / split_bytes.max(1)).max(1);
+        let most = (request.rows / (16384 / side)).min(MAX_PARTIAL_BYTES / split_bytes.max(1)).max(1);
+        let wanted = |waves: usize| (limits.multiprocessors * resident * waves / blocks.max(1)).clamp(1, most);
+        // In cycles: the busiest multiprocessor's stages, and the partial sums' way to memory and back.
+        let cost = |&splits: &usize| {
+            let block = request.rows / splits * side * dtype.size() / 12 + 3000;
+            (blocks * splits).div_ceil(limits.multiprocessors).max(resident) * block + splits * split_bytes / 800
+        };
+        // Taps differ in how many rows have them, so a table needs several waves of blocks to even out.
+        let splits = if request.gathers { wanted(3) } else { (wanted(1)..=wanted(5)).min_by_key(cost).unwrap_or(1) };
         let bias_parts = (request.rows / 32).min((1 << 17) / outputs.max(1)).clamp(1, 1024);
         Ok(Self {
             request,
@@ -110,6 +116,7 @@ impl WeightGradient {
                 span: span as u32,
                 tiles: request.tiles(self.side)[index] as u32,
                 whole_chunks: values.strides[1] == 1
+                    && u32::try_from(values.strides[0]).is_ok()
                     && (values.data as usize).is_multiple_of(CHUNK_BYTES as usize)
                     && sizes.iter().all(|size| size.is_multiple_of(chunk)),
             }

@@ -1,6 +1,6 @@
 //! The gradients, a piece of the batch at a time; see `kernels/deform/backward.cu`.
 
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace, gcd};
 use tenon_cuda::operation::OnGpu;
@@ -10,12 +10,12 @@ use tenon_cuda::tiles::{Math, TileRegions, Tiling};
 use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::{BACKWARD, BACKWARD_PRODUCT};
+use super::kernels::{BACKWARD, BACKWARD_CELLS, BACKWARD_PRODUCT};
 use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, TURN_SIDE};
 use crate::check::{Backward, Bands};
 
 /// About how much the images of a piece take, and then its columns.
-const PIECE_BYTES: [usize; 2] = [64 << 20, 96 << 20];
+const PIECE_BYTES: [usize; 2] = [64 << 20, 112 << 20];
 
 #[derive(Clone, Copy, Debug)]
 enum ColumnProduct {
@@ -24,12 +24,27 @@ enum ColumnProduct {
     Plain(Region, Region),
 }
 
+/// For spreading cell by cell.
+#[derive(Clone, Copy, Debug)]
+struct Cells {
+    /// In an image.
+    lists: usize,
+    slices: usize,
+    heads: Region,
+    links: Region,
+    slopes: Region,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct BackwardWork {
     bands: Bands,
     images: usize,
     pixels: usize,
     limbs: usize,
+    /// Channels that a lane takes at a time, and the lanes that share a sample.
+    vector: usize,
+    team: usize,
+    cells: Option<Cells>,
     term_bits: u32,
     image_rows: Region,
     sums: Region,
@@ -59,11 +74,40 @@ impl BackwardWork {
             usize::from(problem.input.is_some()) * dtype.sum_type().size(),
         );
         let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)).max(1));
-        let images =
-            evenly(shape.batch, piece_bytes[0] / (image_values * (dtype.size() + sum_bytes + 8 * limbs)).max(1));
+        let vector = if gcd(bands.channels, shape.offset_group_channels()).is_multiple_of(4) { 4 } else { 1 };
+        let (shifts, lists) =
+            (shape.offset_groups * shape.taps(), (shape.input[0] + 1) * (shape.input[1] + 1) * shape.offset_groups);
+        let by_cells = vector == 4
+            && limbs == 0
+            && dtype != DType::F64
+            && image_values > 0
+            && lists.saturating_mul(shape.offset_group_channels()) < 1 << 31;
+        let team =
+            (shape.offset_group_channels() / vector).next_power_of_two().min(if by_cells { 16 } else { 32 / vector });
+        let slices = shape.offset_group_channels().div_ceil(vector * team);
+
         let pixel_values = [shape.channels * shape.taps(), shape.output_channels];
-        let pixels =
-            evenly(images * shape.image_pixels(), piece_bytes[1] / dtype.size() / (pixel_values[0] + pixel_values[1]));
+        let pixel_bytes = (pixel_values[0] + pixel_values[1]) * dtype.size()
+            + usize::from(by_cells) * shifts * (1 + slices) * CHUNK_BYTES as usize;
+        let (most_pixels, image_bytes) =
+            (piece_bytes[1] / pixel_bytes, image_values * (dtype.size() + sum_bytes + 8 * limbs) + 4 * lists);
+        let images = evenly(shape.batch, (piece_bytes[0] / image_bytes).min(most_pixels / shape.image_pixels()));
+        let pixels = evenly(images * shape.image_pixels(), most_pixels);
+        let has_slopes = problem.offset.is_some() || problem.mask.is_some();
+        let mut reserve_cells = || -> Result<_> {
+            let (heads, links) = (
+                layout.reserve(&[images, lists, size_of::<u32>()])?,
+                layout.reserve(&[pixels, shifts, CHUNK_BYTES as usize])?,
+            );
+            Ok(Cells {
+                lists,
+                slices,
+                heads,
+                links,
+                slopes: layout.reserve(&[has_slopes.into(), slices, links.bytes])?,
+            })
+        };
+        let cells = by_cells.then(&mut reserve_cells).transpose()?;
 
         let columns = bands.channels * shape.taps();
         let product = match Math::of(dtype, exec.allow_tf32) {
@@ -101,6 +145,9 @@ impl BackwardWork {
             images,
             pixels,
             limbs,
+            vector,
+            team,
+            cells,
             term_bits,
             image_rows: layout.reserve(&[images, image_values, dtype.size()])?,
             sums: layout.reserve(&[images, image_values, sum_bytes])?,
@@ -113,13 +160,10 @@ impl BackwardWork {
         })
     }
 
-    /// Channels that a lane takes at a time.
-    fn vector(&self, problem: &Backward) -> usize {
-        if gcd(self.bands.channels, problem.conv.shape.offset_group_channels()).is_multiple_of(4) { 4 } else { 1 }
-    }
-
     fn params(&self, problem: &Backward, gpu: &Gpu, workspace: &Workspace) -> BackwardParams {
-        let (conv, shape, vector) = (&problem.conv, &problem.conv.shape, self.vector(problem));
+        let (conv, shape) = (&problem.conv, &problem.conv.shape);
+        let [heads, links, slopes] =
+            self.cells.map(|cells| [cells.heads, cells.links, cells.slopes]).unwrap_or_default();
         let output = Strided::rows(workspace.pointer(self.columns), shape.channels * shape.taps());
         let mut columns = ColumnParams {
             columns: output.data,
@@ -132,7 +176,7 @@ impl BackwardWork {
             Some(ColumnProduct::Plain(weights, _)) => columns.weights = workspace.pointer(*weights),
             None => {}
         }
-        let vector_atomics = gpu.limits().image_arch >= 90 && conv.input.dtype != DType::F64 && self.limbs == 0;
+        let vector_atomics = gpu.limits().image_arch >= 90 && self.cells.is_some();
         BackwardParams {
             conv: columns,
             weight: WeightParams::new(&conv.weights()),
@@ -153,10 +197,16 @@ impl BackwardWork {
             limbs: self.limbs as u32,
             term_bits: self.term_bits as i32,
             largest: workspace.pointer(self.largest),
-            team: (shape.offset_group_channels() / vector).next_power_of_two().min(32 / vector) as u32,
-            interleaved: vector == 4 && !vector_atomics,
+            team: self.team as u32,
+            interleaved: self.vector == 4 && !vector_atomics,
             has_column_gradient: self.product.is_some(),
             keeps_samples: problem.weight.is_some(),
+            heads: workspace.pointer(heads),
+            lists: (heads.bytes / size_of::<u32>()) as u32,
+            links: workspace.pointer(links),
+            slopes: workspace.pointer(slopes),
+            slices: self.cells.map_or(0, |cells| cells.slices as u32),
+            taps: Divisor::new(shape.taps()),
             tiles,
         }
     }
@@ -168,6 +218,34 @@ impl BackwardWork {
             None => return Ok(()),
         };
         gpu.launch(&BACKWARD_PRODUCT, &format!("deform_pack_bands_{tag}"), launch, params)
+    }
+
+    /// From the samples' gradient to those of the input, the offset and the mask; and the samples, for the weight's.
+    fn spread(&self, problem: &Backward, gpu: &Gpu, params: &BackwardParams) -> Result<()> {
+        let (shape, tag, pixels) = (&problem.conv.shape, problem.conv.input.dtype.tag(), params.conv.pixels as usize);
+        let (shifts, blocks) =
+            (shape.offset_groups * shape.taps(), |teams: usize| (teams * self.team).div_ceil(Launch::THREADS as usize));
+        let Some(cells) = self.cells else {
+            return gpu.launch(
+                &BACKWARD,
+                &format!("deform_spread_{}_{tag}", self.vector),
+                Launch::blocks(blocks(pixels) * shifts),
+                params,
+            );
+        };
+        let launch = |stage: &str, launch, params: &BackwardParams| {
+            gpu.launch(&BACKWARD_CELLS, &format!("deform_{stage}_{tag}"), launch, params)
+        };
+        if params.conv.first_pixel == 0 {
+            launch(
+                "unlink_samples",
+                Launch::striding(params.lists as usize),
+                &BackwardParams { slopes: null_mut(), ..*params },
+            )?;
+        }
+        launch("link_samples", Launch::striding(pixels * shifts), params)?;
+        launch("walk_cell", Launch::blocks(blocks(params.images as usize * cells.lists * cells.slices)), params)?;
+        launch("unlink_samples", Launch::striding(pixels * shifts), params)
     }
 
     fn multiply(&self, gpu: &Gpu, workspace: &Workspace, params: &BackwardParams) -> Result<()> {
@@ -234,9 +312,6 @@ impl OnGpu for Backward {
             gpu.launch(&BACKWARD, "deform_clear_largest", Launch::blocks(1), &params)?;
             launch("find_largest", Launch::blocks(4 * gpu.limits().multiprocessors), &params)?;
         }
-        let spread = format!("spread_{}_{}", if work.limbs > 0 { "fixed" } else { "float" }, work.vector(self));
-        let samples =
-            if self.reaches_samples() || self.weight.is_some() { shape.offset_groups * shape.taps() } else { 0 };
 
         for first_image in (0..shape.batch).step_by(work.images) {
             let images = work.images.min(shape.batch - first_image);
@@ -249,11 +324,9 @@ impl OnGpu for Backward {
                 (params.conv.first_pixel, params.conv.pixels) = (first as i64, pixels as i64);
                 launch("turn_incoming", turn_launch(pixels, shape.output_channels), &params)?;
                 work.multiply(gpu, workspace, &params)?;
-                launch(
-                    &spread,
-                    Launch::blocks((pixels * params.team as usize).div_ceil(Launch::THREADS as usize) * samples),
-                    &params,
-                )?;
+                if self.reaches_samples() || self.weight.is_some() {
+                    work.spread(self, gpu, &params)?;
+                }
                 add_to_weights(first, pixels)?;
             }
             if self.input.is_some() {

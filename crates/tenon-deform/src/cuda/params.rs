@@ -145,5 +145,12 @@ pub struct BackwardParams {
     pub interleaved: bool,
     pub has_column_gradient: bool,
     pub keeps_samples: bool,
+    /// See `kernels/deform/backward_cells.cu`. The heads are [image][cell][offset group], and the slopes [slice][link].
+    pub heads: *mut u32,
+    pub lists: u32,
+    pub links: *mut c_void,
+    pub slopes: *mut c_void,
+    pub slices: u32,
+    pub taps: Divisor,
     pub tiles: TileParams,
 }
