@@ -66,7 +66,7 @@ python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .
 
 bench: python cpp-tests
-	for benchmark in deform sparse distance training; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
+	for benchmark in deform sparse octree distance training; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle

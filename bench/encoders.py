@@ -20,18 +20,22 @@ class Scene(NamedTuple):
     origin: tuple[float, float, float]
     shape: tuple[int, int, int]
 
-    def voxels(self) -> Tensor:
-        """Copy b is turned by 0.3 b radians about z. Voxels are in the order in which the scan first reaches them."""
+    def points(self) -> Tensor:
+        """[copies, N, 3]. Copy b is turned by 0.3 b radians about z."""
         path = Path(os.environ.get("TENON_DATA", "../shared/data"), "clouds", self.scan)
         points = torch.from_numpy(np.fromfile(path, np.float32)).view(-1, self.columns)[:, :3]
         turns = [(math.cos(0.3 * copy), math.sin(0.3 * copy)) for copy in range(self.copies)]
-        turned = torch.cat([points @ torch.tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]]) for cos, sin in turns])
+        return torch.stack([points @ torch.tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]]) for cos, sin in turns])
+
+    def voxels(self) -> Tensor:
+        """In the order in which the scan first reaches them."""
+        turned = self.points()
         upper = [
             low + size * cells for low, size, cells in zip(self.origin, self.voxel_size, self.shape[::-1], strict=True)
         ]
-        offsets = torch.arange(self.copies + 1) * len(points)
+        offsets = torch.arange(self.copies + 1) * turned.shape[1]
         return tenon.voxelize(
-            turned, self.voxel_size, [*self.origin, *upper], batch_offsets=offsets, max_points=1
+            turned.flatten(0, 1), self.voxel_size, [*self.origin, *upper], batch_offsets=offsets, max_points=1
         ).coordinates
 
 

@@ -14,6 +14,7 @@ endfunction()
 add_example(first_call Tenon::deform)
 add_example(aliked_layers Tenon::deform)
 add_example(lidar_encoder Tenon::sparse)
+add_example(octree_embed Tenon::sparse)
 
 if(Tenon_torch_FOUND)
   add_example(train Tenon::torch_sparse)

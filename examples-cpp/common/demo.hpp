@@ -31,6 +31,12 @@ inline std::string read_file(const std::filesystem::path& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
+inline void write_file(const std::filesystem::path& path, const std::string& bytes) {
+  std::ofstream file(path, std::ios::binary);
+  if (!file.write(bytes.data(), static_cast<std::streamsize>(bytes.size())).flush())
+    throw std::runtime_error("cannot write " + path.string());
+}
+
 // Row-major values on the host.
 struct Array {
   tenon::Shape shape;
@@ -42,6 +48,11 @@ struct Array {
     std::normal_distribution<float> draw(0, deviation);
     for (float& value : array.values) value = draw(random);
     return array;
+  }
+
+  // As raw float32.
+  void write(const std::filesystem::path& path) const {
+    write_file(path, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
   }
 
   tenon::Tensor on(const tenon::Context& context, tenon::DType dtype = tenon::DType::float32) const {

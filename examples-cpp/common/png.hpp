@@ -5,12 +5,6 @@
 
 namespace demo {
 
-inline void write_file(const std::filesystem::path& path, const std::string& bytes) {
-  std::ofstream file(path, std::ios::binary);
-  if (!file.write(bytes.data(), static_cast<std::streamsize>(bytes.size())).flush())
-    throw std::runtime_error("cannot write " + path.string());
-}
-
 // `pixels` is row-major, and a row has under 65,535 of them.
 inline void write_grey_png(const std::filesystem::path& path, const std::vector<uint8_t>& pixels, size_t width) {
   const auto big_endian = [](size_t v) { return std::string{char(v >> 24), char(v >> 16), char(v >> 8), char(v)}; };

@@ -1,7 +1,8 @@
 // Points in, bird's-eye feature map out: a LiDAR detector's sparse encoder, without libtorch.
+#include "common/options.hpp"
 #include "common/png.hpp"
+#include "common/scan.hpp"
 #include "encoder.hpp"
-#include "scan.hpp"
 
 namespace {
 
@@ -16,53 +17,6 @@ constexpr const char* kUsage = R"(usage: lidar_encoder [SCAN.bin] [options]
   --precision NAME     fp32 (default), tf32 or fp16
   --picture FILE       the bird's-eye picture (default birds_eye.png)
   --output FILE        the feature map, as raw float32 [256, H, W])";
-
-class Options {
- public:
-  Options(int argc, char** argv) {
-    for (int i = 1; i < argc; ++i) {
-      const std::string word = argv[i], name = word[0] == '-' ? word : "scan";
-      if (values_.count(name) == 0) throw std::runtime_error("unknown option " + word + "\n" + kUsage);
-      if (name == word && ++i == argc) throw std::runtime_error(word + " needs a value");
-      values_[name] = argv[i];
-    }
-    expect_one_of("--network", {"second", "centerpoint"});
-    expect_one_of("--device", {"both", "cpu", "gpu"});
-    expect_one_of("--precision", {"fp32", "tf32", "fp16"});
-  }
-
-  const std::string& operator[](const std::string& name) const { return values_.at(name); }
-
-  int64_t columns() const {
-    char* end = nullptr;
-    const int64_t value = std::strtoll(values_.at("--columns").c_str(), &end, 10);
-    if (*end != '\0' || value < 3 || value > 1024)
-      throw std::runtime_error("--columns is " + values_.at("--columns") + "; it must be from 3 to 1024");
-    return value;
-  }
-
- private:
-  void expect_one_of(const std::string& name, const std::vector<std::string>& choices) const {
-    if (std::count(choices.begin(), choices.end(), values_.at(name)) == 0)
-      throw std::runtime_error(name + " cannot be " + values_.at(name) + "\n" + kUsage);
-  }
-
-  std::map<std::string, std::string> values_ = {
-      {"scan", ""},         {"--columns", "4"},      {"--network", "centerpoint"},   {"--weights", ""},
-      {"--device", "both"}, {"--precision", "fp32"}, {"--picture", "birds_eye.png"}, {"--output", ""}};
-};
-
-demo::Array load_scan(const Options& options) {
-  const auto sample = demo::data_folder() / "clouds/smallgicp_source.bin";
-  const std::string path = !options["scan"].empty()                                    ? options["scan"]
-                           : options.columns() == 4 && std::filesystem::exists(sample) ? sample.string()
-                                                                                       : "";
-  const demo::Array scan =
-      path.empty() ? lidar::simulate_scan(options.columns()) : lidar::read_scan(path, options.columns());
-  std::printf("%s: %lld points\n", path.empty() ? "simulated scan" : path.c_str(),
-              static_cast<long long>(scan.shape[0]));
-  return scan;
-}
 
 // The length of each cell's feature vector, with x to the right and y up, three pixels to a cell.
 void write_picture(const std::string& path, const demo::Array& map) {
@@ -81,7 +35,7 @@ void write_picture(const std::string& path, const demo::Array& map) {
 }
 
 // Returns the feature map, [256, H, W].
-demo::Array encode(tenon::Device device, const Options& options, const demo::Array& scan,
+demo::Array encode(tenon::Device device, const demo::Options& options, const demo::Array& scan,
                    const demo::Safetensors* weights) {
   tenon::Context context(device);
   context.flags = TENON_FLAG_LOAD_CUBLAS | (options["--precision"] == "tf32" ? TENON_FLAG_ALLOW_TF32 : 0);
@@ -123,23 +77,26 @@ demo::Array encode(tenon::Device device, const Options& options, const demo::Arr
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc == 2 && argv[1] == std::string("--help")) return std::puts(kUsage) < 0;
   return demo::run([&] {
-    const Options options(argc, argv);
-    const demo::Array scan = load_scan(options);
+    const demo::Options options(argc, argv, kUsage, {"scan"},
+                                {{"scan", ""},
+                                 {"--columns", "4"},
+                                 {"--network", "centerpoint"},
+                                 {"--weights", ""},
+                                 {"--device", "both"},
+                                 {"--precision", "fp32"},
+                                 {"--picture", "birds_eye.png"},
+                                 {"--output", ""}});
+    options.one_of("--network", {"second", "centerpoint"});
+    options.one_of("--precision", {"fp32", "tf32", "fp16"});
+    const auto devices = options.devices();
+    const demo::Array scan = demo::load_scan(options["scan"], options.number<int64_t>("--columns", 3, 1024));
     std::optional<demo::Safetensors> weights;
     if (!options["--weights"].empty()) weights.emplace(options["--weights"]);
-    const std::string& chosen = options["--device"];
     demo::Array map;
-    for (const auto device : chosen == "both"
-                                 ? demo::devices()
-                                 : std::vector{chosen == "gpu" ? tenon::Device::cuda() : tenon::Device::cpu()}) {
-      map = encode(device, options, scan, weights ? &*weights : nullptr);
-    }
+    for (const auto device : devices) map = encode(device, options, scan, weights ? &*weights : nullptr);
     write_picture(options["--picture"], map);
-    if (!options["--output"].empty())
-      demo::write_file(options["--output"],
-                       {reinterpret_cast<const char*>(map.values.data()), map.values.size() * sizeof(float)});
+    if (!options["--output"].empty()) map.write(options["--output"]);
     return 0;
   });
 }

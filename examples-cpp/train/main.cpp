@@ -6,7 +6,7 @@
 
 #include <tenon/torch/sparse.hpp>
 
-#include "lidar_encoder/scan.hpp"
+#include "common/scan.hpp"
 
 namespace {
 
@@ -97,9 +97,7 @@ bool train(at::Device device, const demo::Array& scan) {
 int main(int argc, char** argv) {
   return demo::run([&] {
     if (argc > 2) throw std::runtime_error("usage: train [SCAN.bin]");
-    const auto path = argc > 1 ? argv[1] : demo::data_folder() / "clouds/smallgicp_source.bin";
-    const demo::Array scan =
-        argc > 1 || std::filesystem::exists(path) ? lidar::read_scan(path, 4) : lidar::simulate_scan(4);
+    const demo::Array scan = demo::load_scan(argc > 1 ? argv[1] : "", 4);
     for (const tenon::Device device : demo::devices()) {
       if (!train(device.is_cuda() && at::hasCUDA() ? at::kCUDA : at::kCPU, scan))
         throw std::runtime_error("the loss did not halve");

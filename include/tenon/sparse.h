@@ -12,6 +12,15 @@
 // A true maximum, and NaN if any value is. Like the others it is 0 where there are no values.
 #define TENON_SPARSE_REDUCE_MAX 3
 
+// Only for pooling through a map: the input that `winners` names. It is the gradient of an unpooling.
+#define TENON_SPARSE_REDUCE_WINNER 4
+
+// The features of the cell that holds the point.
+#define TENON_SPARSE_INTERPOLATE_NEAREST 1
+
+// Linear along each axis between the centres of cells, divided by the weights of those that are sites.
+#define TENON_SPARSE_INTERPOLATE_LINEAR 2
+
 // The output sites are the input sites. Kernel sizes are odd; stride and padding are ignored.
 #define TENON_SPARSE_SUBMANIFOLD 1
 
@@ -26,6 +35,13 @@
 
 // The map will serve one convolution, so it is not worth arranging for faster ones.
 #define TENON_SPARSE_MAP_SINGLE_USE 1
+
+#define TENON_SPARSE_OCTREE_MAX_DEPTH 16
+
+#define TENON_SPARSE_OCTREE_MAX_BATCH 32768
+
+// A level has a row for each non-empty node, rather than for each stored one.
+#define TENON_SPARSE_OCTREE_NEMPTY 1
 
 // A report is a contiguous int64 tensor of this size, in which calls record faults that only show in the
 // data: a duplicated or out-of-range coordinate, or too small a capacity. The first fault wins. After one, every
@@ -98,7 +114,7 @@ typedef struct tenon_sparse_pool_args {
   int32_t reduction;
   // Must be 0.
   int32_t reserved;
-  // Optional, written, for a maximum: int32 [output capacity, C], the first tap that gave each, or -1.
+  // int32 [output capacity, C], a tap or -1. Optional for a maximum, which writes the first tap that gave it.
   const tenon_tensor *winners;
 } tenon_sparse_pool_args;
 
@@ -185,6 +201,30 @@ typedef struct tenon_sparse_dense_args {
   const tenon_tensor *report;
 } tenon_sparse_dense_args;
 
+// Reads features back at points. A point with no site around it, or that is not finite, gets zeros.
+typedef struct tenon_sparse_interpolate_args {
+  // `sizeof(tenon_sparse_interpolate_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_sites *sites;
+  // [N, D or more], of a float type, with the axes in the order of the coordinates. Cell i holds the positions
+  // `(point - origin) * scale` from i up to i + 1.
+  const tenon_tensor *points;
+  // int32 [N], each point's sample. Null means that all are in sample 0.
+  const tenon_tensor *batch_indices;
+  // [capacity, C], of a float type. The backward call writes its gradient here.
+  const tenon_tensor *features;
+  // [N, C], of the features' type. The backward call reads its gradient from here.
+  const tenon_tensor *output;
+  // Where faults in the sites are recorded. Optional on the CPU, which then returns them at once.
+  const tenon_tensor *report;
+  double origin;
+  double scale;
+  // A `TENON_SPARSE_INTERPOLATE_*` value.
+  int32_t method;
+  // Must be 0.
+  int32_t reserved;
+} tenon_sparse_interpolate_args;
+
 // A layer's geometry. Only the first D entries of each array are read. Taps are numbered with the last axis fastest.
 typedef struct tenon_sparse_window {
   // `sizeof(tenon_sparse_window)`.
@@ -232,6 +272,70 @@ typedef struct tenon_sparse_map_args {
   // `TENON_SPARSE_MAP_*` bits.
   uint64_t flags;
 } tenon_sparse_map_args;
+
+// A map's contents.
+typedef struct tenon_sparse_neighbors_args {
+  // `sizeof(tenon_sparse_neighbors_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_map *map;
+  // Written: int32 [output capacity, taps], the input row that each output reads through each tap, or -1.
+  const tenon_tensor *neighbors;
+} tenon_sparse_neighbors_args;
+
+// Finds the occupied nodes of every depth, with the same result on every device.
+//
+// Keys are ocnn's: bit j of x, y and z is bit 3j + 2, 3j + 1 and 3j, and the batch index starts at bit 48.
+typedef struct tenon_sparse_octree_args {
+  // `sizeof(tenon_sparse_octree_args)`.
+  size_t struct_size;
+  // [N, F], of a float type. The first three columns are (x, y, z), each from -1 to 1; +1 is in the last cell.
+  const tenon_tensor *points;
+  // int32 [N], each point's sample, in any order. Null means that all are in sample 0.
+  const tenon_tensor *batch_indices;
+  // Optional: one int32, how many of the points count.
+  const tenon_tensor *point_count;
+  // Written: int64 [depth + 1, capacity], each depth's occupied keys in ascending order, and then zeros.
+  const tenon_tensor *occupied;
+  // Written: int32 [depth + 1], how many there are.
+  const tenon_tensor *counts;
+  // Optional, written: [capacity, F] of any float type, the mean of each leaf's points. Its position is in cells,
+  // from 0 to 2^depth.
+  const tenon_tensor *leaves;
+  // Optional, written: int32 [N], each point's leaf, or -1.
+  const tenon_tensor *point_leaves;
+  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  const tenon_tensor *report;
+  int64_t batch_size;
+  int64_t depth;
+} tenon_sparse_octree_args;
+
+// The rows of one depth, in ocnn's order, as sites from which `tenon_sparse_map_build` makes any layer's map.
+//
+// Depths up to `full_depth` store every cell, and those above it count every cell as non-empty. A deeper one stores
+// the eight children of each occupied parent. For the keys of an octree that ocnn built, pass them as `occupied`
+// with `TENON_SPARSE_OCTREE_NEMPTY` and a `full_depth` of 0.
+typedef struct tenon_sparse_octree_level_args {
+  // `sizeof(tenon_sparse_octree_level_args)`.
+  size_t struct_size;
+  // int64 [any], the occupied keys of this depth, and optionally one int32 that says how many count.
+  const tenon_tensor *occupied;
+  const tenon_tensor *occupied_count;
+  // The same for the depth above. Needed only for the stored nodes past `full_depth`.
+  const tenon_tensor *parents;
+  const tenon_tensor *parent_count;
+  // Its coordinates (batch, x, y, z) and its count are written. Its `spatial_shape` is 2^depth on three axes.
+  const struct tenon_sparse_sites *sites;
+  // Optional, written: int64 [capacity].
+  const tenon_tensor *keys;
+  // Optional, written: int32 [capacity], each row's rank among the non-empty, or -1.
+  const tenon_tensor *children;
+  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  const tenon_tensor *report;
+  int64_t depth;
+  int64_t full_depth;
+  // `TENON_SPARSE_OCTREE_NEMPTY`, or 0.
+  uint64_t flags;
+} tenon_sparse_octree_level_args;
 
 // Points to voxels in D = 1 to 4 dimensions, with the same result on every device.
 //
@@ -378,6 +482,28 @@ tenon_status tenon_sparse_dense_sites(const tenon_exec *exec,
                                       const struct tenon_sparse_dense_args *args,
                                       tenon_error *error);
 
+// The workspace that `tenon_sparse_interpolate_forward` needs.
+tenon_status tenon_sparse_interpolate_forward_workspace(const tenon_exec *exec,
+                                                        const struct tenon_sparse_interpolate_args *args,
+                                                        size_t *bytes,
+                                                        tenon_error *error);
+
+// Computes `args->output`.
+tenon_status tenon_sparse_interpolate_forward(const tenon_exec *exec,
+                                              const struct tenon_sparse_interpolate_args *args,
+                                              tenon_error *error);
+
+// The workspace that `tenon_sparse_interpolate_backward` needs.
+tenon_status tenon_sparse_interpolate_backward_workspace(const tenon_exec *exec,
+                                                         const struct tenon_sparse_interpolate_args *args,
+                                                         size_t *bytes,
+                                                         tenon_error *error);
+
+// Computes the gradient of the features, with the same bits on every run.
+tenon_status tenon_sparse_interpolate_backward(const tenon_exec *exec,
+                                               const struct tenon_sparse_interpolate_args *args,
+                                               tenon_error *error);
+
 // The library's version, such as "0.1.0". The string is static.
 const char *tenon_sparse_version(void);
 
@@ -419,6 +545,39 @@ tenon_status tenon_sparse_map_build_workspace(const tenon_exec *exec,
 tenon_status tenon_sparse_map_build(const tenon_exec *exec,
                                     const struct tenon_sparse_map_args *args,
                                     tenon_error *error);
+
+// The workspace that `tenon_sparse_neighbors` needs.
+tenon_status tenon_sparse_neighbors_workspace(const tenon_exec *exec,
+                                              const struct tenon_sparse_neighbors_args *args,
+                                              size_t *bytes,
+                                              tenon_error *error);
+
+// Writes `args->neighbors`.
+tenon_status tenon_sparse_neighbors(const tenon_exec *exec,
+                                    const struct tenon_sparse_neighbors_args *args,
+                                    tenon_error *error);
+
+// The workspace that `tenon_sparse_octree_build` needs.
+tenon_status tenon_sparse_octree_build_workspace(const tenon_exec *exec,
+                                                 const struct tenon_sparse_octree_args *args,
+                                                 size_t *bytes,
+                                                 tenon_error *error);
+
+// Writes the occupied nodes and the leaves.
+tenon_status tenon_sparse_octree_build(const tenon_exec *exec,
+                                       const struct tenon_sparse_octree_args *args,
+                                       tenon_error *error);
+
+// The workspace that `tenon_sparse_octree_level` needs.
+tenon_status tenon_sparse_octree_level_workspace(const tenon_exec *exec,
+                                                 const struct tenon_sparse_octree_level_args *args,
+                                                 size_t *bytes,
+                                                 tenon_error *error);
+
+// Writes the level.
+tenon_status tenon_sparse_octree_level(const tenon_exec *exec,
+                                       const struct tenon_sparse_octree_level_args *args,
+                                       tenon_error *error);
 
 // Zeroes a report, in stream order.
 tenon_status tenon_sparse_report_clear(const tenon_exec *exec, const tenon_tensor *report, tenon_error *error);

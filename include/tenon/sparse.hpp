@@ -1,8 +1,8 @@
-// Voxelisation and sparse layers in C++17, without libtorch. Link Tenon::sparse. Failures throw tenon::Error.
+// Voxels, octrees and sparse layers in C++17, without libtorch. Link Tenon::sparse. Failures throw tenon::Error.
 #pragma once
 
 #include <tenon/detail/backend.hpp>
-#include <tenon/sparse/layers.hpp>
+#include <tenon/sparse/octree.hpp>
 
 namespace tenon {
 namespace sparse {
@@ -20,6 +20,8 @@ using Sites = BasicSites<Tensor>;
 using SparseTensor = BasicSparseTensor<detail::ContextBackend>;
 using Conv = BasicConv<detail::ContextBackend>;
 using Voxels = BasicVoxels<detail::ContextBackend>;
+using Octree = BasicOctree<detail::ContextBackend>;
+using OctreeConv = BasicOctreeConv<detail::ContextBackend>;
 
 }  // namespace sparse
 

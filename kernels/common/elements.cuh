@@ -154,6 +154,20 @@ TENON_DEVICE int64_t offset_in(const AnyFloats& t, int64_t i, int64_t j, int64_t
   return i * t.strides[0] + j * t.strides[1] + k * t.strides[2];
 }
 
+// Stores the first `count` of a row's elements from `column` on.
+template <class T, int N>
+TENON_DEVICE void store_run(const AnyFloats& t, int64_t row, int64_t column, int count, const Vector<T, N>& run) {
+  T* first = static_cast<T*>(t.data) + offset_in(t, row, column);
+  if (t.strides[1] == 1 && count >= N && aligned_for<Vector<T, N>>(first)) {
+    *reinterpret_cast<Vector<T, N>*>(first) = run;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < count) first[i * t.strides[1]] = run.at[i];
+  }
+}
+
 // A count that lives on the device. Null means the capacity.
 TENON_DEVICE uint32_t clamped_count(const int32_t* count, uint32_t capacity) {
   return count ? min(uint32_t(max(*count, 0)), capacity) : capacity;

@@ -1,4 +1,5 @@
 // Reversed maps, and the gradients of pooling and voxelisation. Each input gathers its own gradient.
+#include "common/epilogue.cuh"
 #include "reduce.cuh"
 
 namespace tenon {
@@ -34,10 +35,7 @@ TENON_DEVICE void pool_gradient(const SpreadParams& p) {
         }
       }
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (i < columns) static_cast<T*>(p.result.data)[offset_in(p.result, row, column + i)] = narrow<T>(sums[i]);
-    }
+    store_run(p.result, row, column, columns, narrow_all<T, N>(sums, 1));
   });
 }
 

@@ -20,7 +20,14 @@ TENON_DEVICE void direct(const ConvParams& p) {
     rows[0].padding = item >= count;
 
     Sum<T> sums[N] = {};
-    uint32_t seen = 0, winners[N] = {};
+    uint32_t seen = 0;
+    int32_t winners[N];
+    const auto winner = [&](int i) {
+      return element<int32_t>(p.winners, item * p.winners.strides[0] + (column + i) * p.winners.strides[1]);
+    };
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      winners[i] = kKind == Direct::pool && p.selects && i < columns && !rows[0].padding ? *winner(i) : -1;
     for (uint32_t first = 0; first < p.map.taps && !rows[0].padding; first += 32) {
       const int32_t* entries = p.map.table + item * p.map.taps + first;
       uint32_t present = taps_present(p.map, entries, first);
@@ -45,9 +52,14 @@ TENON_DEVICE void direct(const ConvParams& p) {
           const auto weight = widen_chunk<T>(kKind == Direct::channelwise ? load_chunk(weights) : Chunk{});
 #pragma unroll
           for (int i = 0; i < N; ++i) {
-            if (kKind == Direct::pool && overtakes(sums[i], values.at[i], seen)) winners[i] = first + bit;
-            sums[i] = kKind == Direct::pool ? reduce_step(p.reduction, sums[i], values.at[i], seen)
-                                            : sums[i] + values.at[i] * weight.at[i];
+            if (kKind != Direct::pool) {
+              sums[i] += values.at[i] * weight.at[i];
+            } else if (p.selects) {
+              if (winners[i] == first + bit) sums[i] = values.at[i];
+            } else {
+              if (overtakes(sums[i], values.at[i], seen)) winners[i] = first + bit;
+              sums[i] = reduce_step(p.reduction, sums[i], values.at[i], seen);
+            }
           }
         }
       }
@@ -56,9 +68,7 @@ TENON_DEVICE void direct(const ConvParams& p) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         sums[i] = reduce_result(p.reduction, sums[i], seen);
-        if (p.winners.data && i < columns)
-          *element<int32_t>(p.winners, item * p.winners.strides[0] + (column + i) * p.winners.strides[1]) =
-              seen ? winners[i] : -1;
+        if (p.winners.data && !p.selects && i < columns) *winner(i) = winners[i];
       }
     }
     finish<T, N>(p.epilogue, rows, group * p.tiles.group_columns + column, columns, sums);

@@ -64,6 +64,10 @@ TENON_DEVICE void store_site(const SiteList& list, int64_t row, const Site& site
   }
 }
 
+TENON_DEVICE int32_t sample_of(const Strided& batch_indices, int64_t point) {
+  return batch_indices.data ? *element<int32_t>(batch_indices, point * batch_indices.strides[0]) : 0;
+}
+
 // The first fault wins.
 TENON_DEVICE void report(const SiteList& list, int64_t kind, int64_t row, int64_t other, const Site& site = {}) {
   if (atomicCAS(reinterpret_cast<unsigned long long*>(&list.report->kind), 0, kind) != 0) return;

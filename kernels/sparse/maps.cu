@@ -120,3 +120,12 @@ TENON_KERNEL(sparse_sites_list, MapParams) {
 
 TENON_KERNEL(sparse_map_table, MapParams) { fill_table(p); }
 TENON_KERNEL(sparse_map_sort_keys, MapParams) { make_sort_keys(p); }
+
+TENON_KERNEL(sparse_neighbors, NeighborParams) {
+  const int64_t entries = int64_t{clamped_count(p.map.count, p.map.rows)} * p.map.taps;
+  for_each_item(int64_t{p.map.rows} * p.map.taps, [&](int64_t item) {
+    const uint32_t entry = item < entries ? p.map.table[item] : kNoRow, tap = take(item, p.map.taps);
+    *element<uint32_t>(p.table, item * p.table.strides[0] + tap * p.table.strides[1]) =
+        entry < p.map.input_rows ? entry : kNoRow;
+  });
+}

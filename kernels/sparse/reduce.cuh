@@ -34,11 +34,11 @@ TENON_DEVICE uint32_t taps_present(const MapView& map, const int32_t* entries, u
 }
 
 // The first of `count` sorted keys that is not below `key`.
-TENON_DEVICE uint32_t lower_bound(const uint64_t* keys, uint32_t count, uint64_t key) {
+TENON_DEVICE uint32_t lower_bound(const uint64_t* keys, uint32_t count, uint64_t key, int64_t stride = 1) {
   uint32_t low = 0;
   while (low < count) {
     const uint32_t middle = low + (count - low) / 2;
-    if (__ldg(keys + middle) < key) low = middle + 1;
+    if (__ldg(keys + middle * stride) < key) low = middle + 1;
     else count = middle;
   }
   return low;

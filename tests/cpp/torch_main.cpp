@@ -60,6 +60,34 @@ void check_sparse(at::Device device) {
   CHECK_THAT(throws<c10::Error>("must not be duplicated", [&] { conv(twice); }));
 }
 
+void check_octree(at::Device device) {
+  using namespace tenon::ops::sparse;
+  const at::Tensor points = (at::rand({300, 3}) * 2 - 1).to(device),
+                   weights = at::randn({8, 3, 3}).to(device).requires_grad_();
+  const OctreeConv down("222", 2, false, weights), up = OctreeConv::deconvolution("222", 2, false, weights);
+  const auto read_back = [&](const Octree& octree) {
+    const at::Tensor x = octree.pad(octree.leaves(), 5);
+    const auto [pooled, winners] = octree.max_pool(x, 5, false);
+    return octree.at_points(up(down(x, octree, 5), octree, 4) + octree.max_unpool(pooled, winners, 4, false), 5, false,
+                            points, Interpolation::nearest);
+  };
+  Capacities capacities;
+  const Octree octree(Frame::calibrating(device, capacities), points, {5});
+  const at::Tensor exact = read_back(octree);
+  std::vector<at::Tensor> keys;
+  for (int64_t depth = 0; depth <= 5; ++depth) keys.push_back(octree.keys(depth, true));
+  CHECK_THAT(at::equal(Octree::from_keys(Frame(device), keys, 2, 1).neighbors(5, false), octree.neighbors(5, false)));
+  CHECK_THAT(at::allclose(read_back(Octree(Frame::no_wait(device, capacities), points, {5})), exact, 1e-4, 1e-3));
+
+  // A deconvolution is the adjoint of the convolution with the same weights.
+  const at::Tensor fine = at::randn({octree.keys(5, false).size(0), 3}).to(device),
+                   coarse = at::randn({octree.keys(4, false).size(0), 3}).to(device);
+  CHECK_THAT(at::allclose((down(fine, octree, 5) * coarse).sum(), (up(coarse, octree, 4) * fine).sum(), 1e-3, 1e-3));
+  exact.sum().backward();
+  CHECK_THAT(weights.grad().any().item<bool>());
+  CHECK_THAT(throws<tenon::Error>("depth is 6; this octree has depths 0 to 5", [&] { up(fine, octree, 5); }));
+}
+
 void check_distances(at::Device device) {
   const at::Tensor a = at::tensor({0.f, 0.f, 3.f, 4.f}).view({2, 2}).to(device).requires_grad_(),
                    b = at::zeros({1, 2}).to(device);
@@ -75,5 +103,6 @@ int main(int argc, char** argv) {
   const at::Device device = wants_gpu(argc, argv, at::hasCUDA()) ? at::kCUDA : at::kCPU;
   check_deform(device);
   check_sparse(device);
+  check_octree(device);
   check_distances(device);
 }

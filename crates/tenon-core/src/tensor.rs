@@ -224,6 +224,13 @@ impl Tensor {
         self.expect_like_or_float32(output)
     }
 
+    /// Requires a shape and a type that follow from `other`, and its device.
+    pub fn expect_beside(&self, shape: &[usize], dtype: DType, other: &Self) -> Result<()> {
+        self.expect_shape(shape, &format!("to go with {}", other.name))?;
+        self.expect_dtype(dtype)?;
+        self.expect_on_device_of(other)
+    }
+
     /// Requires `of`'s shape, type and device.
     pub fn expect_gradient_of(&self, of: &Self) -> Result<()> {
         self.expect_shape(of.shape(), &format!("like {}", of.name))?;

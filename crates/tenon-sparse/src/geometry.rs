@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use crate::params::{Grid, Window};
+use crate::params::{Grid, OCTREE_BATCH_SHIFT, Window};
 
 pub const AXES: usize = 4;
 
@@ -75,4 +75,27 @@ impl Window {
             _ => ((x - shift) % stride == 0).then_some((x - shift) / stride),
         }
     }
+}
+
+/// Puts bit j of a number below 2^16 at bit 3j.
+pub fn spread_bits(value: u64) -> u64 {
+    [(16, 0xff00_00ff), (8, 0xf0_0f00_f00f), (4, 0x0c30_c30c_30c3), (2, 0x2492_4924_9249)]
+        .into_iter()
+        .fold(value, |bits, (shift, mask)| (bits | bits << shift) & mask)
+}
+
+/// The octree key of the `index`-th cell of a depth, counted across the batch.
+pub fn octree_key(index: u64, depth: usize) -> u64 {
+    index >> (3 * depth) << OCTREE_BATCH_SHIFT | index & ((1 << (3 * depth)) - 1)
+}
+
+pub fn octree_site(key: u64) -> Site {
+    let along = |bit: u32| (0..16).fold(0, |value, j| value | (key >> (3 * j + bit) & 1) << j) as i64;
+    Site { batch: (key >> OCTREE_BATCH_SHIFT) as i64, at: [0, along(2), along(1), along(0)] }
+}
+
+/// The key of one of a node's children.
+pub fn octree_child(key: u64, slot: u64) -> u64 {
+    let cell = (1 << OCTREE_BATCH_SHIFT) - 1;
+    key & !cell | (key << 3 | slot) & cell
 }

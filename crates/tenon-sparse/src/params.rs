@@ -18,6 +18,12 @@ pub const FAULT_DUPLICATE: i64 = 2;
 pub const FAULT_CAPACITY: i64 = 3;
 pub const FAULT_RESULT_OUTSIDE: i64 = 4;
 pub const FAULT_OFFSETS: i64 = 5;
+/// With the column as `other`, and the bits of its value as the first coordinate.
+pub const FAULT_POINT: i64 = 6;
+pub const FAULT_SAMPLE: i64 = 7;
+
+/// Where the batch index starts in an octree key.
+pub const OCTREE_BATCH_SHIFT: u32 = 48;
 
 pub const REDUCE_SUM: i32 = 1;
 pub const REDUCE_MEAN: i32 = 2;
@@ -168,6 +174,7 @@ pub struct ConvParams {
     pub whole_chunks: bool,
     pub reduction: i32,
     pub winners: Strided,
+    pub selects: bool,
 }
 
 #[repr(C)]
@@ -265,4 +272,81 @@ pub struct SpreadParams {
     pub output: AnyFloats,
     pub incoming: AnyFloats,
     pub result: AnyFloats,
+}
+
+/// See `kernels/sparse/octree.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OctreeParams {
+    /// For the grid of the leaves, their capacity and the report.
+    pub list: SiteList,
+    pub points: AnyFloats,
+    pub batch_indices: Strided,
+    pub point_count: *const i32,
+    pub point_rows: u32,
+    pub columns: u32,
+    pub depth: u32,
+    pub keys: *mut u64,
+    pub sorted_keys: *const u64,
+    pub sorted_points: *const u32,
+    /// That of depth 0; each further depth has marks and totals of its own behind it.
+    pub compaction: Compaction,
+    pub start_of_leaf: *mut u32,
+    pub occupied: Strided,
+    pub counts: Strided,
+    pub leaves: AnyFloats,
+    pub point_leaves: Strided,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeyList {
+    pub keys: Strided,
+    pub count: *const i32,
+    pub capacity: u32,
+}
+
+/// The rows are every cell, or `1 << shift` for each key of `source`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LevelParams {
+    pub sites: SiteList,
+    pub source: KeyList,
+    pub occupied: KeyList,
+    pub every_cell: bool,
+    pub all_non_empty: bool,
+    pub shift: u32,
+    pub depth: u32,
+    pub keys: Strided,
+    pub children: Strided,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NeighborParams {
+    pub map: MapView,
+    pub table: Strided,
+}
+
+/// See `kernels/sparse/interpolate.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct InterpolateParams {
+    pub sites: SiteList,
+    pub hash: HashParams,
+    pub points: AnyFloats,
+    pub batch_indices: Strided,
+    pub point_rows: u32,
+    pub channels: u32,
+    /// A point has `1 << shift` corners.
+    pub shift: u32,
+    pub origin: f64,
+    pub scale: f64,
+    /// [point][corner]: the site's row, or the capacity; and its weight.
+    pub rows: *mut u64,
+    pub weights: *mut f64,
+    pub sorted_rows: *const u64,
+    pub sorted_corners: *const u32,
+    pub features: AnyFloats,
+    pub output: AnyFloats,
 }

@@ -26,10 +26,13 @@ pub enum Source {
     FromDense,
     DenseSites,
     GlobalPool,
+    Octree,
+    OctreeLevel,
+    Interpolate,
 }
 
 /// The call and the list of each [`Source`].
-const SOURCES: [(&str, &str); 9] = [
+const SOURCES: [(&str, &str); 12] = [
     ("sparse_voxelize", "coordinates"),
     ("sparse_find_sites", "input.coordinates"),
     ("sparse_find_sites", "output.coordinates"),
@@ -39,6 +42,9 @@ const SOURCES: [(&str, &str); 9] = [
     ("sparse_from_dense", "sites.coordinates"),
     ("sparse_dense_sites", "sites.coordinates"),
     ("sparse_global_pool", "sites.coordinates"),
+    ("sparse_octree_build", "occupied"),
+    ("sparse_octree_level", "sites.coordinates"),
+    ("sparse_interpolate", "sites.coordinates"),
 ];
 
 impl Fault {
@@ -89,6 +95,13 @@ impl Fault {
             FAULT_RESULT_OUTSIDE => Error::Invalid(format!("input row {row} reaches {site:?}, outside {bounds}")),
             FAULT_OFFSETS => Error::Invalid(format!(
                 "batch_offsets[{row}] is {other}; the offsets must not decrease, and must lie within the points"
+            )),
+            FAULT_POINT => Error::Invalid(format!(
+                "row {row} of points has {} in column {other}; positions must be from -1 to 1",
+                f64::from_bits(self.site[1] as u64)
+            )),
+            FAULT_SAMPLE => Error::Invalid(format!(
+                "batch_indices[{row}] is {other}; it must be from 0 to below batch_size ({batch_size})"
             )),
             _ => return garbage,
         };

@@ -112,7 +112,7 @@ struct KernelMap {
 // `output` is null for a submanifold window. Faults stay in the frame's report.
 template <class B>
 KernelMap<typename B::Tensor> build_map(const BasicFrame<B>& frame, const Sites<B>& input, const Window& window,
-                                        const Sites<B>* output) {
+                                        const Sites<B>* output, bool reused = false) {
   const SitesArgument<B> raw_input(input), raw_output(output ? *output : input);
   const tenon_sparse_window raw_window = window.raw(raw_input.dimensions);
   const Argument report = B::describe("report", frame.report());
@@ -120,7 +120,7 @@ KernelMap<typename B::Tensor> build_map(const BasicFrame<B>& frame, const Sites<
   auto args = sized<tenon_sparse_map_args>();
   args.input = raw_input, args.window = &raw_window, args.report = report, args.map = &map.raw;
   // Networks stack several submanifold layers on one map, but change level with one layer.
-  if (output) args.output = raw_output, args.flags = TENON_SPARSE_MAP_SINGLE_USE;
+  if (output) args.output = raw_output, args.flags = reused ? 0 : TENON_SPARSE_MAP_SINGLE_USE;
   B::call(tenon_sparse_map_bytes, &args, &map.raw.bytes);
   map.memory = frame.backend().empty({static_cast<int64_t>(map.raw.bytes)}, DType::uint8);
   map.raw.data = B::data(map.memory);
@@ -157,7 +157,7 @@ Tensor convolve(const B& backend, const KernelMap<Tensor>& map, const Tensor& fe
                 size_or_zero(weight, 0), epilogue);
 }
 
-// Also fills `winners`, if that is defined.
+// See tenon_sparse_pool_args for `winners`.
 template <class B, class Tensor = typename B::Tensor>
 Tensor pool(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, Reduction reduction,
             Activation activation, const Tensor& winners = {}) {
@@ -182,6 +182,37 @@ Tensor spread(const B& backend, const KernelMap<Tensor>& map, const Tensor& inco
   auto args = sized<tenon_sparse_pool_backward_args>();
   args.forward = &forward, args.grad_output = raw[3], args.grad_features = raw[4];
   backend.run(incoming, tenon_sparse_pool_backward_workspace, tenon_sparse_pool_backward, args);
+  return result;
+}
+
+// int32 [output rows, taps].
+template <class B, class Tensor = typename B::Tensor>
+Tensor neighbors_in(const B& backend, const KernelMap<Tensor>& map, int64_t taps) {
+  const Tensor table = backend.empty({map.output_rows, taps}, DType::int32);
+  const Argument raw_table = B::describe("", table);
+  auto args = sized<tenon_sparse_neighbors_args>();
+  args.map = &map.raw, args.neighbors = raw_table;
+  backend.run(table, tenon_sparse_neighbors_workspace, tenon_sparse_neighbors, args);
+  return table;
+}
+
+// From the sites' values to the points', or for the gradient the other way.
+template <class B, class Tensor = typename B::Tensor>
+Tensor at_points(const BasicFrame<B>& frame, const Sites<B>& sites, const Tensor& values, const Tensor& points,
+                 const Tensor& batch_indices, const Sampling& sampling, bool backward) {
+  const Tensor result = frame.backend().empty(
+      {size_or_zero(backward ? sites.coordinates : points, 0), size_or_zero(values, 1)}, B::dtype(values));
+  const SitesArgument<B> raw_sites(sites);
+  const Argument raw[] = {B::describe("points", points), B::describe("batch_indices", batch_indices),
+                          B::describe("features", values), B::describe("", result), B::describe("", frame.report())};
+  auto args = sized<tenon_sparse_interpolate_args>();
+  args.sites = raw_sites, args.points = raw[0], args.batch_indices = raw[1], args.report = raw[4];
+  args.features = raw[backward ? 3 : 2], args.output = raw[backward ? 2 : 3];
+  args.origin = sampling.origin, args.scale = sampling.scale, args.method = static_cast<int32_t>(sampling.method);
+  frame.backend().run(
+      values, backward ? tenon_sparse_interpolate_backward_workspace : tenon_sparse_interpolate_forward_workspace,
+      backward ? tenon_sparse_interpolate_backward : tenon_sparse_interpolate_forward, args);
+  frame.check_if_waiting();
   return result;
 }
 

@@ -47,7 +47,8 @@ struct Level {
     }
     arrivals.erase(std::remove_if(arrivals.begin(), arrivals.end(), [](const Arrival& a) { return a.from.expired(); }),
                    arrivals.end());
-    Map map = build_map(input->frame, input->sites, window, window.kind == Kind::submanifold ? nullptr : &sites);
+    Map map = build_map(input->frame, input->sites, window, window.kind == Kind::submanifold ? nullptr : &sites,
+                        input.get() == this);
     if (!checked || !input->checked) input->frame.check_if_waiting();
     checked = input->checked = true;
     arrivals.push_back({window, input, std::move(map)});
@@ -184,6 +185,13 @@ BasicSparseTensor<B> pool(const BasicSparseTensor<B>& input, const Window& windo
   });
 }
 
+// [N, C]: the features at `points`; see tenon_sparse_interpolate_args.
+template <class B>
+typename B::Tensor interpolate(const BasicSparseTensor<B>& input, const typename B::Tensor& points,
+                               const Sampling& sampling = {}, const typename B::Tensor& batch_indices = {}) {
+  return B::interpolate(input.frame(), input.sites(), input.features, points, batch_indices, sampling);
+}
+
 // [batch_size, C].
 template <class B>
 typename B::Tensor global_pool(const BasicSparseTensor<B>& input, Reduction reduction) {
@@ -233,6 +241,18 @@ struct ForwardOperators {
   static Tensor pool(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, Reduction reduction,
                      Activation activation) {
     return detail::pool(backend, map, features, reduction, activation);
+  }
+  static std::pair<Tensor, Tensor> pool_with_winners(const B& backend, const KernelMap<Tensor>& map,
+                                                     const Tensor& features) {
+    const Tensor winners = backend.empty({map.output_rows, size_or_zero(features, 1)}, DType::int32);
+    return {detail::pool(backend, map, features, Reduction::max, Activation::none, winners), winners};
+  }
+  static Tensor unpool(const B& backend, const KernelMap<Tensor>& map, const Tensor& features, const Tensor& winners) {
+    return spread(backend, map, features, Reduction::max, Tensor(), Tensor(), winners);
+  }
+  static Tensor interpolate(const BasicFrame<B>& frame, const BasicSites<Tensor>& sites, const Tensor& features,
+                            const Tensor& points, const Tensor& batch_indices, const Sampling& sampling) {
+    return at_points(frame, sites, features, points, batch_indices, sampling, false);
   }
   static Tensor global_pool(const BasicFrame<B>& frame, const BasicSites<Tensor>& sites, const Tensor& features,
                             Reduction reduction) {

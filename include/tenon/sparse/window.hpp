@@ -97,6 +97,17 @@ struct VoxelOptions {
   bool with_points = false, with_point_voxels = false;
 };
 
+enum class Interpolation : int32_t {
+  nearest = TENON_SPARSE_INTERPOLATE_NEAREST,
+  linear = TENON_SPARSE_INTERPOLATE_LINEAR
+};
+
+// A point's position in cells is (point - origin) * scale.
+struct Sampling {
+  Interpolation method = Interpolation::linear;
+  double origin = 0, scale = 1;
+};
+
 // How many rows each call that makes sites may produce, in the order of those calls within a frame.
 struct Capacities {
   // The most seen in calibration. They may also be set by hand.

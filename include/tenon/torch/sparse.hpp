@@ -1,7 +1,7 @@
-// Voxelisation and sparse layers on at::Tensor. Link Tenon::torch_sparse.
+// Voxels, octrees and sparse layers on at::Tensor. Link Tenon::torch_sparse.
 #pragma once
 
-#include <tenon/sparse/layers.hpp>
+#include <tenon/sparse/octree.hpp>
 #include <tenon/torch/autograd.hpp>
 #include <tenon/torch/sparse_kernels.hpp>
 
@@ -74,6 +74,41 @@ struct SparseBackend : Backend {
     return voxels;
   }
 
+  static std::pair<Tensor, Tensor> pool_with_winners(const SparseBackend&, const Map& map, const Tensor& features) {
+    return pool_with(map, features, Reduction::max, Activation::none, true);
+  }
+
+  static Tensor unpool(const SparseBackend&, const Map& map, const Tensor& features, const Tensor& winners) {
+    const Shape descriptor = descriptor_of(map);
+    const Tensor output =
+        call_kernel<SparsePoolBackward>(features, map.memory, Ints(descriptor), static_cast<int64_t>(Reduction::max),
+                                        Optional(), Optional(), Optional(winners));
+    const Rule rule = [descriptor](const Tensor& incoming, const Tensors& saved, const std::vector<bool>&) {
+      return Tensors{call_kernel<SparseSelect>(incoming, saved[0], Ints(descriptor), saved[1])};
+    };
+    return differentiable("unpooling", output, {features}, {map.memory, winners}, rule);
+  }
+
+  static Tensor interpolate(const Frame& frame, const Sites& sites, const Tensor& features, const Tensor& points,
+                            const Tensor& batch_indices, const tenon::sparse::Sampling& sampling) {
+    const auto kernel = [batch_size = sites.batch_size, shape = sites.spatial_shape, sampling](
+                            const Tensor& values, const Tensors& saved, bool backward) {
+      return call_kernel<AtPoints>(values, saved[0], if_defined(saved[1]), batch_size, Ints(shape), saved[2],
+                                   if_defined(saved[3]), static_cast<int64_t>(sampling.method), sampling.origin,
+                                   sampling.scale, backward);
+    };
+    const Tensors saved{sites.coordinates, sites.count, points, batch_indices};
+    const Tensor output = is_traced(features) ? kernel(features, saved, false)
+                                              : tenon::sparse::detail::at_points(frame, sites, features, points,
+                                                                                 batch_indices, sampling, false);
+    const Rule rule = [kernel](const Tensor& incoming, const Tensors& kept, const std::vector<bool>& wanted) {
+      TORCH_CHECK(!wanted[1], "interpolation has no gradient for its points in Tenon; detach them");
+      return Tensors{kernel(incoming, kept, true), Tensor()};
+    };
+    return differentiable("interpolation", output, {features, points}, saved, rule);
+  }
+
+ private:
   // The result, and the winners of a maximum if they are asked for.
   static std::pair<Tensor, Tensor> pool_with(const Map& map, const Tensor& features, Reduction reduction,
                                              Activation activation, bool with_winners) {
@@ -92,7 +127,6 @@ struct SparseBackend : Backend {
             winners};
   }
 
- private:
   static Tensor at_sites(const Frame& frame, const Sites& sites, const Tensor& values, AtSites which) {
     if (!is_traced(values)) return SitesForward::in(frame, values, sites, which);
     return call_kernel<SitesForward>(values, sites.coordinates, if_defined(sites.count), sites.batch_size,
@@ -130,6 +164,7 @@ namespace sparse {
 using tenon::sparse::Capacities, tenon::sparse::Kind, tenon::sparse::Reduction, tenon::sparse::VoxelOptions;
 using tenon::sparse::from_dense, tenon::sparse::global_pool, tenon::sparse::pool, tenon::sparse::to_dense,
     tenon::sparse::voxelize;
+using tenon::sparse::interpolate, tenon::sparse::Interpolation, tenon::sparse::OctreeOptions, tenon::sparse::Sampling;
 using tenon::sparse::WeightLayout, tenon::sparse::Window;
 
 using Frame = ops::detail::SparseBackend::Frame;
@@ -137,6 +172,8 @@ using Sites = ops::detail::SparseBackend::Sites;
 using SparseTensor = tenon::sparse::BasicSparseTensor<ops::detail::SparseBackend>;
 using Conv = tenon::sparse::BasicConv<ops::detail::SparseBackend>;
 using Voxels = tenon::sparse::BasicVoxels<ops::detail::SparseBackend>;
+using Octree = tenon::sparse::BasicOctree<ops::detail::SparseBackend>;
+using OctreeConv = tenon::sparse::BasicOctreeConv<ops::detail::SparseBackend>;
 
 }  // namespace sparse
 }  // namespace tenon::ops

@@ -119,6 +119,22 @@ struct SparsePoolForward {
   }
 };
 
+// The inputs that `winners` names.
+struct SparseSelect {
+  using Tensor = at::Tensor;
+  static constexpr const char* kSchema =
+      "_sparse_select(Tensor features, Tensor map, int[] descriptor, Tensor winners) -> Tensor";
+
+  static Tensor shapes(const Tensor& features, const Tensor&, Ints descriptor, const Tensor&) {
+    return empty_rows(descriptor.at(1), size_or_zero(features, 1), features.options());
+  }
+
+  static Tensor run(const Tensor& features, const Tensor& map, Ints descriptor, const Tensor& winners) {
+    return tenon::sparse::detail::pool(Backend(features.device()), map_for(features, map, descriptor), features,
+                                       static_cast<Reduction>(TENON_SPARSE_REDUCE_WINNER), Activation::none, winners);
+  }
+};
+
 struct SparsePoolBackward {
   using Tensor = at::Tensor;
   static constexpr const char* kSchema =
@@ -163,6 +179,29 @@ struct ReduceBackward {
     args.grad_features = raw[5], args.reduction = static_cast<int32_t>(reduction);
     detail::run(grad.device(), tenon_sparse_reduce_backward_workspace, tenon_sparse_reduce_backward, args);
     return result;
+  }
+};
+
+// From the sites' values to the points', or for the gradient the other way.
+struct AtPoints {
+  using Tensor = at::Tensor;
+  static constexpr const char* kSchema =
+      "_sparse_at_points(Tensor values, Tensor coordinates, Tensor? count, int batch_size, int[] spatial_shape, Tensor "
+      "points, Tensor? batch_indices, int method, float origin, float scale, bool backward) -> Tensor";
+
+  static Tensor shapes(const Tensor& values, const Tensor& coordinates, const Optional&, int64_t, Ints,
+                       const Tensor& points, const Optional&, int64_t, double, double, bool backward) {
+    return empty_rows(size_or_zero(backward ? coordinates : points, 0), size_or_zero(values, 1), values.options());
+  }
+
+  static Tensor run(const Tensor& values, const Tensor& coordinates, const Optional& count, int64_t batch_size,
+                    Ints shape, const Tensor& points, const Optional& batch_indices, int64_t method, double origin,
+                    double scale, bool backward) {
+    using Frame = tenon::sparse::BasicFrame<Backend>;
+    const Frame frame = backward ? Frame::no_wait(values.device(), {}) : Frame(values.device());
+    return tenon::sparse::detail::at_points(
+        frame, {coordinates, batch_size, shape.vec(), or_absent(count)}, values, points, or_absent(batch_indices),
+        {static_cast<tenon::sparse::Interpolation>(method), origin, scale}, backward);
   }
 };
 

@@ -32,11 +32,11 @@ struct SparseOps {
   }
 
   static std::tuple<Tensor, Shape> map(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window,
-                                       const Optional& output_coordinates, Ints output_shape, bool check) {
+                                       const Optional& output_coordinates, Ints output_shape, bool check, bool reused) {
     const B::Frame frame(coordinates.device());
     const B::Sites output{or_absent(output_coordinates), batch_size, output_shape.vec()};
     const Map built = tenon::sparse::detail::build_map(frame, {coordinates, batch_size, shape.vec()}, window_of(window),
-                                                       output.coordinates.defined() ? &output : nullptr);
+                                                       output.coordinates.defined() ? &output : nullptr, reused);
     if (check) frame.check();
     return {built.memory, descriptor_of(built)};
   }
@@ -51,6 +51,44 @@ struct SparseOps {
                      c10::string_view activation) {
     return B::pool(features.device(), map_of(memory, descriptor), features, reduction_named(reduction),
                    activation_named(activation));
+  }
+
+  static std::tuple<Tensor, Tensor> max_pool(const Tensor& features, const Tensor& memory, Ints descriptor) {
+    return B::pool_with_winners(features.device(), map_of(memory, descriptor), features);
+  }
+
+  static Tensor unpool(const Tensor& features, const Tensor& winners, const Tensor& memory, Ints descriptor) {
+    return B::unpool(features.device(), map_of(memory, descriptor), features, winners);
+  }
+
+  static Tensor neighbors(const Tensor& memory, Ints descriptor, int64_t taps) {
+    return tenon::sparse::detail::neighbors_in(Backend(memory.device()), map_for(memory, memory, descriptor), taps);
+  }
+
+  static Tensor interpolate(const Tensor& features, const Tensor& coordinates, int64_t batch_size, Ints shape,
+                            const Tensor& points, const Optional& batch_indices, bool linear, double origin,
+                            double scale) {
+    return B::interpolate(B::Frame(features.device()), {coordinates, batch_size, shape.vec()}, features, points,
+                          or_absent(batch_indices),
+                          {linear ? sparse::Interpolation::linear : sparse::Interpolation::nearest, origin, scale});
+  }
+
+  static std::tuple<Tensor, Tensor, Tensor, Tensor> octree_build(const Tensor& points, const Optional& batch_indices,
+                                                                 int64_t batch_size, int64_t depth) {
+    const auto tree = tenon::sparse::detail::find_nodes(B::Frame(points.device()), points, or_absent(batch_indices),
+                                                        Tensor(), {depth, 0, batch_size}, points.size(0));
+    return {tree.occupied, tree.counts, without_gradient("building an octree", tree.leaves, {points}),
+            tree.point_leaves};
+  }
+
+  static std::tuple<Tensor, Tensor, Tensor> octree_level(const Tensor& occupied, const Optional& parents,
+                                                         int64_t batch_size, int64_t depth, int64_t full_depth,
+                                                         bool nempty) {
+    using Occupied = tenon::sparse::detail::Occupied<Tensor>;
+    const auto level = tenon::sparse::detail::find_level(B::Frame(occupied.device()), Occupied{occupied, Tensor()},
+                                                         Occupied{or_absent(parents), Tensor()},
+                                                         {depth, full_depth, batch_size}, nempty);
+    return {level.sites.coordinates, level.keys, level.children};
   }
 
   static Tensor global_pool(const Tensor& features, const Tensor& coordinates, int64_t batch_size, Ints shape,
@@ -94,13 +132,13 @@ inline void register_sparse_ops() {
     using namespace ops::detail;
     using Ops = SparseOps;
     define_kernels<SparseConvForward, SparseConvBackward, SparsePoolForward, SparsePoolBackward, ReduceBackward,
-                   SitesForward>(library);
+                   SitesForward, SparseSelect, AtPoints>(library);
     library.def(
         "sparse_find_sites(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window) -> (Tensor, int[])",
         Ops::find_sites);
     library.def(
         "sparse_map(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window, Tensor? output_coordinates, "
-        "int[] output_shape, bool check) -> (Tensor, int[])",
+        "int[] output_shape, bool check, bool reused=False) -> (Tensor, int[])",
         Ops::map);
     library.def(
         "sparse_conv(Tensor features, Tensor weight, Tensor map, int[] descriptor, Tensor? bias=None, Tensor? "
@@ -116,6 +154,21 @@ inline void register_sparse_ops() {
         "sparse_to_dense(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, bool channels_last) "
         "-> Tensor",
         Ops::to_dense);
+    library.def("sparse_max_pool(Tensor features, Tensor map, int[] descriptor) -> (Tensor, Tensor)", Ops::max_pool);
+    library.def("sparse_unpool(Tensor features, Tensor winners, Tensor map, int[] descriptor) -> Tensor", Ops::unpool);
+    library.def("sparse_neighbors(Tensor map, int[] descriptor, int taps) -> Tensor", Ops::neighbors);
+    library.def(
+        "sparse_interpolate(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, Tensor points, "
+        "Tensor? batch_indices, bool linear, float origin, float scale) -> Tensor",
+        Ops::interpolate);
+    library.def(
+        "octree_build(Tensor points, Tensor? batch_indices, int batch_size, int depth) -> (Tensor, Tensor, Tensor, "
+        "Tensor)",
+        Ops::octree_build);
+    library.def(
+        "octree_level(Tensor occupied, Tensor? parents, int batch_size, int depth, int full_depth, bool nempty) -> "
+        "(Tensor, Tensor, Tensor)",
+        Ops::octree_level);
     library.def("sparse_from_dense(Tensor dense) -> (Tensor, Tensor)", Ops::from_dense);
     library.def(
         "voxelize(Tensor points, Tensor? batch_offsets, float[] voxel_size, float[] range_min, float[] range_max, int "

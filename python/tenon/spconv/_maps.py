@@ -39,7 +39,7 @@ class Window(NamedTuple):
         return (int(self.kind), *self.kernel, *self.stride, *self.padding, *self.dilation, *self.output_padding)
 
 
-def _revision(tensor: Tensor) -> int:
+def revision(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -48,13 +48,13 @@ class Level:
 
     def __init__(self, indices: Tensor, spatial_shape: list[int], batch_size: int, checked: bool = False) -> None:
         self.indices, self.spatial_shape, self.batch_size = indices, list(spatial_shape), batch_size
-        self._revision = _revision(indices)
+        self._revision = revision(indices)
         # Sites that are known to be distinct and inside their grid need no wait for a report.
         self._checked = checked
         self._submanifold_maps: dict[tuple[int, ...], KernelMap] = {}
 
     def describes(self, indices: Tensor, spatial_shape: list[int], batch_size: int) -> bool:
-        unchanged = indices is self.indices and _revision(indices) == self._revision
+        unchanged = indices is self.indices and revision(indices) == self._revision
         return unchanged and list(spatial_shape) == self.spatial_shape and batch_size == self.batch_size
 
     def after(self, window: Window) -> "Level":

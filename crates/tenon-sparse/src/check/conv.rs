@@ -167,6 +167,8 @@ pub struct Pool {
     pub gather: Gather,
     pub reduction: Reduction,
     pub winners: Option<Tensor>,
+    /// Whether the winners are read, and name the input to take. The reduction is then the maximum.
+    pub selects: bool,
 }
 
 impl Problem for Pool {
@@ -189,7 +191,11 @@ impl Problem for Pool {
     }
 
     fn operands(&self) -> Operands<'_> {
-        self.gather.operands().writing(&self.winners)
+        if self.selects {
+            self.gather.operands().reading(&self.winners)
+        } else {
+            self.gather.operands().writing(&self.winners)
+        }
     }
 }
 
@@ -198,18 +204,17 @@ impl Pool {
     /// As for [`Problem::read`].
     pub(super) unsafe fn with_gather(args: &tenon_sparse_pool_args, gather: Gather) -> Result<Self> {
         gather.output.expect_shape(&[gather.map.output_rows, gather.channels()], "with the features' channels")?;
+        let selects = args.reduction == TENON_SPARSE_REDUCE_WINNER;
+        let reduction =
+            Reduction::from_abi(if selects { TENON_SPARSE_REDUCE_MAX } else { args.reduction }, args.reserved)?;
         // SAFETY: the caller's promise.
-        let (winners, reduction) = (
-            unsafe { Tensor::read_optional("winners", args.winners) }?,
-            Reduction::from_abi(args.reduction, args.reserved)?,
-        );
-        if let Some(winners) = &winners {
-            require!(reduction == Reduction::Max, "winners is given, but only a maximum has any");
-            winners.expect_shape(gather.output.shape(), "the output's shape")?;
-            winners.expect_dtype(DType::I32)?;
-            winners.expect_on_device_of(&gather.output)?;
-        }
-        Ok(Self { gather, reduction, winners })
+        let winners = unsafe { Tensor::read_optional("winners", args.winners) }?;
+        require!(winners.is_some() || !selects, "winners is null; TENON_SPARSE_REDUCE_WINNER reads it");
+        require!(winners.is_none() || reduction == Reduction::Max, "winners is given, but only a maximum has any");
+        winners
+            .iter()
+            .try_for_each(|winners| winners.expect_beside(gather.output.shape(), DType::I32, &gather.output))?;
+        Ok(Self { gather, reduction, winners, selects })
     }
 }
 

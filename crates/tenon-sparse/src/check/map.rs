@@ -2,7 +2,7 @@
 
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
-use tenon_core::{Device, Result, Tensor, require, supported};
+use tenon_core::{DType, Device, Result, Tensor, require, supported};
 use tenon_cuda::operation::Problem;
 
 use super::{Geometry, Sites};
@@ -261,5 +261,32 @@ impl MapBuild {
     /// The most sites in either list.
     pub fn most_sites(&self) -> usize {
         self.map.input_rows.max(self.map.output_rows)
+    }
+}
+
+pub struct Neighbors {
+    pub map: Map,
+    pub table: Tensor,
+}
+
+impl Problem for Neighbors {
+    type Args = tenon_sparse_neighbors_args;
+    const NAME: &str = "sparse_neighbors";
+
+    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let (map, table) = unsafe {
+            let args = read_struct("args", args)?;
+            (Map::read(args.map)?, Tensor::read("neighbors", args.neighbors)?)
+        };
+        table.expect_beside(&[map.output_rows, map.taps()], DType::I32, &map.memory).map(|()| Self { map, table })
+    }
+
+    fn device(&self) -> Device {
+        self.table.device
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().reading([&self.map.memory]).writing([&self.table])
     }
 }

@@ -91,3 +91,16 @@ impl List {
         (found > self.capacity).then(|| self.fault(FAULT_CAPACITY, [found, self.capacity], &Site::default()))
     }
 }
+
+/// Fills a tensor of one axis, if it is there.
+pub fn write_integers<T: bytemuck::Pod>(tensor: &Option<Tensor>, values: impl Iterator<Item = T>) {
+    if let Some(tensor) = tensor {
+        let cells = Cells::new(tensor);
+        (0..tensor.count()).zip(values).for_each(|(index, value)| cells.set(tensor.offset([index]), value));
+    }
+}
+
+/// The sample of a point.
+pub fn sample_of(batch_indices: &Option<Tensor>, point: usize) -> i64 {
+    batch_indices.as_ref().map_or(0, |tensor| Cells::<i32>::new(tensor).get(tensor.offset([point])).into())
+}

@@ -9,7 +9,8 @@ use tenon_cuda::operation::OnCpu;
 
 use super::hash::{Hash, HashRegions};
 use super::list::List;
-use crate::check::{FindSites, Map, MapBuild};
+use super::rows::Table;
+use crate::check::{FindSites, Map, MapBuild, Neighbors};
 use crate::geometry::{AXES, Site};
 use crate::params::{FAULT_RESULT_OUTSIDE, Fault, Grid, Window};
 use crate::report::Source;
@@ -161,5 +162,24 @@ impl OnCpu for MapBuild {
                 });
             }
         })
+    }
+}
+
+impl OnCpu for Neighbors {
+    type Plan = ();
+
+    fn plan(&self, _: &Exec, _: &mut Layout) -> Result<()> {
+        Ok(())
+    }
+
+    fn run(&self, _: &Exec, (): &(), _: &mut Workspace) -> Result<()> {
+        let (table, cells) = (Table::new(&self.map), Cells::<i32>::new(&self.table));
+        for row in 0..self.map.output_rows {
+            (0..self.map.taps()).for_each(|tap| cells.set(self.table.offset([row, tap]), -1));
+            if row < table.count {
+                table.inputs(row).for_each(|(tap, input)| cells.set(self.table.offset([row, tap]), input as i32));
+            }
+        }
+        Ok(())
     }
 }

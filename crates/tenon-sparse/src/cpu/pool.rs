@@ -57,7 +57,7 @@ fn pool<R: Real>(pool: &Pool, plan: &RowPlan, workspace: &mut Workspace) -> Resu
     let [copy, sums] = [plan.copy, plan.sums].map(|region| slices.take::<R>(region));
     let rows = Rows::new(&pool.gather, &plan.threads, copy)?;
     let winners = pool.winners.map(|tensor| (Cells::<i32>::new(&tensor), tensor));
-    if let Some((cells, tensor)) = &winners {
+    if let Some((cells, tensor)) = winners.as_ref().filter(|_| !pool.selects) {
         (0..tensor.count())
             .for_each(|index| cells.set(tensor.offset([index / plan.sum_pitch, index % plan.sum_pitch]), -1));
     }
@@ -67,6 +67,19 @@ fn pool<R: Real>(pool: &Pool, plan: &RowPlan, workspace: &mut Workspace) -> Resu
             let mut seen = 0;
             for (tap, input) in rows.table.inputs(row) {
                 let values = rows.input(input as i32);
+                if let Some((cells, tensor)) = winners.as_ref().filter(|_| pool.selects) {
+                    for (channel, (total, &value)) in totals.iter_mut().zip(values).enumerate() {
+                        *total = if cells.get(tensor.offset([row, channel])) == tap as i32 {
+                            value
+                        } else if seen == 0 {
+                            R::ZERO
+                        } else {
+                            *total
+                        };
+                    }
+                    seen += 1;
+                    continue;
+                }
                 if let Some((cells, tensor)) = &winners {
                     for channel in
                         (0..totals.len()).filter(|&channel| overtakes(totals[channel], values[channel], seen))

@@ -1,11 +1,11 @@
 //! Points to voxels. Each point is given its voxel, and then the points are gathered in their own order.
 
 use tenon_core::cpu::{Cells, Floats};
-use tenon_core::{DType, Exec, Layout, Region, Result, Tensor, Workspace};
+use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
 use super::hash::{Hash, HashRegions};
-use super::list::List;
+use super::list::{List, write_integers};
 use crate::check::Voxelize;
 use crate::geometry::{AXES, Site};
 use crate::params::{FAULT_OFFSETS, Fault};
@@ -71,13 +71,6 @@ fn number_sorted(list: &List, keys: &[u64], distinct: &mut [u64], hash: &mut Has
         list.put(voxel, &list.grid.site(key));
     }
     found
-}
-
-fn write_integers(tensor: &Option<Tensor>, values: impl Iterator<Item = i32>) {
-    if let Some(tensor) = tensor {
-        let (cells, [stride]) = (Cells::new(tensor), tensor.stride_array());
-        (0..tensor.count() as isize).zip(values).for_each(|(index, value)| cells.set(index * stride, value));
-    }
 }
 
 impl Voxelize {

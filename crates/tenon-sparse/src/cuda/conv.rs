@@ -250,6 +250,7 @@ impl OnGpu for Pool {
             &ConvParams {
                 reduction: self.reduction as i32,
                 winners: Strided::optional(&self.winners),
+                selects: self.selects,
                 ..direct_params(&self.gather, 1, 1)
             },
         )

@@ -4,13 +4,14 @@ use std::cmp::Reverse;
 
 use tenon_core::{Exec, Layout, Result, Workspace};
 use tenon_cuda::operation::OnGpu;
+use tenon_cuda::params::Strided;
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels::MAPS;
 use super::primitives::{CompactionPlan, HashPlan, SortPlan};
-use crate::check::{FindSites, Map, MapBuild};
+use crate::check::{FindSites, Map, MapBuild, Neighbors};
 use crate::geometry::AXES;
-use crate::params::{MapParams, MapView, SORT_TAPS, SiteList};
+use crate::params::{MapParams, MapView, NeighborParams, SORT_TAPS, SiteList};
 use crate::report::Source;
 
 impl OnGpu for FindSites {
@@ -103,4 +104,17 @@ fn rarest_first(kernel: [usize; AXES]) -> Vec<usize> {
     let mut taps: Vec<usize> = (0..kernel.iter().product()).collect();
     taps.sort_by_key(|&tap| Reverse(distance(tap)));
     taps
+}
+
+impl OnGpu for Neighbors {
+    type Plan = ();
+
+    fn plan(&self, _: &Exec, _: &Limits, _: &mut Layout) -> Result<()> {
+        Ok(())
+    }
+
+    fn run(&self, gpu: &Gpu, _: &Exec, (): &(), _: &Workspace) -> Result<()> {
+        let params = NeighborParams { map: MapView::new(&self.map), table: Strided::new(&self.table) };
+        gpu.launch(&MAPS, "sparse_neighbors", Launch::striding(self.table.count()), &params)
+    }
 }

@@ -3,7 +3,9 @@
 mod backward;
 mod conv;
 mod dense;
+mod interpolate;
 mod map;
+mod octree;
 mod primitives;
 mod voxelize;
 

@@ -57,9 +57,19 @@ impl CompactionPlan {
     const BLOCKS: usize = 1024;
 
     pub fn new(layout: &mut Layout, items: usize) -> Result<Self> {
+        Self::side_by_side(layout, items, 1)
+    }
+
+    /// With marks and totals for several tests of the same items.
+    pub fn side_by_side(layout: &mut Layout, items: usize, tests: usize) -> Result<Self> {
         let span = items.div_ceil(Self::BLOCKS).clamp(1, 1 << 31).next_multiple_of(THREADS);
-        let marks = layout.reserve(&[items.next_multiple_of(THREADS) / 8])?;
-        Ok(Self { items, span, marks, totals: layout.reserve(&[items.div_ceil(span).max(1), size_of::<u32>()])? })
+        let marks = layout.reserve(&[tests, items.next_multiple_of(THREADS) / 8])?;
+        Ok(Self {
+            items,
+            span,
+            marks,
+            totals: layout.reserve(&[tests, items.div_ceil(span).max(1), size_of::<u32>()])?,
+        })
     }
 
     /// Has a block even for no items, to store the count.

@@ -9,6 +9,8 @@ pub const TENON_SPARSE_REDUCE_SUM: i32 = 1;
 pub const TENON_SPARSE_REDUCE_MEAN: i32 = 2;
 /// A true maximum, and NaN if any value is. Like the others it is 0 where there are no values.
 pub const TENON_SPARSE_REDUCE_MAX: i32 = 3;
+/// Only for pooling through a map: the input that `winners` names. It is the gradient of an unpooling.
+pub const TENON_SPARSE_REDUCE_WINNER: i32 = 4;
 
 /// A convolution of any kind: the kind is the map's.
 #[repr(C)]
@@ -46,7 +48,7 @@ pub struct tenon_sparse_pool_args {
     pub reduction: i32,
     /// Must be 0.
     pub reserved: i32,
-    /// Optional, written, for a maximum: int32 [output capacity, C], the first tap that gave each, or -1.
+    /// int32 [output capacity, C], a tap or -1. Optional for a maximum, which writes the first tap that gave it.
     pub winners: *const tenon_tensor,
 }
 

@@ -5,7 +5,7 @@ use tenon_core::ffi::{guard, write_result};
 use tenon_core::{Exec, growable};
 use tenon_cuda::operation::{Problem, execute, query, run};
 
-use crate::check::{FindSites, Geometry, MapBuild, Sites};
+use crate::check::{FindSites, Geometry, MapBuild, Neighbors, Sites};
 
 /// The active sites of a sparse tensor in D = 1 to 4 dimensions. Features have one row for each row here.
 #[repr(C)]
@@ -107,7 +107,18 @@ pub struct tenon_sparse_map_args {
     pub flags: u64,
 }
 
-growable!(tenon_sparse_sites => 72, tenon_sparse_window => 176, tenon_sparse_find_sites_args => 40, tenon_sparse_map_args => 56);
+/// A map's contents.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct tenon_sparse_neighbors_args {
+    /// `sizeof(tenon_sparse_neighbors_args)`.
+    pub struct_size: usize,
+    pub map: *const tenon_sparse_map,
+    /// Written: int32 [output capacity, taps], the input row that each output reads through each tap, or -1.
+    pub neighbors: *const tenon_tensor,
+}
+
+growable!(tenon_sparse_sites => 72, tenon_sparse_window => 176, tenon_sparse_find_sites_args => 40, tenon_sparse_map_args => 56, tenon_sparse_neighbors_args => 24);
 
 /// Writes the four entries of a layer's output `spatial_shape`, by spconv's rules, and the most output sites that
 /// `input`'s capacity can give. Data pointers are ignored.
@@ -193,4 +204,27 @@ pub unsafe extern "C" fn tenon_sparse_map_build(
             write_result("map", &raw mut (*target).state, build.map.state())
         })
     }
+}
+
+/// The workspace that `tenon_sparse_neighbors` needs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_sparse_neighbors_workspace(
+    exec: *const tenon_exec,
+    args: *const tenon_sparse_neighbors_args,
+    bytes: *mut usize,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe { query::<Neighbors>(exec, args, bytes, error) }
+}
+
+/// Writes `args->neighbors`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_sparse_neighbors(
+    exec: *const tenon_exec,
+    args: *const tenon_sparse_neighbors_args,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe { execute::<Neighbors>(exec, args, error) }
 }

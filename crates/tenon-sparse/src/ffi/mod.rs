@@ -4,15 +4,19 @@
 mod backward;
 mod conv;
 mod dense;
+mod interpolate;
 mod library;
 mod map;
+mod octree;
 mod report;
 mod voxelize;
 
 pub use backward::*;
 pub use conv::*;
 pub use dense::*;
+pub use interpolate::*;
 pub use library::*;
 pub use map::*;
+pub use octree::*;
 pub use report::*;
 pub use voxelize::*;

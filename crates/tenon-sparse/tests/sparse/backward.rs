@@ -148,6 +148,12 @@ fn check_pooling(case: &Case, precision: Precision, mut bench: Bench) {
             }
         }
         assert!(winners.as_ref().is_none_or(|winners| winners.read() == first), "other winners for {case:?}");
+        if with_winners {
+            output.write(&y.clone().map(|_| f64::NAN));
+            let selection = tenon_sparse_pool_args { reduction: TENON_SPARSE_REDUCE_WINNER, ..forward };
+            bench.runner.run(tenon_sparse_pool_forward_workspace, tenon_sparse_pool_forward, &selection).unwrap();
+            assert!(output.read() == y, "other values at the winners for {case:?}");
+        }
         let result = bench.poisoned(&expected.shape, dtype);
         let args = tenon_sparse_pool_backward_args {
             forward: &forward,

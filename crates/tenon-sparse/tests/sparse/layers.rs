@@ -194,6 +194,8 @@ fn gpu_every_kernel_runs_once() {
     }
     check_pooling(&case, Precision::F32, bench());
     crate::backward::run_every_kernel(&case);
+    crate::octree::check_random_tree(Device::Cuda(0), 1, 300);
+    crate::octree::check_interpolation(Device::Cuda(0), 1);
     crate::voxelize::check_random_scan(Device::Cuda(0), 0, 1500);
     crate::dense::check_round_trip(bench(), DType::F32, &[5, 6]);
 }

@@ -5,6 +5,7 @@ mod dense;
 mod faults;
 mod fixture;
 mod layers;
+mod octree;
 mod refusals;
 mod scale;
 mod voxelize;

@@ -1,0 +1,66 @@
+//! Features at points; see `kernels/sparse/interpolate.cu`.
+
+use tenon_core::{Exec, Layout, Region, Result, Workspace};
+use tenon_cuda::operation::OnGpu;
+use tenon_cuda::params::{AnyFloats, CHUNK_BYTES, Strided};
+use tenon_cuda::{Gpu, Launch, Limits};
+
+use super::kernels::INTERPOLATE;
+use super::primitives::{HashPlan, SortPlan};
+use crate::check::Interpolation;
+use crate::params::{InterpolateParams, SiteList};
+use crate::report::Source;
+
+pub struct Plan {
+    hash: HashPlan,
+    weights: Region,
+    /// The corners' rows are the keys of the sort, if there is one.
+    sort: Option<SortPlan>,
+    rows: Region,
+}
+
+impl<const BACKWARD: bool> OnGpu for Interpolation<BACKWARD> {
+    type Plan = Plan;
+
+    fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Plan> {
+        let (corners, capacity) = (self.points.shape()[0] << self.shift, self.sites.capacity());
+        Ok(Plan {
+            hash: HashPlan::for_index(layout, capacity)?,
+            weights: layout.reserve(&[corners, size_of::<f64>()])?,
+            sort: BACKWARD.then(|| SortPlan::up_to(layout, corners, capacity as u64)).transpose()?,
+            rows: layout.reserve(&[(!BACKWARD).into(), corners, size_of::<u64>()])?,
+        })
+    }
+
+    fn run(&self, gpu: &Gpu, _: &Exec, plan: &Plan, workspace: &Workspace) -> Result<()> {
+        let (sites, points, channels) = (
+            SiteList::new(&self.sites, &self.report, Source::Interpolate),
+            self.points.shape()[0],
+            self.features.shape()[1],
+        );
+        let mut params = InterpolateParams {
+            sites,
+            hash: plan.hash.index(gpu, workspace, &sites)?,
+            points: AnyFloats::new(&self.points),
+            batch_indices: Strided::optional(&self.batch_indices),
+            point_rows: points as u32,
+            channels: channels as u32,
+            shift: self.shift as u32,
+            origin: self.origin,
+            scale: self.scale,
+            rows: plan.sort.map_or(workspace.pointer(plan.rows), |sort| sort.keys(workspace)),
+            weights: workspace.pointer(plan.weights),
+            features: AnyFloats::new(&self.features),
+            output: AnyFloats::new(&self.output),
+            ..InterpolateParams::default()
+        };
+        gpu.launch(&INTERPOLATE, "sparse_interpolate_locate", Launch::striding(points), &params)?;
+        if let Some(sort) = &plan.sort {
+            (params.sorted_rows, params.sorted_corners) = sort.run(gpu, workspace, std::ptr::null_mut())?;
+        }
+        let (dtype, (way, rows)) =
+            (self.features.dtype, if BACKWARD { ("backward", self.sites.capacity()) } else { ("forward", points) });
+        let launch = Launch::striding(rows * (channels * dtype.size()).div_ceil(CHUNK_BYTES as usize));
+        gpu.launch(&INTERPOLATE, &format!("sparse_interpolate_{way}_{}", dtype.tag()), launch, &params)
+    }
+}

@@ -1,0 +1,96 @@
+//! Octrees; see `kernels/sparse/octree.cu`.
+
+use std::ptr::null_mut;
+
+use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
+use tenon_cuda::operation::OnGpu;
+use tenon_cuda::params::{AnyFloats, Strided, pointer};
+use tenon_cuda::{Gpu, Launch, Limits};
+
+use super::kernels::OCTREE;
+use super::primitives::{CompactionPlan, SortPlan};
+use crate::check::{LevelRows, OctreeBuild, OctreeLevel};
+use crate::params::{KeyList, LevelParams, OctreeParams, SiteList};
+use crate::report::Source;
+
+impl OnGpu for OctreeBuild {
+    /// With where each leaf starts among the sorted points.
+    type Plan = (SortPlan, CompactionPlan, Region);
+
+    fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
+        Ok((
+            SortPlan::up_to(layout, self.point_rows(), self.grid.volume() as u64)?,
+            CompactionPlan::side_by_side(layout, self.point_rows(), self.depth + 1)?,
+            layout.reserve(&[self.point_rows(), size_of::<u32>()])?,
+        ))
+    }
+
+    fn run(&self, gpu: &Gpu, _: &Exec, (sort, compaction, starts): &Self::Plan, workspace: &Workspace) -> Result<()> {
+        let list = SiteList {
+            capacity: self.capacity() as u32,
+            grid: self.grid,
+            report: pointer(&self.report.0),
+            source: Source::Octree as i64,
+            ..SiteList::default()
+        };
+        let mut params = OctreeParams {
+            list,
+            points: AnyFloats::new(&self.points),
+            batch_indices: Strided::optional(&self.batch_indices),
+            point_count: pointer(&self.point_count),
+            point_rows: self.point_rows() as u32,
+            columns: self.points.shape()[1] as u32,
+            depth: self.depth as u32,
+            keys: sort.keys(workspace),
+            compaction: compaction.params(workspace),
+            start_of_leaf: workspace.pointer(*starts),
+            occupied: Strided::new(&self.occupied),
+            counts: Strided::new(&self.counts),
+            leaves: AnyFloats::optional(&self.leaves),
+            point_leaves: Strided::optional(&self.point_leaves),
+            ..OctreeParams::default()
+        };
+        gpu.launch(&OCTREE, "sparse_octree_keys", Launch::striding(self.point_rows()), &params)?;
+        (params.sorted_keys, params.sorted_points) = sort.run(gpu, workspace, null_mut())?;
+        let mut each_depth = compaction.launch();
+        each_depth.blocks[1] = self.depth + 1;
+        gpu.launch(&OCTREE, "sparse_octree_mark", each_depth, &params)?;
+        gpu.launch(&OCTREE, "sparse_octree_number", each_depth, &params)?;
+        gpu.launch(
+            &OCTREE,
+            "sparse_octree_leaves",
+            Launch::striding(self.leaves.map_or(0, |leaves| leaves.count())),
+            &params,
+        )
+    }
+}
+
+impl OnGpu for OctreeLevel {
+    type Plan = ();
+
+    fn plan(&self, _: &Exec, _: &Limits, _: &mut Layout) -> Result<()> {
+        Ok(())
+    }
+
+    fn run(&self, gpu: &Gpu, _: &Exec, (): &(), _: &Workspace) -> Result<()> {
+        let list = |(keys, count): &(Tensor, Option<Tensor>)| KeyList {
+            keys: Strided::new(keys),
+            count: pointer(count),
+            capacity: keys.count() as u32,
+        };
+        let (source, shift) =
+            if let LevelRows::ChildrenOf(parents) = &self.rows { (parents, 3) } else { (&self.occupied, 0) };
+        let params = LevelParams {
+            sites: SiteList::new(&self.sites, &self.report, Source::OctreeLevel),
+            source: list(source),
+            occupied: list(&self.occupied),
+            every_cell: matches!(self.rows, LevelRows::EveryCell),
+            all_non_empty: self.all_non_empty,
+            shift,
+            depth: self.depth as u32,
+            keys: Strided::optional(&self.keys),
+            children: Strided::optional(&self.children),
+        };
+        gpu.launch(&OCTREE, "sparse_octree_level", Launch::striding(self.sites.capacity().max(1)), &params)
+    }
+}

@@ -1,0 +1,31 @@
+"""ocnn's octree layers, for ocnn's ``Octree`` or Tenon's: ``from tenon.ocnn import OctreeConv``."""
+
+from tenon.ocnn.conv import OctreeConv, OctreeDeconv, OctreeDWConv, OctreeGroupConv
+from tenon.ocnn.octree import Octree, Points
+from tenon.ocnn.pool import (
+    OctreeAvgPool,
+    OctreeGlobalPool,
+    OctreeInterp,
+    OctreeMaxPool,
+    OctreeMaxUnpool,
+    OctreeUpsample,
+    octree_depad,
+    octree_pad,
+)
+
+__all__ = [
+    "Octree",
+    "OctreeAvgPool",
+    "OctreeConv",
+    "OctreeDWConv",
+    "OctreeDeconv",
+    "OctreeGlobalPool",
+    "OctreeGroupConv",
+    "OctreeInterp",
+    "OctreeMaxPool",
+    "OctreeMaxUnpool",
+    "OctreeUpsample",
+    "Points",
+    "octree_depad",
+    "octree_pad",
+]

@@ -1,0 +1,152 @@
+"""Tenon's own octree, with ocnn's keys, row order and input features."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tenon._native import ops
+from tenon.ocnn._maps import copy_rows, kernel_map, kernel_of
+
+
+class Points(NamedTuple):
+    """What ``Octree.build_octree`` reads; ocnn's ``Points`` serves too."""
+
+    points: Tensor
+    normals: Tensor | None = None
+    features: Tensor | None = None
+    labels: Tensor | None = None
+    batch_id: Tensor | None = None
+    batch_size: int = 1
+
+
+class Rows(NamedTuple):
+    coordinates: Tensor
+    """int32 (batch, x, y, z)."""
+    keys: Tensor
+    children: Tensor
+
+
+class Octree:
+    """Built from a whole batch at once, on the points' device. Levels and maps are made at first use."""
+
+    def __init__(
+        self, depth: int, full_depth: int = 2, batch_size: int = 1, device: torch.device | str = "cpu"
+    ) -> None:
+        if not 0 <= full_depth <= depth <= 16:
+            raise ValueError(
+                f"depth is {depth} and full_depth {full_depth}; they must be 0 <= full_depth <= depth <= 16"
+            )
+        self.depth, self.full_depth, self.batch_size, self.device = depth, full_depth, batch_size, torch.device(device)
+        self.occupied: list[Tensor | None] = [None] * (depth + 1)
+        # Only the last depth has these, as in ocnn.
+        self.points, self.normals, self.features = (list(self.occupied) for _ in range(3))
+        self.nnum = self.nnum_nempty = torch.zeros(depth + 1, dtype=torch.long)
+        self._rows: dict[tuple[int, bool], Rows] = {}
+
+    def build_octree(self, point_cloud: Any) -> Tensor:
+        """From positions between -1 and 1. Returns each point's leaf."""
+        parts = [part for part in (point_cloud.points, point_cloud.normals, point_cloud.features) if part is not None]
+        if point_cloud.batch_size != self.batch_size or parts[0].shape[1:] != (3,):
+            raise ValueError(
+                f"the points are {list(parts[0].shape)} in {point_cloud.batch_size} samples; "
+                f"they must be [N, 3] in {self.batch_size}"
+            )
+        samples = None if self.batch_size == 1 else point_cloud.batch_id.reshape(-1).int()
+        columns = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        occupied, counts, leaves, point_leaves = ops.octree_build(columns, samples, self.batch_size, self.depth)
+        counts, means = counts.tolist(), iter(leaves.split([part.shape[1] for part in parts], 1))
+        self.device, self._rows = columns.device, {}
+        self.occupied = [keys[:count] for keys, count in zip(occupied, counts, strict=True)]
+        self.points[-1] = next(means)[: counts[-1]]
+        self.normals[-1] = (
+            None if point_cloud.normals is None else torch.nn.functional.normalize(next(means)[: counts[-1]])
+        )
+        self.features[-1] = None if point_cloud.features is None else next(means)[: counts[-1]]
+        cells = [self.batch_size * 8**depth for depth in range(self.full_depth + 1)]
+        self.nnum = torch.tensor(cells + [8 * count for count in counts[self.full_depth : -1]])
+        self.nnum_nempty = torch.tensor(cells[:-1] + counts[self.full_depth :])
+        result: Tensor = point_leaves.long()
+        return result
+
+    def rows(self, depth: int, nempty: bool = False) -> Rows:
+        if not 0 <= depth <= self.depth or self.occupied[depth] is None:
+            raise ValueError(f"depth is {depth}; once it is built, this octree has depths 0 to {self.depth}")
+        if (depth, nempty) not in self._rows:
+            keys = self.occupied[depth], self.occupied[max(depth - 1, 0)]
+            self._rows[depth, nempty] = Rows(
+                *ops.octree_level.default(*keys, self.batch_size, depth, self.full_depth, nempty)
+            )
+        return self._rows[depth, nempty]
+
+    @property
+    def keys(self) -> list[Tensor]:
+        return [self.rows(depth).keys for depth in range(self.depth + 1)]
+
+    @property
+    def children(self) -> list[Tensor]:
+        return [self.rows(depth).children for depth in range(self.depth + 1)]
+
+    def key(self, depth: int, nempty: bool = False) -> Tensor:
+        return self.rows(depth, nempty).keys
+
+    def xyzb(self, depth: int, nempty: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        batch, x, y, z = self.rows(depth, nempty).coordinates.long().unbind(1)
+        return x, y, z, batch
+
+    def batch_id(self, depth: int, nempty: bool = False) -> Tensor:
+        return self.rows(depth, nempty).coordinates[:, 0].long()
+
+    def nempty_mask(self, depth: int) -> Tensor:
+        return self.rows(depth).children >= 0
+
+    def nempty_index(self, depth: int) -> Tensor:
+        return self.nempty_mask(depth).nonzero()[:, 0]
+
+    def construct_all_neigh(self, nempty: bool = False) -> None:
+        """Makes each depth's '333' map now rather than at its first use."""
+        for depth in range(1, self.depth + 1):
+            kernel_map(self, depth, (3, 3, 3), 1, nempty)
+
+    def get_neigh(self, depth: int, kernel: str = "333", stride: int = 1, nempty: bool = False) -> Tensor:
+        extents = kernel_of(kernel, stride)
+        table: Tensor = ops.sparse_neighbors(*kernel_map(self, depth, extents, stride, nempty), math.prod(extents))
+        return table.long()
+
+    def get_input_feature(self, feature: str, nempty: bool = False) -> Tensor:
+        """Those of N (normal), D (offset along it), L (position in the cell), P (position) and F, in that order."""
+
+        def of_leaves(name: str) -> Tensor:
+            values: Tensor | None = getattr(self, name)[-1]
+            if values is None:
+                raise ValueError(f"the input feature '{feature}' needs an octree that was built with {name}")
+            return values
+
+        parts = {
+            "N": lambda: of_leaves("normals"),
+            "D": lambda: ((of_leaves("points").frac() - 0.5) * of_leaves("normals")).sum(1, keepdim=True),
+            "L": lambda: of_leaves("points").frac() - 0.5,
+            "P": lambda: of_leaves("points") * 2.0 ** (1 - self.depth) - 1,
+            "F": lambda: of_leaves("features"),
+        }
+        if not feature or not set(feature.upper()) <= parts.keys():
+            raise ValueError(f"the input feature is '{feature}'; it must be some of {''.join(parts)}")
+        result = torch.cat([part() for letter, part in parts.items() if letter in feature.upper()], 1)
+        return result if nempty else copy_rows(result, self, self.depth, from_nempty=True)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Octree":
+        moved = copy.copy(self)
+        moved.device, moved._rows = torch.device(device), {}
+        for name in ("occupied", "points", "normals", "features"):
+            setattr(
+                moved, name, [x if x is None else x.to(device, non_blocking=non_blocking) for x in getattr(self, name)]
+            )
+        return moved
+
+    def cuda(self, non_blocking: bool = False) -> "Octree":
+        return self.to("cuda", non_blocking)
+
+    def cpu(self) -> "Octree":
+        return self.to("cpu")

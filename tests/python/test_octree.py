@@ -1,0 +1,255 @@
+"""tenon.ocnn against ocnn, which runs on the CPU."""
+
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+import ocnn
+import pytest
+import tenon.ocnn as own
+import torch
+from closeness import assert_close
+from encoders import ROOM_X4
+from safetensors.torch import save_file
+
+KERNELS = ["333", "222", "311", "131", "113", "331", "313", "133"]
+DEPTH = 5
+
+
+@pytest.fixture(autouse=True)
+def ocnn_without_triton(monkeypatch):
+    monkeypatch.setattr(inspect.getmodule(ocnn.nn.OctreeConv), "DISABLE_TRITON", True)
+
+
+def cloud(batch_size=3):
+    """Sample 1 stays empty."""
+    points = torch.nn.functional.normalize(torch.randn(500, 3)) * 0.9
+    samples = torch.randint(2, (500, 1)) * (batch_size - 1)
+    return ocnn.octree.Points(points, points / 0.9, torch.rand(500, 3), batch_id=samples, batch_size=batch_size)
+
+
+def built(octree_class, points, depth=DEPTH):
+    octree = octree_class(depth, 2, points.batch_size)
+    octree.build_octree(points)
+    octree.construct_all_neigh()
+    return octree
+
+
+@pytest.fixture(params=["Tenon's", "ocnn's"])
+def trees(request, device):
+    """The tree that Tenon's layers get, and that of the reference."""
+    points = cloud()
+    theirs = built(ocnn.octree.Octree, points)
+    return built(own.Octree, points.to(device)) if request.param == "Tenon's" else theirs.to(device), theirs
+
+
+def rows(octree, depth, nempty, channels=6):
+    return torch.randn(int((octree.nnum_nempty if nempty else octree.nnum)[depth]), channels)
+
+
+def compare(name, arguments, options, trees, data, call):
+    """The result and every gradient of `call(layer, data, octree)`."""
+    ours, theirs = (getattr(package, name)(*arguments, **options) for package in (own, ocnn.nn))
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    ours.load_state_dict(theirs.state_dict())
+    results = []
+    for layer, octree in zip((ours, theirs), trees, strict=True):
+        inputs = [data.to(octree.device, copy=True).requires_grad_(), *layer.to(octree.device).parameters()]
+        output = call(layer, inputs[0], octree)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected)
+
+
+@pytest.mark.parametrize("source", ["random", "real"])
+def test_keys_neighbours_and_leaves_equal_ocnns(device, data, source):
+    points, depth = cloud(), DEPTH
+    if source == "real":
+        data(f"clouds/{ROOM_X4.scan}")
+        scans, depth = ROOM_X4.points() / 20.48, 10
+        samples = torch.arange(4).repeat_interleave(scans.shape[1])[:, None]
+        points = ocnn.octree.Points(scans.flatten(0, 1), batch_id=samples, batch_size=4)
+    theirs, ours = built(ocnn.octree.Octree, points, depth), own.Octree(depth, 2, points.batch_size)
+    assert torch.equal(
+        ours.build_octree(points.to(device)).cpu(), ocnn.octree.Octree(depth, 2, points.batch_size).build_octree(points)
+    )
+    assert torch.equal(ours.nnum, theirs.nnum) and torch.equal(ours.nnum_nempty, theirs.nnum_nempty)
+    for d in range(depth + 1):
+        assert torch.equal(ours.keys[d].cpu(), theirs.keys[d]) and torch.equal(
+            ours.children[d].cpu(), theirs.children[d]
+        )
+        for nempty in (False, True):
+            assert torch.equal(torch.stack(ours.xyzb(d, nempty)).cpu(), torch.stack(theirs.xyzb(d, nempty)))
+            for kernel, stride in [("333", 1), ("222", 2), ("313", 2)] * (d > 0):
+                assert torch.equal(
+                    ours.get_neigh(d, kernel, stride, nempty).cpu(), theirs.get_neigh(d, kernel, stride, nempty)
+                )
+    if source == "random":
+        assert_close(ours.get_input_feature("NDLPF"), theirs.get_input_feature("NDLPF"))
+        return
+    # ocnn's float32 sums drift in leaves of thousands of points, so the means are checked against float64.
+    leaves = ocnn.octree.Octree(depth, 2, 4).build_octree(points)
+    sums = torch.zeros(int(leaves.max()) + 1, 3, dtype=torch.float64).index_add_(0, leaves, points.points.double())
+    assert_close(ours.get_input_feature("P", True), sums / leaves.bincount()[:, None])
+
+
+@pytest.mark.parametrize("nempty", [False, True])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("name", ["OctreeConv", "OctreeDeconv", "OctreeDWConv", "OctreeGroupConv", "OctreeAvgPool"])
+def test_layers_match_ocnn_for_every_kernel(trees, name, stride, nempty):
+    widths = {"OctreeDWConv": [6], "OctreeAvgPool": []}.get(name, [6, 4])
+    extra = {
+        "OctreeGroupConv": {"group": 2},
+        "OctreeConv": {"method": "block_gemm"},
+        "OctreeDeconv": {"method": "block_gemm"},
+    }
+    options = {"nempty": nempty} | extra.get(name, {}) | ({"use_bias": True} if widths else {})
+    for kernel, depth in [*((kernel, DEPTH - 1) for kernel in KERNELS), ("333", 2)]:
+        arguments = [*widths, [int(extent) for extent in kernel], stride]
+        compare(
+            name,
+            arguments,
+            options,
+            trees,
+            rows(trees[1], depth, nempty),
+            lambda layer, x, octree, depth=depth: layer(x, octree, depth),
+        )
+
+
+@pytest.mark.parametrize("nempty", [False, True])
+def test_pooling_and_unpooling_match_ocnn(trees, nempty):
+    # Whole numbers make ties common.
+    data = rows(trees[1], DEPTH, nempty).round()
+    for name in ("OctreeMaxPool", "OctreeGlobalPool"):
+        compare(name, [nempty], {}, trees, data, lambda layer, x, octree: layer(x, octree, DEPTH))
+    indices = ocnn.nn.OctreeMaxPool(nempty, True)(data, trees[1], DEPTH)[1]
+    assert torch.equal(own.OctreeMaxPool(nempty, True)(data.to(trees[0].device), trees[0], DEPTH)[1].cpu(), indices)
+    parents = rows(trees[1], DEPTH - 1, nempty)
+    compare(
+        "OctreeMaxUnpool",
+        [nempty],
+        {},
+        trees,
+        parents,
+        lambda layer, x, octree: layer(x, indices.to(x.device), octree, DEPTH - 1),
+    )
+
+
+@pytest.mark.parametrize("nempty", [False, True])
+@pytest.mark.parametrize("method", ["nearest", "linear"])
+def test_reading_at_points_matches_ocnn(trees, method, nempty):
+    points = torch.cat([(torch.rand(900, 3) * 2.1 - 1.05), torch.randint(3, (900, 1))], 1)
+    data = rows(trees[1], 4, nempty)
+    compare(
+        "OctreeInterp",
+        [method, nempty, True],
+        {},
+        trees,
+        data,
+        lambda layer, x, octree: layer(x, octree, 4, points.to(x.device, copy=True)),
+    )
+    if nempty:  # without it, ocnn wraps around at the border of the cube
+        compare("OctreeUpsample", [method, nempty], {}, trees, data, lambda layer, x, octree: layer(x, octree, 4))
+
+
+def test_ocnns_networks_give_the_same_output_with_tenons_layers(trees, monkeypatch):
+    theirs = ocnn.models.SegNet(4, 3, 3, "linear").eval(), ocnn.models.ResNet(4, 3, 1, 3, True).eval()
+    for module in [
+        module for name, module in sys.modules.items() if name.startswith(("ocnn.modules", "ocnn.models"))
+    ] + [ocnn.nn]:
+        for name in own.__all__:
+            if name.startswith("Octree") and name != "Octree" and hasattr(module, name):
+                monkeypatch.setattr(module, name, getattr(own, name))
+    ours = ocnn.models.SegNet(4, 3, 3, "linear").eval(), ocnn.models.ResNet(4, 3, 1, 3, True).eval()
+    points = torch.cat([torch.rand(300, 3) * 1.6 - 0.8, torch.zeros(300, 1)], 1)
+    for model, reference, nempty, extra in zip(ours, theirs, (False, True), ([points], []), strict=True):
+        assert any(isinstance(module, own.OctreeConv) for module in model.modules())
+        model.load_state_dict(reference.state_dict())
+        outputs = [
+            each.to(octree.device)(
+                octree.get_input_feature("ND", nempty), octree, DEPTH, *(x.to(octree.device, copy=True) for x in extra)
+            )
+            for each, octree in zip((model, reference), trees, strict=True)
+        ]
+        assert_close(*outputs)
+
+
+def test_constructors_are_ocnns():
+    for name in (name for name in own.__all__ if name.startswith("Octree") and name != "Octree"):
+        ours, theirs = (inspect.signature(getattr(package, name)).parameters.values() for package in (own, ocnn.nn))
+        assert [(p.name, [3] if p.default == (3,) else p.default) for p in ours] == [
+            (p.name, p.default) for p in theirs
+        ]
+
+
+def test_maps_follow_an_octree_that_is_split(device):
+    octree, layer = ocnn.octree.init_octree(4, 2, 1, device), own.OctreeConv(2, 2, nempty=True).to(device)
+    for kept in (40, 9):
+        octree.octree_split((torch.arange(64, device=device) < kept).int(), 2)
+        assert layer(torch.ones(kept, 2, device=device), octree, 2).shape == (kept, 2)
+
+
+def test_the_far_side_is_the_last_cell_and_misuse_is_named(device):
+    def build(*values):
+        octree = own.Octree(16)
+        octree.build_octree(own.Points(torch.tensor([[0.0, 0, 0], values], device=device)))
+        return octree
+
+    octree = build(1, -1, 1)
+    assert [axis.tolist() for axis in octree.xyzb(16, True)] == [[65535, 32768], [0, 32768], [65535, 32768], [0, 0]]
+    with pytest.raises(RuntimeError, match="row 1 of points has NaN in column 1"):
+        build(0, float("nan"), 0)
+    with pytest.raises(RuntimeError, match=r"row 1 of points has 1\.5 in column 0"):
+        build(1.5, 0, 0)
+    with pytest.raises(ValueError, match="depth is 17; this octree has depths 0 to 16"):
+        own.OctreeDeconv(1, 1, stride=2, nempty=True)(torch.ones(2, 1), octree, 16)
+    with pytest.raises(RuntimeError, match="features has 3 rows; the map was built for 2 input rows"):
+        own.OctreeConv(1, 1, nempty=True).to(device)(torch.ones(3, 1, device=device), octree, 16)
+    with pytest.raises(ValueError, match="depth is 17"):
+        own.Octree(17)
+
+
+@torch.no_grad()
+def test_the_example_matches_ocnn(device, tmp_path):
+    points = torch.randn(3000, 3) * torch.tensor([0.3, 0.3, 0.01])
+    octree, depth, weights = built(ocnn.octree.Octree, ocnn.octree.Points(points / 10.24), 11), 11, {}
+    x = octree.get_input_feature("LP", True)
+
+    def run(name, layer, x, depth):
+        norm = torch.nn.BatchNorm1d(layer.out_channels).eval()
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            tensor += 0.1 * torch.randn_like(tensor)
+        weights[f"{name}.conv.weights"] = layer.weights
+        weights.update({f"{name}.bn.{key}": value for key, value in norm.state_dict().items()})
+        return norm(layer(x, octree, depth))
+
+    for name, width, stride in [
+        ("convs.0", 24, 1),
+        ("downsamples.0", 48, 2),
+        ("convs.1", 48, 1),
+        ("downsamples.1", 96, 2),
+        ("proj", 96, 1),
+    ]:
+        layer = ocnn.nn.OctreeConv(x.shape[1], width, [4 - stride], stride, True, "block_gemm")
+        x, depth = run(f"patch_embed.{name}", layer, x, depth).relu(), depth + 1 - stride
+    x = x + run("layers.0.blocks.0.cpe", ocnn.nn.OctreeDWConv(96, nempty=True), x, depth)
+    save_file({f"backbone.{key}": value for key, value in weights.items()}, tmp_path / "weights")
+    points.numpy().tofile(tmp_path / "scan.bin")
+    on = "gpu" if device.type == "cuda" else "cpu"
+    command = [
+        "octree_embed",
+        "scan.bin",
+        "--weights",
+        "weights",
+        "--radius",
+        "10.24",
+        "--device",
+        on,
+        "--output",
+        "tokens",
+    ]
+    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert_close(torch.from_numpy(np.fromfile(tmp_path / "tokens", np.float32)).view(x.shape), x, 1e-4)
