@@ -23,6 +23,9 @@ export TENON_CUDA_ARCHS
 export TENON_DATA ?= $(abspath ../shared/data)
 export PATH := $(VENV)/bin:$(PATH):$(CURDIR)/build/examples/bin:$(CURDIR)/build/cpp-tests/bin
 
+# Environments from conda-forge. Without micromamba, what needs them is reported as skipped.
+conda = $(if $(shell command -v micromamba),$(1:%=.deps/%.conda))
+
 # Configures and builds the CMake project $(1) in build/$(2) against the installed prefix.
 consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level=WARNING \
 	$(3) && cmake --build build/$(2) -j $(JOBS)
@@ -32,7 +35,7 @@ consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level
 demo: examples
 	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
 
-test: demo cpp-tests python
+test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
 	cargo test --release --locked --workspace
 	$(if $(filter none,$(TENON_NVCC)),,cargo test --release --locked --workspace --lib -- --ignored)
 	ctest --test-dir build/cpp-tests --output-on-failure
@@ -56,8 +59,9 @@ prefix: .deps/build.installed $(NVCC_PACKAGES)
 	cmake --build build/tenon
 	cmake --install build/tenon --prefix $(PREFIX)
 
-examples: prefix .deps/test.installed
-	$(call consumer,examples-cpp,examples,-DCMAKE_CXX_FLAGS="$(WARNINGS) -O2" $(WITH_TORCH))
+examples: prefix .deps/test.installed $(call conda,images)
+	$(call consumer,examples-cpp,examples,-DCMAKE_CXX_FLAGS="$(WARNINGS) -O2" $(WITH_TORCH) \
+		-DCMAKE_PREFIX_PATH="$(PREFIX);$(CURDIR)/.deps/images")
 
 cpp-tests: prefix .deps/test.installed
 	$(call consumer,tests/cpp,cpp-tests,-DCMAKE_C_FLAGS="$(WARNINGS)" -DCMAKE_CXX_FLAGS="$(WARNINGS)" $(WITH_TORCH))
@@ -65,8 +69,8 @@ cpp-tests: prefix .deps/test.installed
 python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .
 
-bench: python cpp-tests
-	for benchmark in deform sparse octree distance training; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
+bench: python cpp-tests examples
+	for benchmark in deform sparse octree distance training aliked; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle
@@ -76,6 +80,10 @@ clean:
 
 .deps/%.installed: tools/requirements-%.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -q -r $<
+	touch $@
+
+.deps/%.conda: tools/conda/%.txt
+	micromamba create -q -y -p $(CURDIR)/.deps/$* -c conda-forge --override-channels -f $<
 	touch $@
 
 $(VENV)/bin/pip:

@@ -35,6 +35,16 @@ def built(octree_class: Any, points: Any) -> Any:
     return octree
 
 
+def merged(scans: torch.Tensor) -> Any:
+    """As ocnn's data loaders do it."""
+    octrees = [ocnn.octree.Octree(DEPTH, 2, device=scans.device) for _ in scans]
+    for octree, scan in zip(octrees, scans, strict=True):
+        octree.build_octree(ocnn.octree.Points(scan))
+    batch = ocnn.octree.merge_octrees(octrees)
+    batch.construct_all_neigh()
+    return batch
+
+
 def layer_calls(name: str, channels: int, octrees: list[Any], dtype: torch.dtype) -> tuple[Work, Work]:
     """Tenon's call in ``dtype`` and ocnn's in float32, once the two have been found to agree."""
     widths, options = ([channels], {}) if name == "OctreeDWConv" else ([channels] * 2, {"method": "block_gemm"})
@@ -74,7 +84,13 @@ def compare(device: str, kernels: bool) -> None:
         table.row(label, *(figures([value]) for value in (ours, theirs, theirs / ours)))
         return ours, theirs
 
-    row("Build with all neighbour tables, wall time", *map(wall_time, builds))
+    own_build = wall_time(builds[0])
+    row(
+        "Build with all neighbour tables, wall time; ocnn merges a tree for each scan",
+        own_build,
+        wall_time(partial(merged, scans)),
+    )
+    row("The same; ocnn builds the batch at once", own_build, wall_time(builds[1]))
     single = [
         row(
             f"'333', {channels} channels, fp32", *map(time, layer_calls("OctreeConv", channels, octrees, torch.float32))

@@ -75,3 +75,21 @@ def twenty_losses():
         return losses
 
     return train
+
+
+@pytest.fixture
+def front_end_files(tmp_path):
+    """The folder that tests/cpp/front_end.cpp reads."""
+    from plain_aliked import random_weights
+    from safetensors.torch import save_file
+    from torchvision.ops import DeformConv2d
+
+    layer, inputs = (
+        DeformConv2d(4, 6, 3, padding=1, groups=2),
+        {"input": torch.randn(1, 4, 7, 8), "offset": torch.randn(1, 36, 7, 8)},
+    )
+    torch.jit.script(layer).save(tmp_path / "scripted.pt")
+    torch.jit.trace(layer, tuple(inputs.values())).save(tmp_path / "traced.pt")
+    save_file(inputs | {"output": layer(**inputs).detach()}, tmp_path / "layer")
+    save_file(random_weights(), tmp_path / "weights")
+    return tmp_path

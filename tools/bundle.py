@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ["aliked/golden/*.safetensors", "aliked/images/*.png", "clouds/*.bin"]
+DATA = ["aliked/aliked-n16.safetensors", "aliked/golden/*.safetensors", "aliked/images/*.png", "clouds/*.bin"]
 
 
 def rust_programs() -> list[tuple[str, Path]]:
@@ -43,6 +43,9 @@ def bundle(target: Path) -> None:
     for folder, path in programs:
         (target / folder).mkdir(exist_ok=True)
         subprocess.run(["strip", path, "-o", target / folder / path.name.split("-")[0]], check=True)
+    for library in ("libpng16.so.16", "libturbojpeg.so.0"):
+        for path in ROOT.glob(f".deps/images/lib/{library}"):
+            shutil.copy(path, target / "cpp-tests")
     # The Python package holds the libraries, which the programs use too.
     for source, name in (("build/site/tenon", "site/tenon"), ("tests/python", "tests/python"), ("bench", "bench")):
         shutil.copytree(ROOT / source, target / name, ignore=shutil.ignore_patterns("__pycache__"))

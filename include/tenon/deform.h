@@ -61,6 +61,34 @@ typedef struct tenon_deform_conv2d_backward_args {
   const tenon_tensor *grad_bias;
 } tenon_deform_conv2d_backward_args;
 
+// Reads a feature map at points, or in a patch around each. The map is surrounded by zeros.
+typedef struct tenon_deform_sample_args {
+  // `sizeof(tenon_deform_sample_args)`.
+  size_t struct_size;
+  // [N, C, H, W], of a float type.
+  const tenon_tensor *input;
+  // [N, P, 2]: (x, y) in pixels, with the centre of the top left pixel at (0, 0). int32 or int64 points read single
+  // pixels. Those of the input's type, or float32 beside a half type, read bilinearly, and NaN gives NaN.
+  const tenon_tensor *points;
+  // Of the input's type: [N, P, C], or [N, P, C, kh, kw] for patches. A patch starts (kh - 1) / 2 rows above its
+  // point and (kw - 1) / 2 columns to its left, rounded down.
+  const tenon_tensor *output;
+} tenon_deform_sample_args;
+
+// The gradients of sampling. Each is optional and is overwritten.
+typedef struct tenon_deform_sample_backward_args {
+  // `sizeof(tenon_deform_sample_backward_args)`.
+  size_t struct_size;
+  // The forward call's arguments. Its `output` is ignored.
+  const struct tenon_deform_sample_args *forward;
+  // Like the forward call's output.
+  const tenon_tensor *grad_output;
+  // On a GPU its last bits vary from run to run, unless `TENON_FLAG_DETERMINISTIC` is set.
+  const tenon_tensor *grad_input;
+  // Only for points of a float type. At a whole number it is the forward difference.
+  const tenon_tensor *grad_points;
+} tenon_deform_sample_backward_args;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -97,6 +125,28 @@ const char *tenon_deform_build_info(void);
 // Does now what first calls on `device` would do: loads every kernel, and makes this thread's cuBLAS handle
 // if the process has cuBLAS and `exec`'s flags allow it. Optional; it may wait for the GPU.
 tenon_status tenon_deform_prepare(const tenon_exec *exec, tenon_device device, tenon_error *error);
+
+// The workspace that `tenon_deform_sample_forward` needs.
+tenon_status tenon_deform_sample_forward_workspace(const tenon_exec *exec,
+                                                   const struct tenon_deform_sample_args *args,
+                                                   size_t *bytes,
+                                                   tenon_error *error);
+
+// Computes `args->output`.
+tenon_status tenon_deform_sample_forward(const tenon_exec *exec,
+                                         const struct tenon_deform_sample_args *args,
+                                         tenon_error *error);
+
+// The workspace that `tenon_deform_sample_backward` needs.
+tenon_status tenon_deform_sample_backward_workspace(const tenon_exec *exec,
+                                                    const struct tenon_deform_sample_backward_args *args,
+                                                    size_t *bytes,
+                                                    tenon_error *error);
+
+// Computes the gradients that are not null.
+tenon_status tenon_deform_sample_backward(const tenon_exec *exec,
+                                          const struct tenon_deform_sample_backward_args *args,
+                                          tenon_error *error);
 
 #ifdef __cplusplus
 }  // extern "C"

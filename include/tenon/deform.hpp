@@ -1,4 +1,4 @@
-// Deformable convolution in C++17, without libtorch. Link Tenon::deform. Failures throw tenon::Error.
+// Deformable convolution and sampling in C++17, without libtorch. Link Tenon::deform. Failures throw tenon::Error.
 #pragma once
 
 #include <tenon/context.hpp>
@@ -45,6 +45,30 @@ inline Tensor deform_conv2d(const Context& context, const Tensor& input, const T
   args.output = raw_output;
   context.run(input.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args);
   return output;
+}
+
+// Reads `input` [N, C, H, W] at `points` [N, P, 2] as (x, y), into `output`; see tenon_deform_sample_args.
+inline Tensor sample_into(const Context& context, const Tensor& input, const Tensor& points, const Tensor& output) {
+  const detail::Argument raw_input(input), raw_points(points), raw_output(output);
+  auto args = detail::sized<tenon_deform_sample_args>();
+  args.input = raw_input, args.points = raw_points, args.output = raw_output;
+  context.run(input.device(), tenon_deform_sample_forward_workspace, tenon_deform_sample_forward, args);
+  return output;
+}
+
+// [N, P, C, size, size].
+inline Tensor sample_patches(const Context& context, const Tensor& input, const Tensor& points, int64_t size) {
+  if (input.dim() != 4 || points.dim() != 3)
+    detail::refuse("sampling needs an input [N, C, H, W] and points [N, P, 2]");
+  if (size < 1) detail::refuse("the patch size is " + std::to_string(size) + "; it must be at least 1");
+  return sample_into(context, input, points,
+                     context.empty({input.size(0), points.size(1), input.size(1), size, size}, input.dtype()));
+}
+
+// [N, P, C].
+inline Tensor sample_points(const Context& context, const Tensor& input, const Tensor& points) {
+  const Tensor patches = sample_patches(context, input, points, 1);
+  return patches.view({patches.size(0), patches.size(1), patches.size(2)});
 }
 
 // Loads the library's kernels now rather than in the first call.

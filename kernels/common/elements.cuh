@@ -137,6 +137,12 @@ TENON_DEVICE Sum<T> load_mixed(const Strided& tensor, int64_t offset) {
   return widen(*element<T>(tensor, offset));
 }
 
+template <class T>
+TENON_DEVICE void store_mixed(const Strided& tensor, int64_t offset, Sum<T> value) {
+  if (sizeof(T) == 2 && tensor.float32) *element<float>(tensor, offset) = value;
+  else *element<T>(tensor, offset) = narrow<T>(value);
+}
+
 TENON_DEVICE double load_any(const AnyFloats& t, int64_t offset) {
   if (t.bytes == 8) return static_cast<const f64*>(t.data)[offset];
   if (t.bytes == 4) return static_cast<const f32*>(t.data)[offset];

@@ -2,7 +2,8 @@
 //
 // The images and the incoming gradient are turned channels-last. A product (backward_product.cu) fills the columns
 // with the samples' gradient. Each sample then spreads that over its corners and leaves its own value in its place,
-// for the weight's gradient. Most calls take backward_cells.cu for that step, which needs far fewer atomics.
+// for the weight's gradient. Most calls take backward_cells.cu or backward_window.cu for that step, which need far
+// fewer atomics.
 //
 // The deterministic mode adds in fixed point, where order does not matter. Terms that are not finite still go to the
 // float sums, where it does not matter either.

@@ -1,4 +1,4 @@
-// What the two ways of spreading the samples' gradient share.
+// What the ways of spreading the samples' gradient share.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -18,6 +18,23 @@ TENON_DEVICE uint32_t column_of(const BackwardParams& p, uint32_t tap, uint32_t 
   return channel + (channel / p.band_channels * (p.weight.taps - 1) + tap) * p.band_channels.value;
 }
 
+template <class T>
+TENON_DEVICE Vector<T, 4>& four_columns(const BackwardParams& p, uint32_t pixel, uint32_t tap, uint32_t channel) {
+  return *reinterpret_cast<Vector<T, 4>*>(static_cast<T*>(p.conv.columns) +
+                                          size_t{pixel} * (p.channels * p.weight.taps) + column_of(p, tap, channel));
+}
+
+TENON_DEVICE void add_four(const BackwardParams& p, int64_t row, uint32_t channel, const float (&terms)[4]) {
+  float* sums = static_cast<float*>(p.sums) + row;
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + channel), "f"(terms[0]), "f"(terms[1]),
+               "f"(terms[2]), "f"(terms[3]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
+#endif
+}
+
 // An unmasked sample's slope down and across, and its value, each times its gradient and summed over a team's
 // channels. `products` are this lane's gradient times each corner.
 template <class Real>
@@ -32,12 +49,6 @@ TENON_DEVICE Vector<Real, 4> team_slopes(const BackwardParams& p, const Real (&p
     for (int i = 0; i < 3; ++i) slopes.at[i] += __shfl_xor_sync(lanes, slopes.at[i], distance);
   }
   return slopes;
-}
-
-template <class T>
-TENON_DEVICE void store_mixed(const Strided& tensor, int64_t offset, Sum<T> value) {
-  if (sizeof(T) == 2 && tensor.float32) *element<float>(tensor, offset) = value;
-  else *element<T>(tensor, offset) = narrow<T>(value);
 }
 
 template <class T>

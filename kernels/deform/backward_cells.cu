@@ -20,12 +20,6 @@ TENON_DEVICE uint32_t sample_count(const BackwardParams& p) {
 }
 
 template <class T>
-TENON_DEVICE Vector<T, 4>& four_columns(const BackwardParams& p, uint32_t pixel, uint32_t tap, uint32_t channel) {
-  return *reinterpret_cast<Vector<T, 4>*>(static_cast<T*>(p.conv.columns) +
-                                          size_t{pixel} * (p.channels * p.weight.taps) + column_of(p, tap, channel));
-}
-
-template <class T>
 TENON_DEVICE void link_samples(const BackwardParams& p) {
   for_each_item(sample_count(p), [&](int64_t item) {
     int64_t shift = item;
@@ -43,17 +37,6 @@ TENON_DEVICE void link_samples(const BackwardParams& p) {
     for (uint32_t c = 0; next == kOutside && p.keeps_samples && c < channels; c += 4)
       four_columns<T>(p, pixel, tap, group * channels + c) = {};
   });
-}
-
-TENON_DEVICE void add_four(const BackwardParams& p, int64_t row, uint32_t channel, const float (&terms)[4]) {
-  float* sums = static_cast<float*>(p.sums) + row;
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + channel), "f"(terms[0]), "f"(terms[1]),
-               "f"(terms[2]), "f"(terms[3]));
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
-#endif
 }
 
 template <class T>

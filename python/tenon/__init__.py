@@ -3,6 +3,7 @@
 from tenon._native import __version__, build_info
 from tenon.deform import DeformConv2d, deform_conv2d
 from tenon.distance import Matches, Neighbors, cdist, knn, match
+from tenon.sample import sample_patches, sample_points
 from tenon.voxels import Voxels, voxelize
 
 __all__ = [
@@ -16,5 +17,7 @@ __all__ = [
     "deform_conv2d",
     "knn",
     "match",
+    "sample_patches",
+    "sample_points",
     "voxelize",
 ]

@@ -34,6 +34,10 @@ target_include_directories(encoder_bench PRIVATE ../../examples-cpp)
 target_compile_options(encoder_bench PRIVATE -O2)
 target_link_libraries(encoder_bench PRIVATE Tenon::sparse)
 
+add_executable(front_end front_end.cpp)
+target_include_directories(front_end PRIVATE ../../examples-cpp)
+target_link_libraries(front_end PRIVATE Tenon::torch_deform -Wl,--as-needed)
+
 add_library(torch_plugin SHARED torch_plugin.cpp)
 set_target_properties(torch_plugin PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(torch_plugin PRIVATE Tenon::torch)

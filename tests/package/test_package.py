@@ -64,6 +64,28 @@ def test_an_unmet_request_is_explained(prefix, tmp_path, request_, message):
         build_consumer(tmp_path, f"find_package(Tenon {request_})", f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
+@pytest.mark.parametrize("release", ["oldest", "current"])
+def test_the_adapter_works_through_find_package_torch(prefix, front_end_files, release):
+    libtorch, folder = ROOT / f".deps/libtorch-{release}", front_end_files
+    if not libtorch.exists():
+        pytest.skip("needs micromamba, to fetch libtorch")
+    sources = ROOT / "tests/cpp"
+    (folder / "CMakeLists.txt").write_text(f"""cmake_minimum_required(VERSION 3.18)
+        project(app C CXX)
+        find_package(Torch REQUIRED)
+        find_package(Tenon CONFIG REQUIRED COMPONENTS torch)
+        include_directories("{ROOT}/examples-cpp")
+        add_link_options(-Wl,--as-needed)
+        add_executable(front_end "{sources}/front_end.cpp")
+        target_link_libraries(front_end PRIVATE Tenon::torch_deform)
+        add_executable(operators {" ".join(f'"{path}"' for path in sources.glob("torch_*.cpp"))})
+        target_link_libraries(operators PRIVATE Tenon::torch)""")
+    run("cmake", "-S", folder, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={prefix};{libtorch}")
+    run("cmake", "--build", folder / "build", "-j", 2)
+    run(folder / "build/front_end", "cpu", folder)
+    run(folder / "build/operators", "cpu")
+
+
 def test_pkg_config_serves_plain_c(prefix, tmp_path):
     tool = shutil.which("pkg-config") or "pkgconf-pypi"
     command = (

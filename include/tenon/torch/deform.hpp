@@ -1,9 +1,10 @@
-// Deformable convolution on at::Tensor. Link Tenon::torch_deform.
+// Deformable convolution and sampling on at::Tensor. Link Tenon::torch_deform.
 #pragma once
 
 #include <tenon/detail/deform_args.hpp>
 #include <tenon/torch/autograd.hpp>
 #include <tenon/torch/dispatch.hpp>
+#include <tenon/torch/sample.hpp>
 
 namespace tenon::ops {
 namespace detail {
@@ -159,7 +160,10 @@ namespace tenon {
 // Adds this header's operators to the dispatcher as tenon::*. Calling it again does nothing.
 inline void register_deform_ops() {
   ops::detail::register_once("tenon::deform_conv2d", [](torch::Library& library) {
-    ops::detail::define_kernels<ops::detail::DeformForward, ops::detail::DeformBackward>(library);
+    ops::detail::define_kernels<ops::detail::DeformForward, ops::detail::DeformBackward, ops::detail::SampleForward,
+                                ops::detail::SampleBackward>(library);
+    library.def("sample_points(Tensor input, Tensor points) -> Tensor", ops::sample_points);
+    library.def("sample_patches(Tensor input, Tensor points, int size) -> Tensor", ops::sample_patches);
     library.def(
         "deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? bias=None, int[2] stride=1, int[] "
         "padding=[0, 0], "

@@ -2,6 +2,8 @@
 
 mod backward;
 mod conv;
+mod sample;
 
 pub use backward::{Backward, Bands};
 pub use conv::{Conv, Shape};
+pub use sample::{Sample, SampleBackward};

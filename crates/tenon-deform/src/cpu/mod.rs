@@ -3,6 +3,7 @@
 
 mod backward;
 mod backward_tile;
+mod points;
 mod sample;
 mod tile;
 

@@ -4,6 +4,7 @@ mod backward;
 mod columns;
 mod packed;
 pub mod params;
+mod points;
 
 use tenon_core::{Exec, Layout, Result, Workspace};
 use tenon_cuda::operation::OnGpu;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use tenon_cuda::params::{Divisor, EpilogueParams, Strided, TileParams, WeightParams};
+use tenon_cuda::params::{AnyFloats, Divisor, EpilogueParams, Strided, TileParams, WeightParams};
 
 /// Rows of zeros above a plane: two, so that there is a whole 2x2 block of them.
 pub const BORDER_TOP: u32 = 2;
@@ -153,4 +153,32 @@ pub struct BackwardParams {
     pub slices: u32,
     pub taps: Divisor,
     pub tiles: TileParams,
+}
+
+/// The side of the square of pixels that a block of `kernels/deform/backward_window.cu` takes.
+pub const WINDOW_TILE: u32 = 16;
+/// Channels that one thread reads at one point.
+pub const POINT_CHANNELS: u32 = 4;
+
+/// See `kernels/deform/points.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PointParams {
+    pub input: Strided,
+    pub points: Strided,
+    /// In a backward call, the incoming gradient.
+    pub output: AnyFloats,
+    pub grad_input: Strided,
+    pub grad_points: Strided,
+    /// Of the input's gradient: `grad_input` itself, unless that has a half type.
+    pub sums: Strided,
+    pub batch: i64,
+    pub size: [i64; 2],
+    /// Rows of an image that one thread sums in the deterministic mode.
+    pub band_rows: i64,
+    pub channels: u32,
+    pub count: u32,
+    pub patch: [u32; 2],
+    /// The size of a whole-number coordinate, or 0 for a float.
+    pub whole_bytes: u32,
 }

@@ -3,6 +3,8 @@
 
 mod conv;
 mod library;
+mod sample;
 
 pub use conv::*;
 pub use library::*;
+pub use sample::*;

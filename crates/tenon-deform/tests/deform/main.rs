@@ -4,6 +4,7 @@ mod backward;
 mod failures;
 mod fixture;
 mod plans;
+mod points;
 mod process;
 mod refusals;
 mod routes;

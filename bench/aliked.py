@@ -1,0 +1,74 @@
+"""The extractor of examples-cpp/aliked_match against plain PyTorch. It needs ALIKED's weights in TENON_DATA."""
+
+import itertools
+import os
+import re
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import cv2
+import torch
+from measure import Table, Work, command_line, figures, precision, wall_time
+from plain_aliked import extract
+from safetensors.torch import load_file
+
+FOLDER = Path(os.environ.get("TENON_DATA", "../shared/data"), "aliked")
+
+
+def peak_mib(work: Work, device: str) -> float:
+    """What PyTorch's tensors hold at once, beyond what they held before."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profile:
+        work()
+    assert profile.profiler is not None and profile.profiler.kineto_results is not None
+    events = [
+        event
+        for event in profile.profiler.kineto_results.events()
+        if event.name() == "[memory]" and event.device_type().name.lower() == device
+    ]
+    return (
+        float(max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
+        / 2**20
+    )
+
+
+def compare(on: str) -> None:
+    device, file = "cuda" if on == "gpu" else "cpu", FOLDER / "aliked-n16.safetensors"
+    weights, cases = load_file(file, device), []
+    for width, height in [(640, 480), (1600, 1200)]:
+        picture = cv2.resize(cv2.imread(str(FOLDER / "images/tum_a.png")), (width, height))
+        with tempfile.NamedTemporaryFile(suffix=".png") as png:
+            cv2.imwrite(png.name, picture)
+            printed = subprocess.check_output(
+                [
+                    "aliked_match",
+                    str(file),
+                    png.name,
+                    png.name,
+                    "--device",
+                    on,
+                    "--repeats",
+                    "101" if on == "gpu" else "5",
+                ],
+                text=True,
+            )
+        work = partial(
+            extract, weights, (torch.from_numpy(picture).permute(2, 0, 1).flip(0).contiguous() / 255).to(device)
+        )
+        found = re.search(r"keypoints: (\d+).*one image +(\S+) ms, (\S+) MiB", printed, re.DOTALL)
+        if found is None or abs(int(found[1]) / len(work()["scores"]) - 1) > 0.005:
+            raise SystemExit(f"the keypoints differ:\n{printed}")
+        cases.append((f"{width} by {height}", float(found[2]), wall_time(work) / 1000, float(found[3]), work))
+    table = Table(
+        "ALIKED-n16 on one image, fp32", ["Size", "Wall ms, Tenon / plain", "Ratio", "Peak MiB, Tenon / plain"]
+    )
+    for size, ours, theirs, peak, work in cases:
+        table.row(size, figures([ours, theirs]), figures([theirs / ours]), figures([peak, peak_mib(work, device)]))
+
+
+if __name__ == "__main__":
+    with precision("fp32"):
+        compare(command_line(__doc__).parse_args().device)
