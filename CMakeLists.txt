@@ -50,6 +50,8 @@ write_basic_package_version_file(TenonConfigVersion.cmake COMPATIBILITY AnyNewer
 install(FILES "${PROJECT_BINARY_DIR}/TenonConfig.cmake" "${PROJECT_BINARY_DIR}/TenonConfigVersion.cmake" cmake/TenonTargets.cmake
   DESTINATION "${config_dir}")
 install(DIRECTORY "${library_dir}/" DESTINATION "${CMAKE_INSTALL_LIBDIR}" USE_SOURCE_PERMISSIONS)
+install(PROGRAMS "${TENON_CARGO_TARGET_DIR}/release/tenon-doctor" TYPE BIN)
+install(FILES LICENSE-MIT LICENSE-APACHE package.xml DESTINATION "${CMAKE_INSTALL_DATADIR}/tenon")
 install(DIRECTORY include/tenon DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 
 file(RELATIVE_PATH pkgconfig_to_include "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")

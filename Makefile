@@ -21,7 +21,7 @@ endif
 export TENON_NVCC
 export TENON_CUDA_ARCHS
 export TENON_DATA ?= $(abspath ../shared/data)
-export PATH := $(VENV)/bin:$(PATH):$(CURDIR)/build/examples/bin:$(CURDIR)/build/cpp-tests/bin
+export PATH := $(VENV)/bin:$(PATH):$(CURDIR)/build/examples/bin:$(CURDIR)/build/cpp-tests/bin:$(PREFIX)/bin:$(CURDIR)/target/release
 
 # Environments from conda-forge. Without micromamba, what needs them is reported as skipped.
 conda = $(if $(shell command -v micromamba),$(1:%=.deps/%.conda))
@@ -30,16 +30,42 @@ conda = $(if $(shell command -v micromamba),$(1:%=.deps/%.conda))
 consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level=WARNING \
 	$(3) && cmake --build build/$(2) -j $(JOBS)
 
-.PHONY: demo test lint headers prefix examples cpp-tests python bench gpu-bundle clean
+.PHONY: demo test lint headers prefix examples cpp-tests python bench gpu-bundle fuzz aarch64 dist clean
 
 demo: examples
 	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
 
 test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
 	cargo test --release --locked --workspace
+	cargo build --release --locked --workspace
 	$(if $(filter none,$(TENON_NVCC)),,cargo test --release --locked --workspace --lib -- --ignored)
 	ctest --test-dir build/cpp-tests --output-on-failure
 	PYTHONPATH=$(SITE) pytest
+	$(MAKE) fuzz aarch64
+
+# The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
+FUZZ ?= -seed=1 -runs=30000
+SANITIZED = target/fuzz/$(shell rustc --print host-tuple)/release
+COVERAGE := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=3 inline-8bit-counters pc-table)
+fuzz:
+	RUSTC_BOOTSTRAP=1 TENON_NVCC=none RUSTFLAGS="-Zsanitizer=address -Copt-level=1 -Coverflow-checks $(COVERAGE)" \
+		cargo build --release --locked -p tenon-stress --features libfuzzer-sys \
+		--target $(shell rustc --print host-tuple) --target-dir target/fuzz
+	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000
+	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -artifact_prefix=target/fuzz/ $(FUZZ)
+
+# The CPU tests as on a Jetson, under emulation.
+ARM := $(CURDIR)/.deps/aarch64
+aarch64: $(call conda,aarch64)
+ifeq ($(call conda,aarch64),)
+	@echo "aarch64: skipped, it needs micromamba"
+else
+	rustup target add aarch64-unknown-linux-gnu
+	TENON_NVCC=none CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$(ARM)/bin/aarch64-conda-linux-gnu-gcc \
+		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(ARM)/bin/qemu-execve-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot" \
+		cargo test --release --locked --workspace --exclude tenon-build --exclude tenon-stress --tests \
+		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc
+endif
 
 lint: .deps/test.installed $(NVCC_PACKAGES)
 	cargo fmt --all --check
@@ -74,6 +100,9 @@ bench: python cpp-tests examples
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle
+
+dist: .deps/build.installed .deps/release.conda
+	python tools/dist.py
 
 clean:
 	rm -rf build target

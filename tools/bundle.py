@@ -36,6 +36,7 @@ def bundle(target: Path) -> None:
     programs = rust_programs()
     programs += [("examples", path) for path in ROOT.glob("build/examples/bin/*")]
     programs += [("cpp-tests", path) for path in ROOT.glob("build/cpp-tests/bin/*")]
+    subprocess.run(["cargo", "build", "--release", "--locked", "--workspace"], cwd=ROOT, check=True)
     if (target / "run").exists():
         shutil.rmtree(target)
     target.mkdir(parents=True)
@@ -43,6 +44,8 @@ def bundle(target: Path) -> None:
     for folder, path in programs:
         (target / folder).mkdir(exist_ok=True)
         subprocess.run(["strip", path, "-o", target / folder / path.name.split("-")[0]], check=True)
+    for name in ("tenon-doctor", "tenon-stress"):
+        subprocess.run(["strip", ROOT / "target/release" / name, "-o", target / "cpp-tests" / name], check=True)
     for library in ("libpng16.so.16", "libturbojpeg.so.0"):
         for path in ROOT.glob(f".deps/images/lib/{library}"):
             shutil.copy(path, target / "cpp-tests")

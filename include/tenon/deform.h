@@ -126,6 +126,9 @@ const char *tenon_deform_build_info(void);
 // if the process has cuBLAS and `exec`'s flags allow it. Optional; it may wait for the GPU.
 tenon_status tenon_deform_prepare(const tenon_exec *exec, tenon_device device, tenon_error *error);
 
+// Checks this library's operators on `device` against known answers. Unlike other calls, it allocates and waits.
+tenon_status tenon_deform_self_test(const tenon_exec *exec, tenon_device device, tenon_error *error);
+
 // The workspace that `tenon_deform_sample_forward` needs.
 tenon_status tenon_deform_sample_forward_workspace(const tenon_exec *exec,
                                                    const struct tenon_deform_sample_args *args,

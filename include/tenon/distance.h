@@ -134,6 +134,9 @@ const char *tenon_distance_build_info(void);
 // Loads every kernel on `device` now rather than at its first use. Optional; it may wait for the GPU.
 tenon_status tenon_distance_prepare(const tenon_exec *exec, tenon_device device, tenon_error *error);
 
+// Checks this library's operators on `device` against known answers. Unlike other calls, it allocates and waits.
+tenon_status tenon_distance_self_test(const tenon_exec *exec, tenon_device device, tenon_error *error);
+
 // The workspace that `tenon_distance_cdist_forward` needs.
 tenon_status tenon_distance_cdist_forward_workspace(const tenon_exec *exec,
                                                     const struct tenon_distance_cdist_args *args,

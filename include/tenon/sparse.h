@@ -513,6 +513,9 @@ const char *tenon_sparse_build_info(void);
 // Loads every kernel on `device` now rather than at its first use. Optional; it may wait for the GPU.
 tenon_status tenon_sparse_prepare(const tenon_exec *exec, tenon_device device, tenon_error *error);
 
+// Checks this library's operators on `device` against known answers. Unlike other calls, it allocates and waits.
+tenon_status tenon_sparse_self_test(const tenon_exec *exec, tenon_device device, tenon_error *error);
+
 // Writes the four entries of a layer's output `spatial_shape`, by spconv's rules, and the most output sites that
 // `input`'s capacity can give. Data pointers are ignored.
 tenon_status tenon_sparse_output_shape(const struct tenon_sparse_sites *input,

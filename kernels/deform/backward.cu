@@ -2,8 +2,7 @@
 //
 // The images and the incoming gradient are turned channels-last. A product (backward_product.cu) fills the columns
 // with the samples' gradient. Each sample then spreads that over its corners and leaves its own value in its place,
-// for the weight's gradient. Most calls take backward_cells.cu or backward_window.cu for that step, which need far
-// fewer atomics.
+// for the weight's gradient. Wide offset groups take backward_cells.cu for that step, which needs far fewer atomics.
 //
 // The deterministic mode adds in fixed point, where order does not matter. Terms that are not finite still go to the
 // float sums, where it does not matter either.
@@ -177,13 +176,22 @@ TENON_DEVICE void spread(const BackwardParams& p) {
     Real samples[N] = {};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
+      Real terms[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         samples[i] += weights[k] * widen(values[k].at[i]),
             products[k] += widen(gradient.at[i]) * widen(values[k].at[i]);
-        if (p.sums && inside[k] && weights[k] != 0)
-          add_to_pixel(p, corners[k] + place_of(p, channel + i), weights[k] * widen(gradient.at[i]), scale);
+        terms[i] = weights[k] * widen(gradient.at[i]);
       }
+      if (!p.sums || !inside[k] || weights[k] == 0) continue;
+      if constexpr (N == 4 && kSame<Real, float>) {
+        if (p.limbs == 0) {
+          add_four(p, corners[k], channel, terms);
+          continue;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) add_to_pixel(p, corners[k] + place_of(p, channel + i), terms[i], scale);
     }
     if (p.keeps_samples) column = narrow_all<T, N>(samples, 1);
   }

@@ -34,9 +34,22 @@ target_include_directories(encoder_bench PRIVATE ../../examples-cpp)
 target_compile_options(encoder_bench PRIVATE -O2)
 target_link_libraries(encoder_bench PRIVATE Tenon::sparse)
 
-add_executable(front_end front_end.cpp)
-target_include_directories(front_end PRIVATE ../../examples-cpp)
-target_link_libraries(front_end PRIVATE Tenon::torch_deform -Wl,--as-needed)
+# torchvision's library loads only into Python, so the program is also a module.
+add_library(front_end_code OBJECT front_end.cpp)
+set_target_properties(front_end_code PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(front_end_code PRIVATE ../../examples-cpp)
+target_link_libraries(front_end_code PUBLIC Tenon::torch_deform -Wl,--as-needed)
+add_executable(front_end)
+add_library(front_end_module MODULE)
+target_link_libraries(front_end PRIVATE front_end_code)
+target_link_libraries(front_end_module PRIVATE front_end_code)
+
+# The scenarios are in a module, so that each ends with a dlclose.
+add_library(process_module MODULE process.cpp)
+target_compile_options(process_module PRIVATE -fvisibility=hidden -fno-gnu-unique)
+target_link_libraries(process_module PRIVATE Tenon::deform Tenon::doctor)
+add_executable(process process_host.c)
+target_link_libraries(process PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(torch_plugin SHARED torch_plugin.cpp)
 set_target_properties(torch_plugin PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -1,6 +1,6 @@
 // A LightGlue-style program on the compatibility headers. A fixture in tests/conftest.py makes its files.
 //
-//   front_end cpu|gpu FOLDER [torchvision's library]
+//   front_end cpu|gpu FOLDER [with-torchvision]
 #include <torch/script.h>
 
 #include <tenon/compat/aliked.hpp>
@@ -68,7 +68,7 @@ int main(int argc, char** argv) {
   CHECK_THAT(argc > 2);
   const at::Device device = wants_gpu(2, argv, at::hasCUDA()) ? at::kCUDA : at::kCPU;
   const std::string folder = argv[2];
-  if (argc > 3) CHECK_THAT(dlopen(argv[3], RTLD_LAZY) != nullptr);
+
   check_calls(device);
   CHECK_THAT(is_defined() == (argc > 3));
   tenon::register_torchvision_ops();

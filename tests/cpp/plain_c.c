@@ -1,4 +1,5 @@
-/* The C ABI from C99: the documented calling pattern, and the layouts that must never change. */
+/* The C ABI from C99: the documented calling pattern, and the layouts that must never change.
+ * It is also built against the headers in abi/, so it uses only what the first release has. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

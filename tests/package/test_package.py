@@ -3,8 +3,11 @@
 import os
 import re
 import shutil
+import struct
 import subprocess
+import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -95,15 +98,30 @@ def test_pkg_config_serves_plain_c(prefix, tmp_path):
     run(tmp_path / "app", LD_LIBRARY_PATH=str(prefix / "lib"))
 
 
+@pytest.fixture(scope="module")
+def git_url(tmp_path_factory):
+    """A repository with the files of the working tree."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "-C", ROOT, "ls-files", "-co", "--exclude-standard").splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (["init", "-qb", "main"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+        run("git", "-C", folder, *command)
+    return folder.as_uri()
+
+
 @pytest.mark.parametrize(
     "how",
     [
         f'add_subdirectory("{ROOT}" tenon EXCLUDE_FROM_ALL)',
-        f'include(FetchContent)\nFetchContent_Declare(Tenon SOURCE_DIR "{ROOT}")\nFetchContent_MakeAvailable(Tenon)',
+        "include(FetchContent)\nFetchContent_Declare(Tenon GIT_REPOSITORY URL GIT_TAG main)\nFetchContent_MakeAvailable(Tenon)",
     ],
     ids=["add_subdirectory", "FetchContent"],
 )
-def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, how):
+def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url, how):
+    how = how.replace("URL", git_url)
     source = tmp_path / "main.cpp"
     ask_for_a_gpu = (
         "tenon_error e; auto exec = context.exec(); tenon_deform_prepare(&exec, {TENON_DEVICE_CUDA, 0}, &e);"
@@ -115,6 +133,47 @@ def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, how):
     assert "building for the CPU only" in build_consumer(tmp_path, how, *options, source=source)
     refusal, result = run(tmp_path / "build/app").splitlines()
     assert refusal.startswith("5 prepare: this Tenon was built without nvcc") and result == "2.5 on CPU"
+
+
+def test_pip_makes_a_working_wheel_from_a_git_url(tmp_path, git_url):
+    pip, settings = (
+        [sys.executable, "-m", "pip", "-q"],
+        {"TENON_NVCC": "none", "CARGO_TARGET_DIR": f"{ROOT}/target/without-nvcc"},
+    )
+    run(*pip, "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, f"git+{git_url}", **settings)
+    run(*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("tenon-*.whl"))
+    call = "import tenon, torch; print(tenon.__file__, tenon.cdist(torch.zeros(1, 2), torch.tensor([[3.0, 4]])).item())"
+    assert run(sys.executable, "-c", call, PYTHONPATH=f"{tmp_path}/site").split() == [
+        f"{tmp_path}/site/tenon/__init__.py",
+        "5.0",
+    ]
+    assert "self-test: sparse on the CPU passed" in run(
+        sys.executable, "-m", "tenon", "doctor", PYTHONPATH=f"{tmp_path}/site"
+    )
+
+
+def test_the_moved_doctor_finds_its_libraries(prefix):
+    assert "self-test: deform on the CPU passed" in run(prefix / "bin/tenon-doctor")
+
+
+def test_package_xml_has_the_version(prefix):
+    version = ElementTree.parse(prefix / "share/tenon/package.xml").findtext("version")
+    assert (prefix / f"lib/libtenon_deform.so.{version}").exists()
+
+
+def test_the_release_checks_find_planted_faults(tmp_path):
+    from dist import FATBIN, faults
+
+    (tmp_path / "app.c").write_text("int gettid(void); char large[20000000] = {1}; int main(void) { return gettid(); }")
+    run("cc", tmp_path / "app.c", "-o", tmp_path / "app", "-Wl,-rpath,/somewhere")
+    with (tmp_path / "app").open("ab") as file:
+        file.write(FATBIN + struct.pack("<Q4xIQ24xQ", 48, 48, 0, 0x8000))
+    assert [fault.split()[2] for fault in faults(tmp_path / "app")] == [
+        "glibc",
+        str((tmp_path / "app").stat().st_size),
+        "a",
+        "kernels",
+    ]
 
 
 def test_the_readme_shows_the_first_example():

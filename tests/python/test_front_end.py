@@ -2,12 +2,12 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import cv2
 import pytest
 import torch
-import torchvision
 from plain_aliked import extract, random_weights
 from safetensors.torch import load_file, save_file
 
@@ -39,13 +39,19 @@ def partners(got, expected, side=""):
     return rows
 
 
-@pytest.mark.parametrize("with_torchvision", [False, True])
-def test_a_program_on_the_compatibility_headers(device, front_end_files, with_torchvision):
-    library = [Path(torchvision.__file__).with_name("_C.so")] * with_torchvision
-    done = subprocess.run(
-        ["front_end", device.type.replace("cuda", "gpu"), front_end_files, *library], text=True, capture_output=True
+def test_a_program_on_the_compatibility_headers(device, front_end_files):
+    program, arguments = Path(shutil.which("front_end")), [device.type.replace("cuda", "gpu"), front_end_files]
+    beside_torchvision = (
+        "import ctypes, os, sys, torchvision;"
+        "sys.exit(ctypes.CDLL(sys.argv[1]).main(4, (ctypes.c_char_p * 4)(*map(os.fsencode, sys.argv[1:]))))"
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    module = program.with_name("libfront_end_module.so")
+    for command in (
+        [program, *arguments],
+        [sys.executable, "-c", beside_torchvision, module, *arguments, "with-torchvision"],
+    ):
+        done = subprocess.run(command, text=True, capture_output=True)
+        assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("pair", ["tum", "graf"])

@@ -7,7 +7,7 @@ use cbindgen::{Builder, Config, DocumentationStyle, ItemType, Language, Style};
 use crate::{Result, repository_root};
 
 /// The libraries that have a public header.
-pub const LIBRARIES: &[&str] = &["deform", "sparse", "distance"];
+pub const LIBRARIES: &[&str] = &["deform", "sparse", "distance", "doctor"];
 
 /// The text of `include/tenon/<name>.h`, where `name` is `common` or a library.
 pub fn public(name: &str) -> Result<String> {

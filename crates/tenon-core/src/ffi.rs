@@ -6,6 +6,7 @@ use std::ffi::c_char;
 use std::mem::{MaybeUninit, size_of};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::abi::{TENON_OK, tenon_epilogue, tenon_error, tenon_exec, tenon_status};
 use crate::{Error, Result, require, supported};
@@ -45,6 +46,14 @@ unsafe fn write_text<const N: usize>(target: *mut [c_char; N], text: &str) {
     }
 }
 
+/// Tests set this to n to make the n-th fault point from now panic. The C ABI cannot reach it.
+pub static PANIC_COUNTDOWN: AtomicUsize = AtomicUsize::new(0);
+
+#[inline]
+pub fn fault_point() {
+    assert!(PANIC_COUNTDOWN.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) != Ok(1), "an injected panic");
+}
+
 thread_local!(static CATCHING: Cell<bool> = const { Cell::new(false) });
 
 /// Runs `body` and turns a panic into [`Error::Internal`], printing nothing.
@@ -60,7 +69,10 @@ pub fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         }));
     });
     let outer = CATCHING.replace(true);
-    let outcome = catch_unwind(AssertUnwindSafe(body));
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        fault_point();
+        body()
+    }));
     CATCHING.set(outer);
     outcome.unwrap_or_else(|payload| Err(Error::Internal(panic_text(&*payload).into())))
 }

@@ -13,7 +13,8 @@ use tenon_core::DType;
 use tenon_core::exec::CublasUse;
 
 use crate::Gpu;
-use crate::loader::{Library, function_table, mapped_libraries};
+use crate::function_table;
+use crate::loader::{Library, mapped_libraries};
 use crate::params::Matrix;
 use crate::product::Product;
 

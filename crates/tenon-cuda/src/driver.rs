@@ -9,8 +9,9 @@ use cudarc::driver::sys::{
 use once_cell::sync::OnceCell;
 use tenon_core::{Error, Result};
 
+use crate::function_table;
 use crate::kernels::BUILD;
-use crate::loader::{Library, function_table};
+use crate::loader::Library;
 
 function_table!(Probe {
     cuDriverGetVersion(*mut c_int);
@@ -31,6 +32,9 @@ function_table!(Driver {
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuStreamGetCtx(CUstream, *mut CUcontext);
     cuStreamSynchronize(CUstream);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuStreamIsCapturing(CUstream, *mut c_int);
     cuThreadExchangeStreamCaptureMode(*mut c_int);
@@ -115,7 +119,8 @@ impl Driver {
     }
 }
 
-fn explain(function: &str, driver_code: i32, text: &str) -> Error {
+/// What a code that `function` returned means to a user.
+pub fn explain(function: &str, driver_code: i32, text: &str) -> Error {
     use CUresult::*;
     let is = |codes: &[CUresult]| codes.iter().any(|&code| code as i32 == driver_code);
     let failure = format!("{function} failed with CUDA error {driver_code}, {text}");

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys::{CUcontext, CUmemorytype, CUpointer_attribute::*, CUstream};
 use tenon_core::exec::CublasUse;
-use tenon_core::ffi::catch;
+use tenon_core::ffi::{catch, fault_point};
 use tenon_core::{Error, Exec, Result, Tensor, require};
 
 use crate::device::DeviceInfo;
@@ -159,6 +159,7 @@ impl Gpu {
     ///
     /// `P` must be the kernel's parameter struct, and the memory it points at must have been admitted.
     pub fn launch<P: Copy>(&self, module: &Module, name: &str, launch: Launch, params: &P) -> Result<()> {
+        fault_point();
         if launch.blocks.contains(&0) {
             return Ok(());
         }

@@ -49,6 +49,7 @@ impl Library {
 
 /// Declares a struct of C functions that return an integer status, and a `bind` that looks them all up and
 /// fails with the name of a missing one. cudarc's status enums lack newer codes, so they cannot be received.
+#[macro_export]
 macro_rules! function_table {
     ($table:ident { $($name:ident($($argument:ty),*);)+ }) => {
         #[allow(non_snake_case)]
@@ -64,7 +65,6 @@ macro_rules! function_table {
         }
     };
 }
-pub(crate) use function_table;
 
 /// The paths of the mapped libraries whose file name passes `wanted`.
 pub fn mapped_libraries(wanted: fn(&[u8]) -> bool) -> Vec<CString> {

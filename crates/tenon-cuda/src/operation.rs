@@ -57,6 +57,15 @@ pub fn run<P: OnCpu + OnGpu>(problem: &P, exec: &Exec) -> Result<()> {
     }
 }
 
+pub fn workspace_bytes<P: OnCpu + OnGpu>(problem: &P, exec: &Exec) -> Result<usize> {
+    let mut layout = Layout::default();
+    match problem.device() {
+        Device::Cpu => OnCpu::plan(problem, exec, &mut layout).map(drop)?,
+        Device::Cuda(ordinal) => OnGpu::plan(problem, exec, &Limits::of(ordinal)?, &mut layout).map(drop)?,
+    }
+    Ok(layout.bytes())
+}
+
 /// The body of a `_workspace` export.
 ///
 /// # Safety
@@ -70,12 +79,8 @@ pub unsafe fn query<P: OnCpu + OnGpu>(
     // SAFETY: the caller's promise.
     unsafe {
         guard(P::NAME, error, || {
-            let (exec, problem, mut layout) = (Exec::read(exec)?, P::read(args)?, Layout::default());
-            match problem.device() {
-                Device::Cpu => OnCpu::plan(&problem, &exec, &mut layout).map(drop)?,
-                Device::Cuda(ordinal) => OnGpu::plan(&problem, &exec, &Limits::of(ordinal)?, &mut layout).map(drop)?,
-            }
-            write_result("bytes", bytes, layout.bytes())
+            let (exec, problem) = (Exec::read(exec)?, P::read(args)?);
+            write_result("bytes", bytes, workspace_bytes(&problem, &exec)?)
         })
     }
 }

@@ -7,3 +7,4 @@ pub mod cpu;
 pub mod cuda;
 pub mod ffi;
 pub mod plan;
+mod self_test;

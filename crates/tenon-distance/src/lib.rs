@@ -6,3 +6,4 @@ pub mod check;
 mod cpu;
 mod cuda;
 pub mod ffi;
+mod self_test;

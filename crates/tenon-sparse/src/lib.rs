@@ -9,3 +9,4 @@ pub mod ffi;
 mod geometry;
 pub mod params;
 mod report;
+mod self_test;

@@ -33,6 +33,11 @@ impl Buffer {
         Self { device, _host: host, base, guard, bytes }
     }
 
+    /// GPU memory that only takes up room, if there is that much.
+    pub fn unused(bytes: usize) -> Option<Self> {
+        gpu::try_allocate(bytes).map(|base| Self { device: Device::Cuda(0), _host: Vec::new(), base, guard: 0, bytes })
+    }
+
     pub fn address(&self) -> usize {
         self.base + self.guard
     }

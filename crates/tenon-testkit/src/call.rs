@@ -46,7 +46,11 @@ impl Runner {
     }
 
     pub fn reserve(&mut self, bytes: usize) {
-        let workspace = self.workspace.insert(Buffer::new(self.device, bytes));
+        // Poison would hide a read of unwritten workspace from a sanitizer.
+        let bare = self.device != Device::Cpu && std::env::var_os("TENON_TEST_NO_POISON").is_some();
+        let workspace = self
+            .workspace
+            .insert(bare.then(|| Buffer::unused(bytes)).flatten().unwrap_or_else(|| Buffer::new(self.device, bytes)));
         (self.raw.workspace, self.raw.workspace_bytes) = (workspace.address() as _, bytes);
     }
 

@@ -68,6 +68,18 @@ pub(crate) fn allocate(bytes: usize) -> usize {
     address as usize
 }
 
+pub(crate) fn try_allocate(bytes: usize) -> Option<usize> {
+    let mut address = 0;
+    // SAFETY: the pointer is to a local.
+    (unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } as i32 == 0).then_some(address as usize)
+}
+
+pub fn free_bytes() -> usize {
+    let (mut free, mut total) = (0, 0);
+    driver!(cuMemGetInfo_v2(&mut free, &mut total));
+    free
+}
+
 pub(crate) fn free(address: usize) {
     // SAFETY: the address came from `allocate`. A failure only follows one that a test has reported.
     let _ = unsafe { sys::cuMemFree_v2(address as u64) };

@@ -14,7 +14,7 @@ pub use array::{Array, Precision, Rng, seeds};
 pub use buffer::Buffer;
 pub use call::{Failure, Runner, call};
 pub use epilogue::{EpilogueCase, EpilogueValues, PlacedEpilogue};
-pub use placed::{Arrangement, Placed};
+pub use placed::{Arrangement, Placed, encode};
 
 /// Makes the tests `cpu` and `gpu` of each function that takes a device.
 #[macro_export]

@@ -98,14 +98,7 @@ impl Placed {
     pub fn write(&self, array: &Array) {
         let mut bytes = vec![POISON; self.buffer.bytes()];
         for (place, &value) in self.places().zip(&array.values) {
-            let bits = match self.dtype {
-                DType::F16 => f16::from_f64(value).to_bits().into(),
-                DType::BF16 => bf16::from_f64(value).to_bits().into(),
-                DType::F32 => (value as f32).to_bits().into(),
-                DType::F64 => value.to_bits(),
-                DType::U8 | DType::I32 | DType::I64 => value as i64 as u64,
-            };
-            bytes[place].copy_from_slice(&bits.to_le_bytes()[..self.dtype.size()]);
+            bytes[place].copy_from_slice(&encode(self.dtype, value)[..self.dtype.size()]);
         }
         self.buffer.write(&bytes);
     }
@@ -133,4 +126,16 @@ impl Placed {
     pub fn is_untouched(&self) -> bool {
         self.buffer.read().iter().all(|&byte| byte == POISON)
     }
+}
+
+/// `value` as it is stored, in the first bytes.
+pub fn encode(dtype: DType, value: f64) -> [u8; 8] {
+    let bits = match dtype {
+        DType::F16 => f16::from_f64(value).to_bits().into(),
+        DType::BF16 => bf16::from_f64(value).to_bits().into(),
+        DType::F32 => (value as f32).to_bits().into(),
+        DType::F64 => value.to_bits(),
+        DType::U8 | DType::I32 | DType::I64 => value as i64 as u64,
+    };
+    u64::to_le_bytes(bits)
 }

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <tenon/error.hpp>
 
 namespace tenon::detail {
@@ -68,7 +69,15 @@ inline void* context_on(int ordinal) {
   TENON_DRIVER(cuDeviceGet, &device, ordinal);
   TENON_DRIVER(cuCtxGetCurrent, &context);
   if (context) TENON_DRIVER(cuCtxGetDevice, &current);
-  if (current != device) TENON_DRIVER(cuDevicePrimaryCtxRetain, &context, device);
+  if (current == device) return context;
+  unsigned flags = 0;
+  int was_active = 0;
+  TENON_DRIVER(cuDevicePrimaryCtxGetState, device, &flags, &was_active);
+  TENON_DRIVER(cuDevicePrimaryCtxRetain, &context, device);
+  // One reference is enough, however many threads come and go.
+  static std::atomic<uint64_t> retained{0};
+  const uint64_t bit = ordinal < 64 ? uint64_t{1} << ordinal : 0;
+  if ((retained.fetch_or(bit) & bit) && was_active) TENON_DRIVER(cuDevicePrimaryCtxRelease_v2, device);
   return context;
 }
 

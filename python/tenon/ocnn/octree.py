@@ -107,7 +107,8 @@ class Octree:
 
     def construct_all_neigh(self, nempty: bool = False) -> None:
         """Makes each depth's '333' map now rather than at its first use."""
-        for depth in range(1, self.depth + 1):
+        # The largest first, so that a GPU works on them while the rest are queued.
+        for depth in range(self.depth, 0, -1):
             kernel_map(self, depth, (3, 3, 3), 1, nempty)
 
     def get_neigh(self, depth: int, kernel: str = "333", stride: int = 1, nempty: bool = False) -> Tensor:

@@ -10,8 +10,8 @@ use tenon_cuda::tiles::{Math, TileRegions, Tiling};
 use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::{BACKWARD, BACKWARD_CELLS, BACKWARD_PRODUCT, BACKWARD_WINDOW};
-use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, TURN_SIDE, WINDOW_TILE};
+use super::kernels::{BACKWARD, BACKWARD_CELLS, BACKWARD_PRODUCT};
+use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, TURN_SIDE};
 use crate::check::{Backward, Bands};
 
 /// About how much the images of a piece take, and then its columns.
@@ -45,7 +45,8 @@ pub struct BackwardWork {
     vector: usize,
     team: usize,
     cells: Option<Cells>,
-    by_window: bool,
+    /// Whether the sums of the input's gradient are float32, and added to four at a time.
+    in_fours: bool,
     term_bits: u32,
     image_rows: Region,
     sums: Region,
@@ -78,17 +79,13 @@ impl BackwardWork {
         let vector = if gcd(bands.channels, shape.offset_group_channels()).is_multiple_of(4) { 4 } else { 1 };
         let (shifts, lists) =
             (shape.offset_groups * shape.taps(), (shape.input[0] + 1) * (shape.input[1] + 1) * shape.offset_groups);
-        let in_floats = vector == 4 && limbs == 0 && dtype != DType::F64 && image_values > 0;
-        let by_window = in_floats && shape.offset_group_channels() <= 8;
-        let by_cells = in_floats && !by_window && lists.saturating_mul(shape.offset_group_channels()) < 1 << 31;
-        let most_lanes = if by_window {
-            1
-        } else if by_cells {
-            16
-        } else {
-            32 / vector
-        };
-        let team = (shape.offset_group_channels() / vector).next_power_of_two().min(most_lanes);
+        let in_fours = vector == 4 && limbs == 0 && dtype != DType::F64 && image_values > 0;
+        // For narrow offset groups the lists cost more than the atomics that they save.
+        let by_cells = in_fours
+            && shape.offset_group_channels() >= 32
+            && lists.saturating_mul(shape.offset_group_channels()) < 1 << 31;
+        let team =
+            (shape.offset_group_channels() / vector).next_power_of_two().min(if by_cells { 16 } else { 32 / vector });
         let slices = shape.offset_group_channels().div_ceil(vector * team);
 
         let pixel_values = [shape.channels * shape.taps(), shape.output_channels];
@@ -153,7 +150,7 @@ impl BackwardWork {
             vector,
             team,
             cells,
-            by_window,
+            in_fours,
             term_bits,
             image_rows: layout.reserve(&[images, image_values, dtype.size()])?,
             sums: layout.reserve(&[images, image_values, sum_bytes])?,
@@ -182,7 +179,7 @@ impl BackwardWork {
             Some(ColumnProduct::Plain(weights, _)) => columns.weights = workspace.pointer(*weights),
             None => {}
         }
-        let vector_atomics = gpu.limits().image_arch >= 90 && (self.cells.is_some() || self.by_window);
+        let vector_atomics = gpu.limits().image_arch >= 90 && self.in_fours;
         BackwardParams {
             conv: columns,
             weight: WeightParams::new(&conv.weights()),
@@ -231,13 +228,6 @@ impl BackwardWork {
         let (shape, tag, pixels) = (&problem.conv.shape, problem.conv.input.dtype.tag(), params.conv.pixels as usize);
         let (shifts, blocks) =
             (shape.offset_groups * shape.taps(), |teams: usize| (teams * self.team).div_ceil(Launch::THREADS as usize));
-        if self.by_window {
-            let (first, width, tile) =
-                (params.conv.first_pixel as usize, params.conv.output_size[1] as usize, WINDOW_TILE as usize);
-            let squares = ((first + pixels).div_ceil(width) - first / width).div_ceil(tile) * width.div_ceil(tile);
-            let name = format!("deform_spread_window_{}_{tag}", shape.offset_group_channels());
-            return gpu.launch(&BACKWARD_WINDOW, &name, Launch::blocks(squares * shape.offset_groups), params);
-        }
         let Some(cells) = self.cells else {
             return gpu.launch(
                 &BACKWARD,

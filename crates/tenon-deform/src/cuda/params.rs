@@ -155,8 +155,6 @@ pub struct BackwardParams {
     pub tiles: TileParams,
 }
 
-/// The side of the square of pixels that a block of `kernels/deform/backward_window.cu` takes.
-pub const WINDOW_TILE: u32 = 16;
 /// Channels that one thread reads at one point.
 pub const POINT_CHANNELS: u32 = 4;
 

@@ -16,7 +16,7 @@ use tenon_testkit::{Array, Failure, Placed, Precision, Rng, on_both_devices, see
 use crate::fixture::Fixture;
 
 on_both_devices!(
-    narrow_offset_groups_match_on_several_squares,
+    narrow_and_wide_offset_groups_match,
     the_table_matches_the_reference,
     random_cases_and_subsets_match_the_reference,
     a_hundred_deterministic_runs_give_the_same_bits,
@@ -169,9 +169,9 @@ fn the_table_matches_the_reference(device: Device) {
     }
 }
 
-fn narrow_offset_groups_match_on_several_squares(device: Device) {
+fn narrow_and_wide_offset_groups_match(device: Device) {
     for (precision, (channels, stride)) in
-        [Precision::F32, Precision::F16].into_iter().flat_map(|p| [(p, (8, 1)), (p, (16, 1)), (p, (16, 3))])
+        [Precision::F32, Precision::F16].into_iter().flat_map(|p| [(p, (8, 1)), (p, (64, 1)), (p, (16, 3))])
     {
         let case = Case { offset_groups: 2, stride: [stride; 2], ..Case::new("narrow", [3, channels, 8, 37, 55]) };
         let values = case.values(&mut Rng::with_seed(3), precision.dtype());

@@ -2,6 +2,7 @@ use std::ffi::c_char;
 
 use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
 use tenon_cuda::operation::prepare;
+use tenon_cuda::self_test::self_test;
 
 /// The library's version, such as "0.1.0". The string is static.
 #[unsafe(no_mangle)]
@@ -24,4 +25,15 @@ pub unsafe extern "C" fn tenon_distance_prepare(
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe { prepare(exec, device, error, |gpu| gpu.load(crate::cuda::kernels::ALL)) }
+}
+
+/// Checks this library's operators on `device` against known answers. Unlike other calls, it allocates and waits.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tenon_distance_self_test(
+    exec: *const tenon_exec,
+    device: tenon_device,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe { self_test(exec, device, error, crate::self_test::run) }
 }

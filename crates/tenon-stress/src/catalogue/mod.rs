@@ -1,0 +1,95 @@
+//! A small valid problem for each entry point. A test compares the names here with the headers'.
+
+mod deform;
+mod distance;
+mod library;
+mod sparse;
+
+use tenon_core::DType;
+use tenon_core::abi::*;
+use tenon_core::ffi::Growable;
+use tenon_testkit::{Failure, call};
+
+use crate::scene::Scene;
+
+type Query = Box<dyn Fn(*const tenon_exec, *mut usize, *mut tenon_error) -> tenon_status>;
+type Export = Box<dyn Fn(*const tenon_exec, *mut tenon_error) -> tenon_status>;
+
+/// An export with its arguments, which point into a scene.
+pub struct Call {
+    pub query: Option<Query>,
+    pub export: Export,
+}
+
+impl Call {
+    fn plain(export: impl Fn(*const tenon_exec, *mut tenon_error) -> tenon_status + 'static) -> Self {
+        Self { query: None, export: Box::new(export) }
+    }
+
+    /// The settings and the workspace for the call.
+    pub fn prepare(&self, scene: &Scene) -> Result<tenon_exec, Failure> {
+        let (exec, bytes) = (scene.exec(0), scene.keep(0));
+        let (raw, target) = (scene.sized(exec), scene.or_null(bytes));
+        self.query.iter().try_for_each(|query| call(|error| query(raw, target, error)))?;
+        // SAFETY: the scene keeps it.
+        Ok(scene.with_workspace(exec, unsafe { *bytes }))
+    }
+
+    pub fn run(&self, exec: *const tenon_exec) -> Result<(), Failure> {
+        call(|error| (self.export)(exec, error))
+    }
+}
+
+pub struct Entry {
+    pub name: &'static str,
+    pub build: fn(&Scene) -> Call,
+}
+
+/// The call of an export that has a `_workspace` twin.
+macro_rules! with_twin {
+    ($scene:expr, $export:ident, $query:ident, $args:expr) => {{
+        let args = $scene.sized($args);
+        // SAFETY: the scene keeps what the arguments point at, and outlives the call.
+        let query = Box::new(move |exec, bytes, error| unsafe { $query(exec, args, bytes, error) });
+        // SAFETY: as above.
+        $crate::catalogue::Call {
+            query: Some(query),
+            export: Box::new(move |exec, error| unsafe { $export(exec, args, error) }),
+        }
+    }};
+}
+
+macro_rules! entries {
+    ($($export:ident, $query:ident: $args:expr;)+) => {
+        [$($crate::catalogue::Entry {
+            name: stringify!($export),
+            build: |scene| {
+                let args: fn(&Scene) -> _ = $args;
+                $crate::catalogue::with_twin!(scene, $export, $query, args(scene))
+            },
+        }),+]
+    };
+}
+use {entries, with_twin};
+
+/// The first entries, whose problems are large enough for cuBLAS and for several threads.
+pub const LARGE: usize = 2;
+
+pub fn all() -> Vec<Entry> {
+    [deform::entries, sparse::entries, distance::entries, library::entries]
+        .into_iter()
+        .flat_map(|entries| entries())
+        .collect()
+}
+
+fn epilogue(s: &Scene, dtype: DType, output: &[i64]) -> *const tenon_epilogue {
+    s.sized(tenon_epilogue {
+        scale: s.input(dtype, &output[1..2]),
+        bias: s.input(dtype, &output[1..2]),
+        residual: s.input(dtype, output),
+        negative_slope: s.real(0.1),
+        activation: s.code(TENON_ACTIVATION_LEAKY_RELU),
+        reserved: s.code(0),
+        ..Growable::new()
+    })
+}

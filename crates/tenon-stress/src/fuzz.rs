@@ -1,0 +1,4 @@
+//! A libFuzzer target over every entry point; see `make fuzz`.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|recipe: &[u8]| _ = tenon_stress::hostile::attack(tenon_core::Device::Cpu, recipe));

@@ -1,0 +1,5 @@
+//! Every entry point of the C ABI as a small problem, and the ways in which the tests abuse them. Not shipped.
+
+pub mod catalogue;
+pub mod hostile;
+pub mod scene;

@@ -1,0 +1,45 @@
+//! The stress tests' program. `tests/python/test_stress.py` runs it; a broken promise is a panic.
+
+mod endurance;
+mod faults;
+mod heap;
+
+use tenon_core::Device;
+use tenon_stress::scene::Scene;
+use tenon_stress::{catalogue, hostile};
+use tenon_testkit::{Rng, seeds};
+
+const USAGE: &str =
+    "usage: tenon-stress list | faults | no-memory | crowded | full | hostile cpu|gpu SEEDS | calls cpu|gpu COUNT";
+
+fn attack(device: Device, count: u64) {
+    let mut accepted = 0;
+    for seed in seeds(count) {
+        let mut random = Rng::with_seed(seed);
+        let recipe: Vec<_> = (0..1 + 3 * random.usize(1..4)).map(|_| random.u8(..)).collect();
+        let succeeded = std::panic::catch_unwind(|| hostile::attack(device, &recipe));
+        accepted += usize::from(succeeded.unwrap_or_else(|_| panic!("replay with TENON_TEST_SEED={seed}")));
+    }
+    println!("{accepted} of {count} calls were accepted");
+}
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let device = |name| if name == "gpu" { Device::Cuda(0) } else { Device::Cpu };
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["list"] => {
+            for entry in catalogue::all() {
+                let has_twin = (entry.build)(&Scene::new(Device::Cpu, Vec::new())).query.is_some();
+                ["", "_workspace"][..1 + usize::from(has_twin)]
+                    .iter()
+                    .for_each(|suffix| println!("{}{suffix}", entry.name));
+            }
+        }
+        ["faults"] => faults::run(),
+        ["no-memory"] => endurance::without_host_memory(),
+        [how @ ("crowded" | "full")] => endurance::on_a_crowded_gpu(how == "full"),
+        ["hostile", on, count] => attack(device(on), count.parse().expect(USAGE)),
+        ["calls", on, count] => endurance::many_calls(device(on), count.parse().expect(USAGE)),
+        _ => panic!("{USAGE}"),
+    }
+}

@@ -1,0 +1,46 @@
+"""Fault injection, hostile arguments and endurance, through the tenon-stress program."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import stand_ins
+import torch
+
+
+def stress(*arguments, **environment):
+    done = stand_ins.run("tenon-stress", *arguments, **environment)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_the_catalogue_has_every_entry_point():
+    headers = "".join(path.read_text() for path in (Path(__file__).parents[2] / "include/tenon").glob("*.h"))
+    assert set(stress("list").split()) == set(re.findall(r"tenon_status (tenon_\w+)\(", headers))
+
+
+def test_every_injected_fault_is_survived(tmp_path):
+    assert re.fullmatch(r"\d{4,} faults injected\n", stress("faults", **stand_ins.machine(tmp_path)))
+
+
+def test_no_call_needs_a_large_allocation():
+    assert stress("no-memory") == ""
+
+
+def test_hostile_arguments(device):
+    seeds = 5000 if device.type == "cuda" else 100_000
+    accepted = int(stress("hostile", device.type.replace("cuda", "gpu"), seeds).split()[0])
+    assert seeds / 10 < accepted < seeds * 0.9
+
+
+def test_a_million_calls_leave_memory_flat():
+    assert "after 1000000 calls" in stress("calls", "cpu", 1_000_000)
+
+
+@pytest.mark.parametrize("copies", [0, 1, 2])
+def test_any_number_of_cublas_copies(cuda, tmp_path, copies):
+    torch.ones(9, 9, device=cuda).square().matmul(torch.ones(9, 9, device=cuda))
+    own = Path(re.search(r"/\S+/libcublas\.so\S*", Path("/proc/self/maps").read_text())[0])
+    preload = [own, shutil.copy(own, tmp_path / "libcublas.so.1")][:copies]
+    assert stress("crowded", LD_PRELOAD=" ".join(map(str, preload))).startswith(f"{copies} copies")
