@@ -8,13 +8,20 @@
 
 #define TENON_DEVICE __device__ __forceinline__
 
+// Lets a kernel take its argument's address without copying it.
+#if __CUDA_ARCH__ >= 700
+#define TENON_IN_PLACE const __grid_constant__
+#else
+#define TENON_IN_PLACE const
+#endif
+
 // Declares a kernel whose one argument, `p`, is a struct generated from Rust.
 #define TENON_KERNEL(name, Params) \
-  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(const __grid_constant__ Params p)
+  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(TENON_IN_PLACE Params p)
 
 // The same, with registers capped so that a multiprocessor holds `blocks` blocks.
 #define TENON_RESIDENT_KERNEL(name, Params, blocks) \
-  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, blocks) name(const __grid_constant__ Params p)
+  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, blocks) name(TENON_IN_PLACE Params p)
 
 // Kernel names end in these.
 using f16 = __half;

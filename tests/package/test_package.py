@@ -116,7 +116,8 @@ def git_url(tmp_path_factory):
     "how",
     [
         f'add_subdirectory("{ROOT}" tenon EXCLUDE_FROM_ALL)',
-        "include(FetchContent)\nFetchContent_Declare(Tenon GIT_REPOSITORY URL GIT_TAG main)\nFetchContent_MakeAvailable(Tenon)",
+        "include(FetchContent)\nFetchContent_Declare(Tenon GIT_REPOSITORY URL GIT_TAG main)\n"
+        "FetchContent_MakeAvailable(Tenon)",
     ],
     ids=["add_subdirectory", "FetchContent"],
 )

@@ -23,7 +23,7 @@ def build(path, source="cublas.c", minor=0):
         f"-DMINOR={minor}",
         f"-Wl,-soname,{path.name}",
     ]
-    needs_driver = [f"-L{path.parent}", "-l:libcuda.so.1"] * (
+    needs_driver = ["-Wl,--no-as-needed", f"-L{path.parent}", "-l:libcuda.so.1"] * (
         source == "cublas.c" and path.with_name("libcuda.so.1").exists()
     )
     subprocess.run([*command, SOURCES / source, "-o", path, *needs_driver], check=True)

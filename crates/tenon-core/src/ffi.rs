@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::cell::Cell;
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::mem::{MaybeUninit, size_of};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::abi::{TENON_OK, tenon_epilogue, tenon_error, tenon_exec, tenon_status};
+use crate::abi::*;
 use crate::{Error, Result, require, supported};
 
 /// No struct will grow this large, so a larger `struct_size` was never set.
@@ -34,6 +34,22 @@ pub unsafe fn guard(operator: &str, error: *mut tenon_error, body: impl FnOnce()
         }
     }
     status
+}
+
+/// The reverse of [`guard`], for a call to an export. What should not happen to valid arguments is an internal fault.
+pub fn outcome(export: impl FnOnce(*mut tenon_error) -> tenon_status) -> Result<()> {
+    let mut error = tenon_error { status: TENON_OK, driver_code: 0, message: [0; _] };
+    let (status, text) = (export(&mut error), bytemuck::cast_slice::<_, u8>(&error.message[..]));
+    let (message, driver_code) =
+        (CStr::from_bytes_until_nul(text).unwrap_or_default().to_string_lossy().into(), error.driver_code);
+    Err(match status {
+        TENON_OK => return Ok(()),
+        TENON_ERROR_OUT_OF_MEMORY => Error::OutOfMemory { message, driver_code },
+        TENON_ERROR_CUDA_UNAVAILABLE => Error::CudaUnavailable { message, driver_code },
+        TENON_ERROR_CUDA => Error::Cuda { message, driver_code },
+        TENON_ERROR_CUDA_CONTEXT_RUINED => Error::ContextRuined { message, driver_code },
+        _ => Error::Internal(message),
+    })
 }
 
 /// Writes as many whole characters as fit, and a NUL.
@@ -138,9 +154,13 @@ pub unsafe fn read_struct<T: Growable>(name: &str, pointer: *const T) -> Result<
         size_of::<T>(),
         env!("CARGO_PKG_VERSION")
     );
+    // The copy keeps its own size, so that it can be passed on.
+    const SIZE: usize = size_of::<usize>();
     let mut value = T::new();
     // SAFETY: `known` is no longer than `T`, for which every bit pattern is valid.
-    unsafe { (&raw mut value).cast::<u8>().copy_from_nonoverlapping(known.as_ptr(), known.len()) };
+    unsafe {
+        (&raw mut value).cast::<u8>().add(SIZE).copy_from_nonoverlapping(known[SIZE..].as_ptr(), known.len() - SIZE)
+    };
     Ok(value)
 }
 
@@ -176,8 +196,6 @@ macro_rules! build_info {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::abi::*;
-    use std::ffi::CStr;
 
     fn run(body: impl FnOnce() -> Result<()>) -> (tenon_status, String) {
         let mut error = tenon_error { status: -1, driver_code: -1, message: [1; 1016] };

@@ -100,9 +100,13 @@ impl Handle {
         if gpu.is_capturing().unwrap_or(true) {
             return None;
         }
-        let mut raw = std::ptr::null_mut();
-        // SAFETY: the pointer is to a local, and `gpu`'s context is current.
-        let status = gpu.driver.outside_capture_rules(|| Ok(unsafe { (cublas.cublasCreate_v2)(&mut raw) })).ok()?;
+        let (mut raw, mut status) = (std::ptr::null_mut(), -1);
+        // A handle that was made is kept, whatever the driver reports afterwards.
+        _ = gpu.driver.outside_capture_rules(|| {
+            // SAFETY: the pointer is to a local, and `gpu`'s context is current.
+            status = unsafe { (cublas.cublasCreate_v2)(&mut raw) };
+            Ok(())
+        });
         (status == 0).then_some(Self { cublas, context_id: gpu.context_id, raw: raw as usize })
     }
 

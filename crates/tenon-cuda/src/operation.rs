@@ -57,7 +57,7 @@ pub fn run<P: OnCpu + OnGpu>(problem: &P, exec: &Exec) -> Result<()> {
     }
 }
 
-pub fn workspace_bytes<P: OnCpu + OnGpu>(problem: &P, exec: &Exec) -> Result<usize> {
+fn workspace_bytes<P: OnCpu + OnGpu>(problem: &P, exec: &Exec) -> Result<usize> {
     let mut layout = Layout::default();
     match problem.device() {
         Device::Cpu => OnCpu::plan(problem, exec, &mut layout).map(drop)?,

@@ -2,13 +2,12 @@
 
 use std::ptr::null;
 
-use tenon_core::abi::{TENON_WORKSPACE_ALIGNMENT, tenon_device, tenon_error, tenon_exec, tenon_status, tenon_tensor};
-use tenon_core::ffi::{guard, read_struct};
+use tenon_core::abi::*;
+use tenon_core::ffi::{guard, outcome, read_struct};
 use tenon_core::{DType, Device, Error, Exec, Result, Tensor, require};
 
 use crate::Gpu;
 use crate::driver::call;
-use crate::operation::{OnCpu, OnGpu, run, workspace_bytes};
 
 pub struct SelfTest<'a> {
     exec: tenon_exec,
@@ -21,7 +20,12 @@ pub struct SelfTest<'a> {
 impl SelfTest<'_> {
     /// Zeroed memory, with `start` at its start.
     pub fn memory(&mut self, bytes: usize, start: &[u8]) -> Result<usize> {
-        let mut host = vec![0; bytes + TENON_WORKSPACE_ALIGNMENT];
+        let (mut host, padded) = (Vec::new(), bytes + TENON_WORKSPACE_ALIGNMENT);
+        host.try_reserve_exact(padded).map_err(|_| Error::OutOfMemory {
+            message: format!("{padded} bytes cannot be allocated; free some and retry"),
+            driver_code: 0,
+        })?;
+        host.resize(padded, 0u8);
         let first = host.as_ptr().align_offset(TENON_WORKSPACE_ALIGNMENT);
         host[first..][..start.len()].copy_from_slice(start);
         let source = host[first..].as_mut_ptr();
@@ -55,13 +59,18 @@ impl SelfTest<'_> {
 
     /// # Safety
     /// `args` points only at live values, and its tensors are from [`Self::tensor`].
-    pub unsafe fn run<P: OnCpu + OnGpu>(&mut self, args: &P::Args) -> Result<()> {
+    pub unsafe fn run<A>(
+        &mut self,
+        query: unsafe extern "C" fn(*const tenon_exec, *const A, *mut usize, *mut tenon_error) -> tenon_status,
+        export: unsafe extern "C" fn(*const tenon_exec, *const A, *mut tenon_error) -> tenon_status,
+        args: &A,
+    ) -> Result<()> {
+        let mut workspace_bytes = 0;
         // SAFETY: the caller's promise.
-        let (problem, exec) = unsafe { (P::read(args)?, Exec::read(&self.exec)?) };
-        let workspace_bytes = workspace_bytes(&problem, &exec)?;
+        outcome(|error| unsafe { query(&self.exec, args, &mut workspace_bytes, error) })?;
         let exec = tenon_exec { workspace: self.memory(workspace_bytes, &[])? as _, workspace_bytes, ..self.exec };
-        // SAFETY: the workspace lives as long as `self`.
-        run(&problem, &unsafe { Exec::read(&exec) }?)
+        // SAFETY: the caller's promise, and the workspace lives as long as `self`.
+        outcome(|error| unsafe { export(&exec, args, error) })
     }
 
     /// Compares the start of a float32 or int32 tensor with values that every precision gives exactly.

@@ -5,7 +5,6 @@ use tenon_core::Result;
 use tenon_core::ffi::Growable;
 use tenon_cuda::self_test::SelfTest;
 
-use crate::check::{Backward, Conv, Sample};
 use crate::ffi::*;
 
 pub fn run(t: &mut SelfTest) -> Result<()> {
@@ -34,21 +33,24 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
     };
     // SAFETY: every pointer is to a local, and every tensor is the test's.
     unsafe {
-        t.run::<Conv>(&forward)?;
+        t.run(tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, &forward)?;
         t.expect("deformable convolution", &output, &[2.5, 1.5, 1.75, 1.0])?;
-        t.run::<Backward>(&tenon_deform_conv2d_backward_args {
-            forward: &forward,
-            grad_output: &incoming,
-            grad_weight: &gradient,
-            ..Growable::new()
-        })?;
+        t.run(
+            tenon_deform_conv2d_backward_workspace,
+            tenon_deform_conv2d_backward,
+            &tenon_deform_conv2d_backward_args {
+                forward: &forward,
+                grad_output: &incoming,
+                grad_weight: &gradient,
+                ..Growable::new()
+            },
+        )?;
         t.expect("the weight's gradient", &gradient, &[11.0, 0.0])?;
-        t.run::<Sample>(&tenon_deform_sample_args {
-            input: &input,
-            points: &points,
-            output: &samples,
-            ..Growable::new()
-        })?;
+        t.run(
+            tenon_deform_sample_forward_workspace,
+            tenon_deform_sample_forward,
+            &tenon_deform_sample_args { input: &input, points: &points, output: &samples, ..Growable::new() },
+        )?;
         t.expect("sampling", &samples, &[3.5, 0.0])
     }
 }

@@ -5,7 +5,6 @@ use tenon_core::Result;
 use tenon_core::ffi::Growable;
 use tenon_cuda::self_test::SelfTest;
 
-use crate::check::{Cdist, Match};
 use crate::ffi::*;
 
 pub fn run(t: &mut SelfTest) -> Result<()> {
@@ -14,16 +13,17 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
     let (p, metric) = (2.0, TENON_DISTANCE_MINKOWSKI);
     // SAFETY: every pointer is to a local, and every tensor is the test's.
     unsafe {
-        t.run::<Cdist>(&tenon_distance_cdist_args {
-            x1: &a,
-            x2: &b,
-            output: &distances,
-            p,
-            metric,
-            ..Growable::new()
-        })?;
+        t.run(
+            tenon_distance_cdist_forward_workspace,
+            tenon_distance_cdist_forward,
+            &tenon_distance_cdist_args { x1: &a, x2: &b, output: &distances, p, metric, ..Growable::new() },
+        )?;
         t.expect("cdist", &distances, &[10.0, 5.0])?;
-        t.run::<Match>(&tenon_distance_match_args { a: &a, b: &b, matches: &matches, p, metric, ..Growable::new() })?;
+        t.run(
+            tenon_distance_match_workspace,
+            tenon_distance_match,
+            &tenon_distance_match_args { a: &a, b: &b, matches: &matches, p, metric, ..Growable::new() },
+        )?;
         t.expect("matching", &matches, &[1.0])
     }
 }

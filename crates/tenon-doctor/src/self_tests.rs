@@ -4,9 +4,9 @@ use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tenon_core::Device;
-use tenon_core::abi::{TENON_OK, tenon_device, tenon_error, tenon_exec, tenon_status};
-use tenon_core::ffi::Growable;
+use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
+use tenon_core::ffi::{Growable, outcome};
+use tenon_core::{Device, Error};
 use tenon_cuda::loader::Library;
 
 use crate::report::{Report, SelfTest};
@@ -56,19 +56,13 @@ pub fn run(report: &mut Report) {
             continue;
         };
         for device in &devices {
-            let mut error = tenon_error { status: 0, driver_code: 0, message: [0; 1016] };
-            // SAFETY: the pointers are to locals, and the message is a C string.
-            let (passed, message) = unsafe {
-                (
-                    export(&tenon_exec::new(), device.to_abi(), &mut error) == TENON_OK,
-                    CStr::from_ptr(error.message.as_ptr()),
-                )
-            };
-            report.self_tests.push(SelfTest { library, device: device.to_string(), passed });
-            if !passed {
-                report
-                    .problems
-                    .push(("self-test", format!("{library} fails on {device}: {}", message.to_string_lossy())));
+            // SAFETY: the pointers are to locals.
+            let result = outcome(|error| unsafe { export(&tenon_exec::new(), device.to_abi(), error) });
+            report.self_tests.push(SelfTest { library, device: device.to_string(), passed: result.is_ok() });
+            if let Err(cause) = result {
+                // The message already says that an internal fault is one.
+                let message = if let Error::Internal(message) = cause { message } else { cause.to_string() };
+                report.problems.push(("self-test", format!("{library} fails on {device}: {message}")));
             }
         }
     }

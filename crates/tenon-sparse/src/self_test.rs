@@ -5,7 +5,6 @@ use tenon_core::Result;
 use tenon_core::ffi::Growable;
 use tenon_cuda::self_test::SelfTest;
 
-use crate::check::{Conv, MapBuild, OctreeBuild, Voxelize};
 use crate::ffi::*;
 
 pub fn run(t: &mut SelfTest) -> Result<()> {
@@ -32,41 +31,57 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
     };
     // SAFETY: every pointer is to a local, and every tensor is the test's.
     unsafe {
-        t.run::<Voxelize>(&tenon_sparse_voxelize_args {
-            points: &points,
-            coordinates: &coordinates,
-            count: &count,
-            features: &features,
-            report: &report,
-            voxel_size: [1.0, 0.0, 0.0, 0.0],
-            mode: TENON_SPARSE_VOXELIZE_DYNAMIC,
-            reduction: TENON_SPARSE_REDUCE_SUM,
-            ..Growable::new()
-        })?;
-        t.run::<MapBuild>(&tenon_sparse_map_args {
-            input: &sites,
-            window: &window,
-            map: &mut map,
-            report: &report,
-            ..Growable::new()
-        })?;
-        t.run::<Conv>(&tenon_sparse_conv_args {
-            map: &map,
-            features: &features,
-            weight: &weight,
-            output: &output,
-            groups: 1,
-            ..Growable::new()
-        })?;
-        t.run::<OctreeBuild>(&tenon_sparse_octree_args {
-            points: &points,
-            occupied: &occupied,
-            counts: &counts,
-            report: &report,
-            batch_size: 1,
-            depth: 3,
-            ..Growable::new()
-        })?;
+        t.run(
+            tenon_sparse_voxelize_workspace,
+            tenon_sparse_voxelize,
+            &tenon_sparse_voxelize_args {
+                points: &points,
+                coordinates: &coordinates,
+                count: &count,
+                features: &features,
+                report: &report,
+                voxel_size: [1.0, 0.0, 0.0, 0.0],
+                mode: TENON_SPARSE_VOXELIZE_DYNAMIC,
+                reduction: TENON_SPARSE_REDUCE_SUM,
+                ..Growable::new()
+            },
+        )?;
+        t.run(
+            tenon_sparse_map_build_workspace,
+            tenon_sparse_map_build,
+            &tenon_sparse_map_args {
+                input: &sites,
+                window: &window,
+                map: &mut map,
+                report: &report,
+                ..Growable::new()
+            },
+        )?;
+        t.run(
+            tenon_sparse_conv_forward_workspace,
+            tenon_sparse_conv_forward,
+            &tenon_sparse_conv_args {
+                map: &map,
+                features: &features,
+                weight: &weight,
+                output: &output,
+                groups: 1,
+                ..Growable::new()
+            },
+        )?;
+        t.run(
+            tenon_sparse_octree_build_workspace,
+            tenon_sparse_octree_build,
+            &tenon_sparse_octree_args {
+                points: &points,
+                occupied: &occupied,
+                counts: &counts,
+                report: &report,
+                batch_size: 1,
+                depth: 3,
+                ..Growable::new()
+            },
+        )?;
         t.expect("voxelisation", &coordinates, &[0.0, -1.0, 0.0, 0.0])?;
         t.expect("sparse convolution", &output, &[-4.0, 0.0])?;
         t.expect("the octree", &counts, &[1.0, 2.0, 2.0, 3.0])

@@ -11,14 +11,11 @@ use tenon_testkit::{Buffer, Runner, gpu};
 
 use crate::heap;
 
-/// A failed Rust allocation aborts, so none may be large enough to be the one that fails.
-const LARGEST_ALLOCATION: usize = 32 << 10;
-
 fn pages(field: usize) -> usize {
     std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(field).unwrap().parse().unwrap()
 }
 
-/// Every entry point on the CPU, with no address space for a thread's stack or any other large allocation.
+/// Every entry point on the CPU, with no address space for a thread's stack, and each large allocation failing in turn.
 pub fn without_host_memory() {
     for entry in catalogue::all() {
         crate::faults::in_child(|| {
@@ -27,13 +24,18 @@ pub fn without_host_memory() {
             let exec = call.prepare(&scene).unwrap();
             // SAFETY: the limit is a local.
             unsafe {
-                let room = (pages(0) * libc::sysconf(libc::_SC_PAGESIZE) as usize + (512 << 10)) as u64;
+                let room = (pages(0) * libc::sysconf(libc::_SC_PAGESIZE) as usize + (1 << 20)) as u64;
                 assert_eq!(libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: room, rlim_max: room }), 0);
             }
-            heap::LARGEST.store(0, Relaxed);
-            assert_eq!(call.run(&exec), Ok(()), "{}", entry.name);
-            let largest = heap::LARGEST.load(Relaxed);
-            assert!(largest <= LARGEST_ALLOCATION, "{} allocates {largest} bytes at once", entry.name);
+            for at in 1.. {
+                heap::COUNTDOWN.store(at, Relaxed);
+                let status = call.run(&exec).map_err(|failure| failure.status);
+                let failed = heap::COUNTDOWN.swap(0, Relaxed) == 0;
+                assert_eq!(status, if failed { Err(TENON_ERROR_OUT_OF_MEMORY) } else { Ok(()) }, "{}", entry.name);
+                if !failed {
+                    break;
+                }
+            }
             String::new()
         });
     }

@@ -11,7 +11,7 @@ use tenon_cuda::function_table;
 use tenon_cuda::loader::Library;
 use tenon_stress::catalogue::{self, Entry};
 use tenon_stress::scene::Scene;
-use tenon_testkit::{Failure, call, gpu};
+use tenon_testkit::{Buffer, Failure, call, gpu};
 
 use crate::heap;
 
@@ -62,7 +62,13 @@ fn trial(entry: &Entry, device: Device, own_stream: bool, fault: Fault, at: usiz
     // SAFETY: as above. It returns how many calls were left to go.
     let arm = |at: usize, code| unsafe { (stand_in.stand_in_fail)(at as i32, code) };
     let problem = (entry.build)(&scene);
-    let mut exec = tenon_exec { flags: TENON_FLAG_LOAD_CUBLAS, ..scene.exec(tenon_stress::scene::MOST_BYTES) };
+    // A query would do a GPU's first-call work, so the workspace there is simply ample.
+    let mut exec = if device == Device::Cpu { problem.prepare(&scene).unwrap() } else { scene.exec(0) };
+    let ample = (device != Device::Cpu).then(|| Buffer::unused(1 << 28).unwrap());
+    if let Some(ample) = &ample {
+        (exec.workspace, exec.workspace_bytes, exec.flags) =
+            (ample.address() as _, ample.bytes(), TENON_FLAG_LOAD_CUBLAS);
+    }
     if !own_stream {
         exec.stream = std::ptr::null_mut();
     }

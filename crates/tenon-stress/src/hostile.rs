@@ -54,5 +54,8 @@ pub fn attack(device: Device, recipe: &[u8]) -> bool {
     let (entry, knobs) = &targets[usize::from(which) % targets.len()];
     let turns: Vec<Turn> =
         turns.chunks_exact(3).take(4).map(|turn| (usize::from(turn[0]) % knobs, turn[1], turn[2])).collect();
+    if std::env::var_os("TENON_TEST_SEED").is_some() {
+        println!("{} with the turns {turns:?}", entry.name);
+    }
     check(entry, &Scene::new(device, turns)).is_ok()
 }

@@ -4,6 +4,8 @@ mod endurance;
 mod faults;
 mod heap;
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use tenon_core::Device;
 use tenon_stress::scene::Scene;
 use tenon_stress::{catalogue, hostile};
@@ -13,13 +15,29 @@ const USAGE: &str =
     "usage: tenon-stress list | faults | no-memory | crowded | full | hostile cpu|gpu SEEDS | calls cpu|gpu COUNT";
 
 fn attack(device: Device, count: u64) {
-    let mut accepted = 0;
+    static CURRENT: AtomicU64 = AtomicU64::new(0);
+    // A size past a limit must be refused at once, not looped over.
+    std::thread::spawn(|| {
+        loop {
+            let seed = CURRENT.load(Relaxed);
+            std::thread::sleep(std::time::Duration::from_secs(120));
+            if seed == CURRENT.load(Relaxed) {
+                eprintln!("TENON_TEST_SEED={seed} hangs");
+                std::process::exit(1);
+            }
+        }
+    });
+    let (mut accepted, mut failed) = (0, Vec::new());
     for seed in seeds(count) {
+        CURRENT.store(seed, Relaxed);
         let mut random = Rng::with_seed(seed);
         let recipe: Vec<_> = (0..1 + 3 * random.usize(1..4)).map(|_| random.u8(..)).collect();
-        let succeeded = std::panic::catch_unwind(|| hostile::attack(device, &recipe));
-        accepted += usize::from(succeeded.unwrap_or_else(|_| panic!("replay with TENON_TEST_SEED={seed}")));
+        match std::panic::catch_unwind(|| hostile::attack(device, &recipe)) {
+            Ok(succeeded) => accepted += usize::from(succeeded),
+            Err(_) => failed.push(seed),
+        }
     }
+    assert!(failed.is_empty(), "replay with TENON_TEST_SEED set to one of {failed:?}");
     println!("{accepted} of {count} calls were accepted");
 }
 

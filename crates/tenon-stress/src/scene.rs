@@ -37,7 +37,7 @@ const INTEGERS: [i64; 20] = [
     i64::MAX,
     i64::MIN,
 ];
-const SIZES: [i64; 16] = [0, 1, 2, 3, 4, 7, 8, 9, 17, 32, 65, 130, -1, 1 << 31, (1 << 32) + 1, 1 << 61];
+const SIZES: [i64; 16] = [0, 1, 2, 3, 4, 7, 8, 9, 17, 32, 65, 130, -1, (1 << 31) + 1, (1 << 32) + 1, 1 << 61];
 const REALS: [f64; 14] =
     [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-40, 1e-300, 65000.0, 3e9, -1e30, 1e308, f64::INFINITY, f64::NAN];
 
@@ -250,7 +250,7 @@ impl Scene {
 
     pub fn with_workspace(&self, exec: tenon_exec, bytes: usize) -> tenon_exec {
         let (given, shift) = self.choice((bytes, 0), &[(bytes.saturating_sub(1), 0), (0, 0), (bytes, 8)]);
-        let given = given.min(MOST_BYTES);
+        let given = if self.turns.is_empty() { given } else { given.min(MOST_BYTES) };
         let workspace = self.or_null((self.memory(given + shift, &[]) + shift) as _);
         tenon_exec { workspace, workspace_bytes: given, ..exec }
     }

@@ -6,6 +6,7 @@ use tenon_core::{Device, Result, Tensor, require};
 use tenon_cuda::operation::Problem;
 
 use super::Sites;
+use super::sites::expect_few_channels;
 use crate::ffi::tenon_sparse_dense_args;
 use crate::geometry::AXES;
 use crate::report::Report;
@@ -50,6 +51,7 @@ impl Dense {
         let expected: Vec<_> =
             leading.into_iter().chain(grid.extent[grid.first_axis()..].iter().map(|&size| size as usize)).collect();
         dense.expect_shape(&expected, "the batch size, the channels and the spatial shape")?;
+        expect_few_channels(&dense)?;
         dense.expect_float()?;
         dense.expect_on_device_of(&sites.coordinates)?;
         Ok(Self { sites, dense, report: Report::new(report, &dense)? })

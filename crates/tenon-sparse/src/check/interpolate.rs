@@ -56,11 +56,7 @@ impl<const BACKWARD: bool> Problem for Interpolation<BACKWARD> {
         let ([rows, columns], channels, shift) =
             (points.sizes("[N, D]")?, sites.channels_of(&features)?, if linear { dimensions } else { 0 });
         require!(columns >= dimensions, "points has {columns} columns; the sites have {dimensions} dimensions");
-        supported!(
-            (rows << shift).max(channels) <= MAX_ROWS,
-            "there are {rows} points and {channels} channels; the limits are {} and 2^31 - 1",
-            MAX_ROWS >> shift
-        );
+        supported!(rows << shift <= MAX_ROWS, "there are {rows} points; the limit is {}", MAX_ROWS >> shift);
         points.expect_float()?;
         points.expect_on_device_of(&features)?;
         output.expect_beside(&[rows, channels], features.dtype, &points)?;

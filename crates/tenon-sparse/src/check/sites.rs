@@ -99,10 +99,21 @@ impl Sites {
     /// Requires a float row for each row of coordinates, and returns the number of channels.
     pub(super) fn channels_of(&self, features: &Tensor) -> Result<usize> {
         let [_, channels] = features.sizes("[capacity, C]")?;
+        expect_few_channels(features)?;
         features.expect_shape(&[self.capacity(), channels], "with one row for each row of coordinates")?;
         features.expect_float()?;
         features.expect_on_device_of(&self.coordinates).map(|()| channels)
     }
+}
+
+pub(super) fn expect_few_channels(tensor: &Tensor) -> Result<()> {
+    supported!(
+        tensor.shape()[1] <= MAX_ROWS,
+        "{} has {} channels; the limit is 2^31 - 1",
+        tensor.name,
+        tensor.shape()[1]
+    );
+    Ok(())
 }
 
 /// An unbounded grid gets the largest power-of-two limit for which keys fit in 64 bits.
