@@ -47,8 +47,10 @@ test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
 FUZZ ?= -seed=1 -runs=30000
 SANITIZED = target/fuzz/$(shell rustc --print host-tuple)/release
 COVERAGE := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=3 inline-8bit-counters pc-table)
+# The shared libraries are linked too, and the sanitizer's runtime comes only with a program.
+RUNTIME_LATER := -Clink-arg=-Wl,--warn-unresolved-symbols
 fuzz:
-	RUSTC_BOOTSTRAP=1 TENON_NVCC=none RUSTFLAGS="-Zsanitizer=address -Copt-level=1 -Coverflow-checks $(COVERAGE)" \
+	RUSTC_BOOTSTRAP=1 TENON_NVCC=none RUSTFLAGS="-Zsanitizer=address -Copt-level=1 -Coverflow-checks $(COVERAGE) $(RUNTIME_LATER)" \
 		cargo build --release --locked -p tenon-stress --features libfuzzer-sys \
 		--target $(shell rustc --print host-tuple) --target-dir target/fuzz
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000

@@ -49,7 +49,8 @@ add_library(process_module MODULE process.cpp)
 target_compile_options(process_module PRIVATE -fvisibility=hidden -fno-gnu-unique)
 target_link_libraries(process_module PRIVATE Tenon::deform Tenon::doctor)
 add_executable(process process_host.c)
-target_link_libraries(process PRIVATE ${CMAKE_DL_LIBS})
+# A libstdc++ that came with the module would bind to its templates and keep it loaded.
+target_link_libraries(process PRIVATE ${CMAKE_DL_LIBS} -Wl,--no-as-needed stdc++)
 
 add_library(torch_plugin SHARED torch_plugin.cpp)
 set_target_properties(torch_plugin PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use tenon_core::Device;
-use tenon_core::abi::{TENON_ERROR_OUT_OF_MEMORY, TENON_FLAG_LOAD_CUBLAS, TENON_FLAG_NO_CUBLAS, tenon_exec};
+use tenon_core::abi::{TENON_ERROR_OUT_OF_MEMORY, TENON_FLAG_NO_CUBLAS, tenon_exec};
 use tenon_cuda::loader::mapped_libraries;
 use tenon_stress::catalogue::{self, LARGE};
 use tenon_stress::scene::Scene;
@@ -57,6 +57,7 @@ pub fn on_a_crowded_gpu(full: bool) {
             }
             if let Err(failure) = call.run(&exec) {
                 assert!(full && failure.status == TENON_ERROR_OUT_OF_MEMORY, "{}: {failure:?}", entry.name);
+                println!("{}", failure.message);
                 ballast.clear();
                 *refusals += 1;
                 call.run(&exec).unwrap();
@@ -64,10 +65,7 @@ pub fn on_a_crowded_gpu(full: bool) {
             Runner::new(device, 0).finish();
             scene.contents()
         };
-        let (got, expected) = (
-            results(full, if full { TENON_FLAG_LOAD_CUBLAS } else { 0 }, &mut refusals),
-            results(false, TENON_FLAG_NO_CUBLAS, &mut 0),
-        );
+        let (got, expected) = (results(full, 0, &mut refusals), results(false, TENON_FLAG_NO_CUBLAS, &mut 0));
         // The last buffer is the workspace. Atomics and cuBLAS change the last bits of a result.
         for (got, expected) in got.iter().zip(&expected).rev().skip(1).filter(|(got, expected)| got != expected) {
             let values = |bytes: &[u8]| -> Vec<f64> {
@@ -84,7 +82,7 @@ pub fn on_a_crowded_gpu(full: bool) {
             assert!(close || entry.name.ends_with("map_build"), "{} gives other results", entry.name);
         }
     }
-    assert!(full || copies() == loaded, "Tenon loaded a cuBLAS");
+    assert!(copies() == loaded, "Tenon loaded a cuBLAS");
     println!("{loaded} copies of cuBLAS, {refusals} calls short of memory");
 }
 

@@ -71,7 +71,7 @@ pub(crate) fn allocate(bytes: usize) -> usize {
 pub(crate) fn try_allocate(bytes: usize) -> Option<usize> {
     let mut address = 0;
     // SAFETY: the pointer is to a local.
-    (unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } as i32 == 0).then_some(address as usize)
+    (unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) } as i32 == 0).then_some(address as usize)
 }
 
 pub fn free_bytes() -> usize {

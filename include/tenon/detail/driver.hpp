@@ -43,7 +43,12 @@ void call_driver(const char* name, void* symbol, Arguments... arguments) {
   reinterpret_cast<int (*)(int, const char**)>(driver_symbol("cuGetErrorString"))(code, &text);
   const std::string message =
       std::string(name) + " failed with CUDA error " + std::to_string(code) + ", " + (text ? text : "unknown");
-  throw Error(status_of_driver_code(code), message, code);
+  const tenon_status status = status_of_driver_code(code);
+  const bool ruined = status == TENON_ERROR_CUDA_CONTEXT_RUINED;
+  throw Error(
+      status,
+      message + (ruined ? "; the CUDA context was ruined by a fault in earlier work, so restart the process" : ""),
+      code);
 }
 
 // Every handle and device address is passed as void*, and each argument must have its parameter's size.
