@@ -38,8 +38,11 @@ def peak_mib(work: Work, device: str) -> float:
 def compare(on: str) -> None:
     device, file = "cuda" if on == "gpu" else "cpu", FOLDER / "aliked-n16.safetensors"
     weights, cases = load_file(file, device), []
+    original = cv2.imread(str(FOLDER / "images/tum_a.png"))
+    if original is None:
+        raise SystemExit(f"{FOLDER} has no images/tum_a.png")
     for width, height in [(640, 480), (1600, 1200)]:
-        picture = cv2.resize(cv2.imread(str(FOLDER / "images/tum_a.png")), (width, height))
+        picture = cv2.resize(original, (width, height))
         with tempfile.NamedTemporaryFile(suffix=".png") as png:
             cv2.imwrite(png.name, picture)
             printed = subprocess.check_output(

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -125,7 +126,7 @@ class Octree:
                 raise ValueError(f"the input feature '{feature}' needs an octree that was built with {name}")
             return values
 
-        parts = {
+        parts: dict[str, Callable[[], Tensor]] = {
             "N": lambda: of_leaves("normals"),
             "D": lambda: ((of_leaves("points").frac() - 0.5) * of_leaves("normals")).sum(1, keepdim=True),
             "L": lambda: of_leaves("points").frac() - 0.5,
