@@ -54,7 +54,7 @@ fuzz:
 		cargo build --release --locked -p tenon-stress --features libfuzzer-sys \
 		--target $(shell rustc --print host-tuple) --target-dir target/fuzz
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000
-	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -artifact_prefix=target/fuzz/ $(FUZZ)
+	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=target/fuzz/ $(FUZZ)
 
 # The CPU tests as on a Jetson, under emulation.
 ARM := $(CURDIR)/.deps/aarch64
@@ -64,7 +64,7 @@ ifeq ($(call conda,aarch64),)
 else
 	rustup target add aarch64-unknown-linux-gnu
 	TENON_NVCC=none CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$(ARM)/bin/aarch64-conda-linux-gnu-gcc \
-		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(ARM)/bin/qemu-execve-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot" \
+		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(ARM)/bin/qemu-execve-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot -E LD_LIBRARY_PATH=$$(echo $(ARM)/lib/gcc/aarch64*/*/)" \
 		cargo test --release --locked --workspace --exclude tenon-build --exclude tenon-stress --tests \
 		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc
 endif

@@ -114,6 +114,7 @@ impl Problem for OctreeBuild {
 pub type Keys = (Tensor, Option<Tensor>);
 
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a call has one")]
 pub enum LevelRows {
     EveryCell,
     Occupied,

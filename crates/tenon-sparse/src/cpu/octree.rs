@@ -29,6 +29,7 @@ impl OctreeBuild {
     }
 
     /// The number of the point's leaf among all cells of the batch.
+    #[expect(clippy::result_large_err, reason = "boxing would allocate for each bad point")]
     fn leaf_index(&self, point: usize) -> std::result::Result<u64, Fault> {
         let (sample, mut cell) = (sample_of(&self.batch_indices, point), 0);
         if !(0..self.grid.batch_size).contains(&sample) {

@@ -52,10 +52,8 @@ macro_rules! with_twin {
         // SAFETY: the scene keeps what the arguments point at, and outlives the call.
         let query = Box::new(move |exec, bytes, error| unsafe { $query(exec, args, bytes, error) });
         // SAFETY: as above.
-        $crate::catalogue::Call {
-            query: Some(query),
-            export: Box::new(move |exec, error| unsafe { $export(exec, args, error) }),
-        }
+        let export = Box::new(move |exec, error| unsafe { $export(exec, args, error) });
+        $crate::catalogue::Call { query: Some(query), export }
     }};
 }
 
