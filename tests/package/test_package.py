@@ -83,7 +83,9 @@ def test_the_adapter_works_through_find_package_torch(prefix, front_end_files, r
         target_link_libraries(front_end PRIVATE Tenon::torch_deform)
         add_executable(operators {" ".join(f'"{path}"' for path in sources.glob("torch_*.cpp"))})
         target_link_libraries(operators PRIVATE Tenon::torch)""")
-    run("cmake", "-S", folder, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={prefix};{libtorch}")
+    # conda-forge's libtorch needs its own libstdc++.
+    options = f"-DCMAKE_PREFIX_PATH={prefix};{libtorch}", f"-DCMAKE_EXE_LINKER_FLAGS=-L{libtorch}/lib"
+    run("cmake", "-S", folder, "-B", folder / "build", *options)
     run("cmake", "--build", folder / "build", "-j", 2)
     run(folder / "build/front_end", "cpu", folder)
     run(folder / "build/operators", "cpu")
