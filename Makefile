@@ -56,7 +56,7 @@ fuzz:
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=target/fuzz/ $(FUZZ)
 
-# The CPU tests as on a Jetson, under emulation.
+# The CPU tests as on a Jetson, under emulation. qemu itself aborts when a forked child starts a thread.
 ARM := $(CURDIR)/.deps/aarch64
 aarch64: $(call conda,aarch64)
 ifeq ($(call conda,aarch64),)
@@ -66,7 +66,7 @@ else
 	TENON_NVCC=none CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$(ARM)/bin/aarch64-conda-linux-gnu-gcc \
 		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(ARM)/bin/qemu-execve-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot -E LD_LIBRARY_PATH=$$(echo $(ARM)/lib/gcc/aarch64*/*/)" \
 		cargo test --release --locked --workspace --exclude tenon-build --exclude tenon-stress --tests \
-		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc
+		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc -- --skip a_forked_child
 endif
 
 lint: .deps/test.installed $(NVCC_PACKAGES)
