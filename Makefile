@@ -41,7 +41,7 @@ test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
 	$(if $(filter none,$(TENON_NVCC)),,cargo test --release --locked --workspace --lib -- --ignored)
 	ctest --test-dir build/cpp-tests --output-on-failure
 	PYTHONPATH=$(SITE) pytest
-	$(MAKE) fuzz aarch64
+	$(MAKE) fuzz
 
 # The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
 FUZZ ?= -seed=1 -runs=30000
@@ -58,20 +58,18 @@ fuzz:
 
 # The CPU tests as on a Jetson, under emulation. qemu itself aborts when a forked child starts a thread.
 ARM := $(CURDIR)/.deps/aarch64
-aarch64: $(call conda,aarch64)
-ifeq ($(call conda,aarch64),)
-	@echo "aarch64: skipped, it needs micromamba"
-else
+aarch64: .deps/aarch64.conda
 	rustup target add aarch64-unknown-linux-gnu
 	TENON_NVCC=none CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$(ARM)/bin/aarch64-conda-linux-gnu-gcc \
 		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(ARM)/bin/qemu-execve-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot -E LD_LIBRARY_PATH=$$(echo $(ARM)/lib/gcc/aarch64*/*/)" \
 		cargo test --release --locked --workspace --exclude tenon-build --exclude tenon-stress --tests \
 		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc -- --skip a_forked_child
-endif
 
 lint: .deps/test.installed $(NVCC_PACKAGES)
 	cargo fmt --all --check
 	TENON_NVCC=none cargo clippy --locked --workspace --all-targets -- -D warnings
+	rustup target add aarch64-unknown-linux-gnu
+	TENON_NVCC=none cargo check --locked --workspace --all-targets --target aarch64-unknown-linux-gnu
 	cargo run --release --locked -q --bin headers -- --check
 	git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' '*.c' | xargs clang-format --dry-run --Werror
 	ruff format --check
