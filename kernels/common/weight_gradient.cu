@@ -7,7 +7,13 @@
 
 namespace tenon {
 
-constexpr uint32_t kRoundRows = 2048, kFlushRounds = 16, kBlockWarps = BLOCK_THREADS / 32;
+// Before Volta, the list and the stages have only 48 KiB between them.
+#if __CUDA_ARCH__ >= 700
+constexpr uint32_t kRoundRows = 2048;
+#else
+constexpr uint32_t kRoundRows = 1024;
+#endif
+constexpr uint32_t kFlushRounds = 16, kBlockWarps = BLOCK_THREADS / 32;
 // The host gives the shared memory for these.
 #if __CUDA_ARCH__ >= 800
 constexpr uint32_t kSlots = 3;

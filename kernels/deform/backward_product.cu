@@ -7,6 +7,12 @@
 
 namespace tenon {
 
+#if __CUDA_ARCH__ >= 800
+constexpr int kBackwardWidth = BACKWARD_WIDTH;
+#else
+constexpr int kBackwardWidth = NARROW_BACKWARD_WIDTH;
+#endif
+
 // The weight between a band's output and one of its columns.
 template <class T>
 TENON_DEVICE T band_weight(const BackwardParams& p, uint32_t band, uint32_t output, uint32_t column) {
@@ -34,7 +40,7 @@ TENON_DEVICE void pack_bands(const BackwardParams& p) {
 template <class Math>
 TENON_DEVICE void column_gradient(const BackwardParams& p) {
   using T = Element<Math>;
-  constexpr int N = kChunkElements<T>, kChunks = STAGE_STEPS * kStepChunks<Math, BACKWARD_WIDTH>;
+  constexpr int N = kChunkElements<T>, kChunks = STAGE_STEPS * kStepChunks<Math, kBackwardWidth>;
   const Tile tile(p.tiles, blockIdx.x);
   const uint32_t stages = p.tiles.steps / STAGE_STEPS, row = tile.row_tile * TILE_ROWS + first_tile_row();
   const OutputRow rows[2] = {OutputRow::at(p.conv.epilogue, row < p.conv.pixels, row),
@@ -60,7 +66,7 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
   const Chunk* weights = static_cast<const Chunk*>(p.tiles.weights) + size_t{tile.column_tile} * stages * kChunks;
   const auto source = [weights](uint32_t stage) { return weights + size_t{stage} * kChunks; };
   WeightPipe<kChunks, decltype(source)> pipe(p.tiles, stages, source);
-  Product<Math, BACKWARD_WIDTH, STAGE_STEPS> product;
+  Product<Math, kBackwardWidth, STAGE_STEPS> product;
 #pragma unroll 1
   for (uint32_t stage = 0; stage < stages; ++stage) {
     Chunk current[STAGE_STEPS][2];
@@ -70,7 +76,7 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
     product.wait();
     pipe.release();
   }
-  output_tile<T, BACKWARD_WIDTH>(p.tiles, p.conv.epilogue, tile, rows, product.totals());
+  output_tile<T, kBackwardWidth>(p.tiles, p.conv.epilogue, tile, rows, product.totals());
 }
 
 }  // namespace tenon

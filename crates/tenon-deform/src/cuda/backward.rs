@@ -11,7 +11,7 @@ use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels::{BACKWARD, BACKWARD_CELLS, BACKWARD_PRODUCT};
-use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, TURN_SIDE};
+use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, NARROW_BACKWARD_WIDTH, TURN_SIDE};
 use crate::check::{Backward, Bands};
 
 /// About how much the images of a piece take, and then its columns.
@@ -80,8 +80,10 @@ impl BackwardWork {
         let (shifts, lists) =
             (shape.offset_groups * shape.taps(), (shape.input[0] + 1) * (shape.input[1] + 1) * shape.offset_groups);
         let in_fours = vector == 4 && limbs == 0 && dtype != DType::F64 && image_values > 0;
-        // For narrow offset groups the lists cost more than the atomics that they save.
+        // For narrow offset groups the lists cost more than the atomics that they save. Every piece walks all the lists
+        // of its image, so an image of many pieces would take quadratic time.
         let by_cells = in_fours
+            && shape.image_pixels().saturating_mul(shape.channels * shape.taps() * dtype.size()) <= 16 * PIECE_BYTES[1]
             && shape.offset_group_channels() >= 32
             && lists.saturating_mul(shape.offset_group_channels()) < 1 << 31;
         let team =
@@ -123,7 +125,7 @@ impl BackwardWork {
                     groups: bands.count,
                     group_columns: columns,
                     steps,
-                    width: BACKWARD_WIDTH as usize,
+                    width: if limits.image_arch >= 80 { BACKWARD_WIDTH } else { NARROW_BACKWARD_WIDTH } as usize,
                     splits: 1,
                 };
                 Some(ColumnProduct::Tiled(tiling, tiling.reserve(layout, pixels)?))

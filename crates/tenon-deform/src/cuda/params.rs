@@ -107,6 +107,8 @@ pub struct ColumnParams {
 
 /// Columns of a tile of the samples' gradient.
 pub const BACKWARD_WIDTH: u32 = 128;
+/// The same before sm_80, where a block has too little shared memory for that.
+pub const NARROW_BACKWARD_WIDTH: u32 = 32;
 /// Pixels and channels of a tile that changes layout.
 pub const TURN_SIDE: u32 = 64;
 
