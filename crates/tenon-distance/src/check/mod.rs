@@ -106,8 +106,7 @@ impl Problem for Backward {
             .filter(|(_, (_, raw))| !raw.is_null())
         {
             let (gradient, of) = (gradients[side].insert(read(name, raw)?), &pairs.sides[side].tensor);
-            gradient.tensor.expect_shape(of.shape(), "that of the rows")?;
-            gradient.tensor.expect_like(of)?;
+            gradient.tensor.expect_gradient_of(of)?;
         }
         Ok(Self { pairs, distances, incoming, gradients })
     }

@@ -9,7 +9,7 @@ use tenon_core::cpu::{Isa, Real, Threads, clamped_count};
 use tenon_core::workspace::Slices;
 use tenon_core::{Exec, Layout, Region, Result};
 
-use super::pack::{Packed, length, packed_width, reserve};
+use super::pack::{Packed, largest, length, packed_width, reserve};
 use crate::check::{Metric, Pairs};
 
 pub const ROWS: usize = 64;
@@ -31,7 +31,9 @@ impl BlockPlan {
         let panel = if pairs.metric == Metric::Hamming { 1 } else { exec.isa.panel_for(pairs.real()) };
         let work = [pairs.batch(), pairs.sides[0].rows().max(ROWS), pairs.sides[1].rows(), pairs.width() + 8];
         let threads = exec.threads.for_work(work.into_iter().fold(1, usize::saturating_mul));
-        let streams = pairs.batch() == 1 && pairs.sides[0].rows() <= ROWS;
+        // With few columns, the threads' own room would be more than the whole side.
+        let streams =
+            pairs.batch() == 1 && pairs.sides[0].rows() <= ROWS && pairs.sides[1].rows() > threads.count() * COLUMNS;
         let sides = [
             reserve(pairs, 0, 1, layout)?,
             if streams { layout.reserve(&[0])? } else { reserve(pairs, 1, panel, layout)? },
@@ -223,7 +225,7 @@ impl<R: Real> Block<'_, R> {
 
 /// Scaling by the largest difference keeps every power in range.
 fn carefully(metric: Metric, differences: impl Iterator<Item = f64> + Clone) -> f64 {
-    let largest = || differences.clone().map(f64::abs).fold(0.0, |a: f64, b| if a.is_nan() || a > b { a } else { b });
+    let largest = || largest(differences.clone());
     match metric {
         Metric::NonZero => {
             differences.map(|t| if t.is_nan() { t } else { f64::from(t != 0.0) }).fold(0.0, |a, b| a + b)

@@ -31,9 +31,14 @@ pub fn reserve(pairs: &Pairs, side: usize, panel: usize, layout: &mut Layout) ->
     layout.reserve(&[rows.batch(), rows.rows().next_multiple_of(panel), packed_width(pairs), pairs.real().size()])
 }
 
+/// The largest magnitude, or NaN if there is one.
+pub fn largest(values: impl Iterator<Item = f64>) -> f64 {
+    values.map(f64::abs).fold(0.0, |a: f64, b| if a.is_nan() || a > b { a } else { b })
+}
+
 /// The length of a vector, without overflow or underflow on the way.
 pub fn length(values: impl Iterator<Item = f64> + Clone) -> f64 {
-    let largest = values.clone().map(f64::abs).fold(0.0, |a: f64, b| if a.is_nan() || a > b { a } else { b });
+    let largest = largest(values.clone());
     if largest == 0.0 || !largest.is_finite() {
         largest
     } else {

@@ -243,3 +243,21 @@ fn bad_arguments_are_named(device: Device) {
         assert!(tensors[2].is_untouched(), "{text}");
     }
 }
+
+#[test]
+fn a_few_wide_rows_take_workspace_of_their_own_order() {
+    let [x, output] = [[10, 100_000], [10, 10]]
+        .map(|shape| Placed::poisoned(&shape, DType::F32, Device::Cpu, Arrangement::Contiguous));
+    let args = tenon_distance_cdist_args {
+        x1: x.pointer(),
+        x2: x.pointer(),
+        output: output.pointer(),
+        p: 2.0,
+        metric: TENON_DISTANCE_MINKOWSKI,
+        ..Growable::new()
+    };
+    let mut runner = Runner::new(Device::Cpu, 0);
+    runner.raw.threads = 16;
+    runner.run(tenon_distance_cdist_forward_workspace, tenon_distance_cdist_forward, &args).unwrap();
+    assert!(runner.raw.workspace_bytes < 24 << 20, "{} bytes", runner.raw.workspace_bytes);
+}
