@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::{Real, Threads};
+use super::{Real, Threads, prefetch};
 use crate::{DType, Device, Result, Tensor};
 
 /// A tensor's elements, addressed by their offset from the first one.
@@ -144,6 +144,48 @@ impl Floats {
             Self::BF16(cells) => cells.write(at, stride, values, |value| bf16::from_f32(value.to_f32()).to_bits()),
             Self::F32(cells) => cells.write(at, stride, values, R::to_f32),
             Self::F64(cells) => cells.write(at, stride, values, R::to_f64),
+        }
+    }
+
+    /// Of `count` adjacent elements.
+    #[inline(always)]
+    pub fn prefetch(&self, at: isize, count: usize) {
+        match self {
+            Self::F16(cells) | Self::BF16(cells) => prefetch(cells.origin.wrapping_offset(at), count),
+            Self::F32(cells) => prefetch(cells.origin.wrapping_offset(at), count),
+            Self::F64(cells) => prefetch(cells.origin.wrapping_offset(at), count),
+        }
+    }
+
+    /// Reads a matrix of these sizes and strides into rows that start `pitch` apart.
+    pub fn read_matrix<R: Real>(
+        &self,
+        at: isize,
+        strides: [isize; 2],
+        sizes: [usize; 2],
+        rows: &mut [R],
+        pitch: usize,
+    ) {
+        const BLOCK: [usize; 2] = [64, 4];
+        let offset = |row: usize, column: usize| at + row as isize * strides[0] + column as isize * strides[1];
+        if strides[1] == 1 || strides[0] != 1 {
+            return (0..sizes[0])
+                .for_each(|row| self.read(offset(row, 0), strides[1], &mut rows[row * pitch..][..sizes[1]]));
+        }
+        // The columns are adjacent, so a block of them is read along them and turned.
+        let mut block = [[R::ZERO; BLOCK[0]]; BLOCK[1]];
+        for row in (0..sizes[0]).step_by(BLOCK[0]) {
+            for column in (0..sizes[1]).step_by(BLOCK[1]) {
+                let (height, width) = (BLOCK[0].min(sizes[0] - row), BLOCK[1].min(sizes[1] - column));
+                (0..width).for_each(|c| self.read(offset(row, column + c), 1, &mut block[c][..height]));
+                for r in 0..height {
+                    let (target, values) = (&mut rows[(row + r) * pitch + column..], block.each_ref().map(|c| c[r]));
+                    match target.first_chunk_mut().filter(|_| width == BLOCK[1]) {
+                        Some(whole) => *whole = values,
+                        None => target.iter_mut().zip(values).take(width).for_each(|(to, value)| *to = value),
+                    }
+                }
+            }
         }
     }
 

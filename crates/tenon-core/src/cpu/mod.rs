@@ -9,5 +9,5 @@ mod threads;
 
 pub use cells::{Cells, Floats, clamped_count};
 pub use finish::Finisher;
-pub use simd::{Isa, Real};
+pub use simd::{Isa, Real, prefetch};
 pub use threads::Threads;

@@ -50,6 +50,20 @@ impl Isa {
     }
 }
 
+/// Starts to bring `count` values into the cache. They need not exist.
+#[inline(always)]
+pub fn prefetch<T>(first: *const T, count: usize) {
+    for line in (0..count * size_of::<T>()).step_by(64).map(|bytes| first.cast::<i8>().wrapping_add(bytes)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch accesses nothing, and every x86-64 processor has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(line, std::arch::x86_64::_MM_HINT_T0)
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}
+
 /// `f32` or `f64`.
 pub trait Real:
     Pod

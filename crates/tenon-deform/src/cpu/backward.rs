@@ -8,7 +8,8 @@ use tenon_cuda::operation::OnCpu;
 
 use super::MAX_TILE_PIXELS;
 use super::backward_tile::{Round, Stage, Task};
-use super::sample::{BORDER_TOP, Images, Sampler};
+use super::images::{BORDER_TOP, Images};
+use super::sample::Sampler;
 use crate::check::{Backward, Bands};
 
 /// Columns of the weight's gradient that one task sums. A multiple of every panel.
@@ -169,7 +170,7 @@ impl Backward {
         let [rows, pitch] = Images::<R>::padded_size(shape);
         plan.threads.for_each(0..images.len() * shape.input[0], |index| {
             let (image, y) = (index / shape.input[0], index % shape.input[0]);
-            // A few channels at a time, as when the images were packed.
+            // A few channels at a time: planes of a power-of-two size would all compete for one cache set.
             for first in (0..shape.channels).step_by(8) {
                 let row = &sums[first / width * part_values
                     + ((image * rows + BORDER_TOP + y) * pitch + 1) * width

@@ -9,7 +9,8 @@ use tenon_core::cpu::{Floats, Real};
 
 use super::MAX_TILE_PIXELS;
 use super::backward::{Plan, TASK_COLUMNS};
-use super::sample::{Images, Positions, Sampler};
+use super::images::Images;
+use super::sample::{Positions, Sampler, Samples};
 use super::tile::DEPTH;
 use crate::check::Backward;
 
@@ -151,19 +152,18 @@ impl<R: Real> Round<'_, R> {
     fn sample<S: Simd>(&self, simd: S, positions: &Positions, gradients: &[R], samples: &mut [R]) {
         let (Backward { conv, offset, mask, weight, .. }, pitch) = (self.problem, self.plan.column_pitch);
         let (taps, width) = (conv.shape.taps(), conv.shape.offset_group_channels());
+        let located = &mut Samples::default();
         for shift in 0..conv.shape.offset_groups * taps {
             let (group, tap) = (shift / taps, shift % taps);
-            let (located, mut products) = (self.sampler.locate(positions, group, tap), [[R::ZERO; 4]; MAX_TILE_PIXELS]);
+            let mut products = [[R::ZERO; 4]; MAX_TILE_PIXELS];
+            self.sampler.locate(positions, group, tap, located);
             for (column, run) in self.runs(tap, group * width..(group + 1) * width) {
+                let plane = self.sampler.images.plane(run.start);
                 if weight.is_some() {
-                    let targets = samples
-                        .chunks_exact_mut(pitch)
-                        .take(positions.count())
-                        .map(|row| &mut row[column..][..run.len()]);
-                    self.sampler.blend(simd, &located, run.start, targets);
+                    plane.blend(simd, located, run.len(), &mut samples[column..], pitch);
                 }
                 for i in (0..positions.count()).filter(|_| offset.is_some() || mask.is_some()) {
-                    let corners = self.sampler.corners(located.index[i], run.start, run.len());
+                    let corners = plane.corners(located.index[i], run.len());
                     add_products(simd, &gradients[i * pitch + column..][..run.len()], corners, &mut products[i]);
                 }
             }
@@ -196,10 +196,11 @@ impl<R: Real> Round<'_, R> {
         let (shape, part, lanes) = (&self.problem.conv.shape, self.plan.part_channels, R::lanes::<S>());
         let (width, end, pitch) =
             (shape.offset_group_channels(), shape.channels.min(first + part), Images::<R>::padded_size(shape)[1]);
+        let located = &mut Samples::default();
         for (group, tap) in
             (first / width..end.div_ceil(width)).flat_map(|group| (0..shape.taps()).map(move |tap| (group, tap)))
         {
-            let located = self.sampler.locate(positions, group, tap);
+            self.sampler.locate(positions, group, tap, located);
             for (column, run) in self.runs(tap, first.max(group * width)..end.min((group + 1) * width)) {
                 for i in 0..positions.count() {
                     let gradient = &gradients[i * self.plan.column_pitch + column..][..run.len()];

@@ -3,6 +3,7 @@
 
 mod backward;
 mod backward_tile;
+mod images;
 mod points;
 mod sample;
 mod tile;
@@ -13,7 +14,8 @@ use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
 use crate::check::{Conv, Shape};
-use sample::{Images, Sampler};
+use images::Images;
+use sample::Sampler;
 use tile::{DEPTH, Task};
 
 /// A tile's samples stay in L2 while the weights stream past once.
@@ -101,7 +103,7 @@ fn forward_as<R: Real>(conv: &Conv, exec: &Exec, work: &CpuWork, workspace: &mut
     Ok(())
 }
 
-/// To [group][panel][tap][channel][column]; for a channelwise layer, to [tap][channel].
+/// To [group][panel][stretch][tap][channel][column]; for a channelwise layer, to [tap][channel].
 fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &mut [R]) -> Result<()> {
     let (shape, weight, view) = (&conv.shape, Floats::new(&conv.weight), conv.weights());
     if tile::is_channelwise(shape) {
@@ -113,14 +115,13 @@ fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &
     let (channels, outputs) = (shape.group_channels(), shape.group_output_channels());
     threads.for_each(packed.chunks_exact_mut(shape.taps() * channels * panel).enumerate(), |(index, packed)| {
         let (group, first) = (index / outputs.div_ceil(panel), index % outputs.div_ceil(panel) * panel);
-        for (tap, rows) in packed.chunks_exact_mut(channels * panel).enumerate() {
-            weight.read_panel(
-                view.offset(group, first, tap),
-                [view.channel_stride, view.output_stride],
-                outputs - first,
-                panel,
-                rows,
-            );
+        for stretch in tile::stretches(shape, group * channels..(group + 1) * channels) {
+            let channel = stretch.start - group * channels;
+            let taps = packed[channel * shape.taps() * panel..].chunks_exact_mut(stretch.len() * panel);
+            for (tap, rows) in taps.take(shape.taps()).enumerate() {
+                let at = view.offset(group, first, tap) + channel as isize * view.channel_stride;
+                weight.read_panel(at, [view.channel_stride, view.output_stride], outputs - first, panel, rows);
+            }
         }
     })
 }

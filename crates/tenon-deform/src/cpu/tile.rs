@@ -7,13 +7,21 @@ use pulp::{Simd, WithSimd};
 use tenon_core::cpu::product::{TILE_ROWS, accumulate};
 use tenon_core::cpu::{Finisher, Real};
 
-use super::sample::{Positions, Sampler};
+use super::sample::{Positions, Sampler, Samples};
 use crate::check::Shape;
 
 /// Samples of a pixel that are multiplied at a time: a panel of weights this deep stays in L1.
 pub const DEPTH: usize = 288;
 
-/// Each output channel reads only the input channel of the same number, so there is no matrix product.
+/// The stretches of `channels` that each lie in one offset group. A reduction runs over them, then over the taps, and
+/// then over a stretch's channels, so that the taps find their pixels in the cache.
+pub fn stretches(shape: &Shape, channels: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let width = shape.offset_group_channels();
+    (channels.start / width..channels.end.div_ceil(width))
+        .map(move |group| channels.start.max(group * width)..channels.end.min((group + 1) * width))
+}
+
+/// See `Weights::is_channelwise`.
 pub fn is_channelwise(shape: &Shape) -> bool {
     shape.is_depthwise() && shape.output_channels == shape.channels
 }
@@ -38,83 +46,80 @@ impl<R: Real> WithSimd for Task<'_, R> {
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
         let (shape, positions) = (self.shape, &Positions::new(self.shape, self.pixels.clone()));
+        let located = &mut Samples::default();
         if is_channelwise(shape) {
             self.sums.fill(R::ZERO);
-            self.sum_channelwise(simd, positions);
+            self.sum_channelwise(simd, positions, located);
             return self.finish(positions, 0..shape.channels);
         }
         let outputs = shape.group_output_channels();
         for group in 0..shape.groups {
             self.sums.fill(R::ZERO);
-            self.sum_group(simd, positions, group);
+            self.sum_group(simd, positions, group, located);
             self.finish(positions, group * outputs..(group + 1) * outputs);
         }
     }
 }
 
 impl<R: Real> Task<'_, R> {
-    /// Samples `channels` at one tap into each pixel's samples from `column` on, stopping when those are full or at
-    /// the end of an offset group. Returns how many.
     #[inline(always)]
-    fn sample<S: Simd>(
-        &mut self,
-        simd: S,
-        positions: &Positions,
-        tap: usize,
-        channels: Range<usize>,
-        column: usize,
-    ) -> usize {
-        let per_group = self.shape.offset_group_channels();
-        let offset_group = channels.start / per_group;
-        let count = (channels.end.min((offset_group + 1) * per_group) - channels.start).min(DEPTH - column);
-        let targets = self
-            .samples
-            .chunks_exact_mut(DEPTH)
-            .take(positions.count())
-            .map(|samples| &mut samples[column..column + count]);
-        self.sampler.blend(simd, &self.sampler.locate(positions, offset_group, tap), channels.start, targets);
-        count
-    }
-
-    #[inline(always)]
-    fn sum_group<S: Simd>(&mut self, simd: S, positions: &Positions, group: usize) {
-        let (channels, panel) = (self.shape.group_channels(), 2 * R::lanes::<S>());
-        let depth = channels * self.shape.taps();
-        let weights = &self.weights[group * depth * self.sum_pitch..][..depth * self.sum_pitch];
-        for start in (0..depth).step_by(DEPTH) {
-            let (end, mut at) = (depth.min(start + DEPTH), start);
-            while at < end {
-                let rest_of_tap = group * channels + at % channels..(group + 1) * channels;
-                at += self.sample(simd, positions, at / channels, rest_of_tap, at - start);
-            }
-            for (index, weights) in weights.chunks_exact(depth * panel).enumerate() {
-                for first in (0..positions.count()).step_by(TILE_ROWS) {
-                    // Rows past the last pixel repeat it, into sums that are never read.
-                    let rows = from_fn(|r| &self.samples[(first + r).min(positions.count() - 1) * DEPTH..][..DEPTH]);
-                    let targets = from_fn(|r| (first + r) * self.sum_pitch + index * panel);
-                    accumulate(simd, rows, &weights[start * panel..end * panel], self.sums, targets);
+    fn sum_group<S: Simd>(&mut self, simd: S, positions: &Positions, group: usize, located: &mut Samples<R>) {
+        let (shape, channels) = (self.shape, self.shape.group_channels());
+        let (depth, mut at) = (channels * shape.taps(), 0);
+        for stretch in stretches(shape, group * channels..(group + 1) * channels) {
+            for tap in 0..shape.taps() {
+                self.sampler.locate(positions, stretch.start / shape.offset_group_channels(), tap, located);
+                let mut first = stretch.start;
+                while first < stretch.end {
+                    let count = (stretch.end - first).min(DEPTH - at % DEPTH);
+                    self.sampler.images.plane(first).blend(
+                        simd,
+                        located,
+                        count,
+                        &mut self.samples[at % DEPTH..],
+                        DEPTH,
+                    );
+                    (first, at) = (first + count, at + count);
+                    if at % DEPTH == 0 || at == depth {
+                        self.multiply(simd, positions.count(), group, (at - 1) / DEPTH * DEPTH..at);
+                    }
                 }
             }
         }
     }
 
+    /// Adds the products of the samples, which are this part of the reduction.
     #[inline(always)]
-    fn sum_channelwise<S: Simd>(&mut self, simd: S, positions: &Positions) {
-        let (channels, mut first) = (self.shape.channels, 0);
-        while first < channels {
-            let mut count = 0;
-            for tap in 0..self.shape.taps() {
-                count = self.sample(simd, positions, tap, first..channels, 0);
-                let weights = &self.weights[tap * channels + first..][..count];
-                for (sums, samples) in
-                    self.sums.chunks_exact_mut(channels).zip(self.samples.chunks_exact(DEPTH)).take(positions.count())
-                {
-                    for ((sum, &sample), &weight) in sums[first..].iter_mut().zip(samples).zip(weights) {
-                        *sum += sample * weight;
+    fn multiply<S: Simd>(&mut self, simd: S, pixels: usize, group: usize, part: Range<usize>) {
+        let (depth, panel) = (self.shape.group_channels() * self.shape.taps(), 2 * R::lanes::<S>());
+        let weights = &self.weights[group * depth * self.sum_pitch..][..depth * self.sum_pitch];
+        for (index, weights) in weights.chunks_exact(depth * panel).enumerate() {
+            for first in (0..pixels).step_by(TILE_ROWS) {
+                // Rows past the last pixel repeat it, into sums that are never read.
+                let rows = from_fn(|r| &self.samples[(first + r).min(pixels - 1) * DEPTH..][..DEPTH]);
+                let targets = from_fn(|r| (first + r) * self.sum_pitch + index * panel);
+                accumulate(simd, rows, &weights[part.start * panel..part.end * panel], self.sums, targets);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn sum_channelwise<S: Simd>(&mut self, simd: S, positions: &Positions, located: &mut Samples<R>) {
+        let (shape, channels) = (self.shape, self.shape.channels);
+        for (offset_group, stretch) in stretches(shape, 0..channels).enumerate() {
+            for tap in 0..shape.taps() {
+                self.sampler.locate(positions, offset_group, tap, located);
+                for first in stretch.clone().step_by(DEPTH) {
+                    let weights = &self.weights[tap * channels..][first..stretch.end.min(first + DEPTH)];
+                    self.sampler.images.plane(first).blend(simd, located, weights.len(), self.samples, DEPTH);
+                    let rows = self.sums.chunks_exact_mut(channels).zip(self.samples.chunks_exact(DEPTH));
+                    for (sums, samples) in rows.take(positions.count()) {
+                        for ((sum, &sample), &weight) in sums[first..].iter_mut().zip(samples).zip(weights) {
+                            *sum += sample * weight;
+                        }
                     }
                 }
             }
-            first += count;
         }
     }
 

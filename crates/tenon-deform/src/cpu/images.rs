@@ -1,0 +1,129 @@
+//! The copy of the input that is sampled.
+
+use std::ops::Range;
+
+use pulp::Simd;
+use tenon_core::Result;
+use tenon_core::cpu::{Floats, Real, Threads};
+
+use super::MAX_TILE_PIXELS;
+use super::sample::Samples;
+use crate::check::{Conv, Shape};
+
+/// Two rows of zeros, so that a sample far outside has a whole 2x2 block of them to read.
+pub const BORDER_TOP: usize = 2;
+
+/// Some images as [offset group][image][row][column][channel], inside a border of zeros. A narrow group's corners
+/// then share cache lines with each other rather than with other groups' channels.
+pub struct Images<'a, R> {
+    values: &'a [R],
+    shape: &'a Shape,
+    pub first: usize,
+}
+
+impl<'a, R: Real> Images<'a, R> {
+    pub fn padded_size(shape: &Shape) -> [usize; 2] {
+        [shape.input[0] + BORDER_TOP + 1, shape.input[1] + 2]
+    }
+
+    /// How many are packed at a time: few enough to still be in cache when they are sampled.
+    pub fn at_once(shape: &Shape, value_bytes: usize) -> usize {
+        let [rows, pitch] = Self::padded_size(shape);
+        ((4 << 20) / [rows, pitch, shape.channels, value_bytes].into_iter().fold(1, usize::saturating_mul))
+            .min(shape.batch)
+            .max(1)
+    }
+
+    pub fn pack(conv: &'a Conv, images: Range<usize>, threads: &Threads, values: &'a mut [R]) -> Result<Self> {
+        let (shape, input) = (&conv.shape, Floats::new(&conv.input));
+        let ([rows, pitch], [height, width]) = (Self::padded_size(shape), shape.input);
+        let (channels, [_, channel_stride, _, column_stride]) =
+            (shape.offset_group_channels(), conv.input.stride_array());
+        let values = &mut values[..images.len() * rows * pitch * shape.channels];
+        // Several short rows make a task.
+        let task_rows = (4096 / (pitch * channels)).max(1);
+        threads.for_each(values.chunks_mut(task_rows * pitch * channels).enumerate(), |(task, packed_rows)| {
+            for (index, packed) in (task * task_rows..).zip(packed_rows.chunks_exact_mut(pitch * channels)) {
+                let (group, image) = (index / rows / images.len(), images.start + index / rows % images.len());
+                let y = (index % rows).wrapping_sub(BORDER_TOP);
+                if y >= height {
+                    packed.fill(R::ZERO);
+                    continue;
+                }
+                packed[..channels].fill(R::ZERO);
+                packed[(width + 1) * channels..].fill(R::ZERO);
+                let (first, strides) =
+                    (conv.input.offset([image, group * channels, y, 0]), [column_stride, channel_stride]);
+                input.read_matrix(first, strides, [width, channels], &mut packed[channels..], channels);
+            }
+        })?;
+        Ok(Self { values, shape, first: images.start })
+    }
+
+    /// The channels from `channel` to the end of its offset group.
+    #[inline(always)]
+    pub fn plane(&self, channel: usize) -> Plane<'a, R> {
+        let (right, plane_values) = (self.shape.offset_group_channels(), self.values.len() / self.shape.offset_groups);
+        let values = &self.values[channel / right * plane_values..][channel % right..plane_values];
+        Plane { values, right, down: Self::padded_size(self.shape)[1] * right }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Plane<'a, R> {
+    values: &'a [R],
+    right: usize,
+    down: usize,
+}
+
+impl<R: Real> Plane<'_, R> {
+    /// `count` channels of the four pixels around a sample.
+    #[inline(always)]
+    pub fn corners(&self, index: usize, count: usize) -> [&[R]; 4] {
+        let Self { values, right, down } = *self;
+        let window = &values[index * right..][..down + right + count];
+        [&window[..count], &window[right..][..count], &window[down..][..count], &window[down + right..][..count]]
+    }
+
+    /// Writes each pixel's `count` samples to the start of its row.
+    #[inline(always)]
+    pub fn blend<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
+        let lanes = R::lanes::<S>();
+        // Narrow runs get loops of a known length.
+        if count == lanes {
+            self.blend_runs(simd, samples, lanes, rows, pitch)
+        } else if count == 2 * lanes {
+            self.blend_runs(simd, samples, 2 * lanes, rows, pitch)
+        } else if count == 4 * lanes {
+            self.blend_runs(simd, samples, 4 * lanes, rows, pitch)
+        } else {
+            self.blend_runs(simd, samples, count, rows, pitch)
+        }
+    }
+
+    #[inline(always)]
+    fn blend_runs<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
+        let lanes = R::lanes::<S>();
+        for i in 0..samples.count.min(MAX_TILE_PIXELS) {
+            let (target, corners) = (&mut rows[i * pitch..][..count], self.corners(samples.index[i], count));
+            let weights = [samples.weights[0][i], samples.weights[1][i], samples.weights[2][i], samples.weights[3][i]];
+            if count < lanes {
+                for k in 0..count {
+                    target[k] = weights[0] * corners[0][k]
+                        + weights[1] * corners[1][k]
+                        + weights[2] * corners[2][k]
+                        + weights[3] * corners[3][k];
+                }
+                continue;
+            }
+            for vector in 0..count.div_ceil(lanes) {
+                // The last vector may overlap the one before.
+                let (done, mut sum) = ((vector * lanes).min(count - lanes), R::splat(simd, R::ZERO));
+                for c in 0..4 {
+                    sum = R::mul_add(simd, R::splat(simd, weights[c]), R::load::<S>(&corners[c][done..]), sum);
+                }
+                R::store::<S>(&mut target[done..], sum);
+            }
+        }
+    }
+}
