@@ -36,11 +36,19 @@ class BuildWithCargo(build_ext):  # type: ignore[misc, unused-ignore]
             raise RuntimeError("building Tenon needs Rust's cargo on the PATH")
         packages = [f"--package=tenon-{library}" for library in LIBRARIES]
         subprocess.run(["cargo", "build", "--release", "--locked", *packages], cwd=ROOT, check=True)
-        package = Path(self.get_ext_fullpath(ext.name)).parent
+        self.copy_libraries()
+        super().build_extension(ext)
+
+    def copy_extensions_to_source(self) -> None:
+        """For `pip install -e`."""
+        super().copy_extensions_to_source()
+        self.copy_libraries()
+
+    def copy_libraries(self) -> None:
+        package = Path(self.get_ext_fullpath(adapter.name)).parent
         package.mkdir(parents=True, exist_ok=True)
         for name in (f"libtenon_{library}.so" for library in LIBRARIES):
             shutil.copy(CARGO_TARGET / "release" / name, package / f"{name}.{SO_VERSION}")
-        super().build_extension(ext)
 
 
 adapter = Extension(

@@ -17,11 +17,16 @@ inline std::filesystem::path data_folder() {
   return named ? named : "../shared/data";
 }
 
-// The first GPU if there is one, and the CPU. With TENON_REQUIRE_GPU set, a missing GPU is an error.
+// With TENON_REQUIRE_GPU set, this is an error.
+inline void skip_gpu(const std::string& why) {
+  if (std::getenv("TENON_REQUIRE_GPU")) throw std::runtime_error("TENON_REQUIRE_GPU is set, but " + why);
+  std::printf("GPU: skipped, %s\n", why.c_str());
+}
+
+// The first GPU if there is one, and the CPU.
 inline std::vector<tenon::Device> devices() {
   if (tenon::cuda_device_count() > 0) return {tenon::Device::cuda(), tenon::Device::cpu()};
-  if (std::getenv("TENON_REQUIRE_GPU")) throw std::runtime_error("TENON_REQUIRE_GPU is set, but there is no GPU");
-  std::puts("GPU: skipped, there is none");
+  skip_gpu("there is none");
   return {tenon::Device::cpu()};
 }
 

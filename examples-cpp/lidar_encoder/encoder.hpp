@@ -52,7 +52,7 @@ class Encoder {
     add_module("conv_out", sparse::Window::regular({3, 1, 1}, {2, 1, 1}), 128);
   }
 
-  int64_t input_channels() const { return layers_.front().conv.weight.size(4); }
+  int64_t input_channels() const { return layers_.front().conv.output_first().size(4); }
 
   sparse::SparseTensor operator()(sparse::SparseTensor x) const {
     sparse::SparseTensor before = x;

@@ -64,7 +64,7 @@ demo::Array encode(tenon::Device device, const demo::Options& options, const dem
 
   std::optional<tenon::Graph> graph;
   if (device.is_cuda()) {
-    // A real program would calibrate on several scans, and upload each new one into `points` before a replay.
+    // A real program would calibrate on several scans, and pass voxelize batch offsets that hold each one's length.
     std::optional<sparse::Frame> frame;
     graph = context.capture([&] { frame = run(sparse::Frame::no_wait(context, capacities)); });
     std::printf("%-5s  %9.3f ms as a graph\n", name.c_str(),

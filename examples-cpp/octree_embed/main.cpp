@@ -50,7 +50,8 @@ class Embedding {
     const int64_t taps = stride == 1 ? 27 : 8;
     sparse::OctreeConv made(stride == 1 ? "333" : "222", stride, true,
                             weights_ ? stored(".conv.weights")
-                                     : demo::Array::normal(random_, {taps, group_channels, width}, 0.1f).on(context_));
+                                     : demo::Array::normal(random_, {taps, group_channels, width}, 0.1f).on(context_),
+                            group_channels == 1 ? width : 1);
     if (weights_)
       made.conv.fold_batch_norm(context_, stored(".bn.weight"), stored(".bn.bias"), stored(".bn.running_mean"),
                                 stored(".bn.running_var"), 1e-5);

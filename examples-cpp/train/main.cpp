@@ -96,10 +96,11 @@ bool train(at::Device device, const demo::Array& scan) {
 
 int main(int argc, char** argv) {
   return demo::run([&] {
-    if (argc > 2) throw std::runtime_error("usage: train [SCAN.bin]");
+    if (argc > 2 || (argc == 2 && argv[1][0] == '-')) throw std::runtime_error("usage: train [SCAN.bin]");
     const demo::Array scan = demo::load_scan(argc > 1 ? argv[1] : "", 4);
     for (const tenon::Device device : demo::devices()) {
-      if (!train(device.is_cuda() && at::hasCUDA() ? at::kCUDA : at::kCPU, scan))
+      if (device.is_cuda() && !at::hasCUDA()) demo::skip_gpu("this libtorch has no CUDA");
+      else if (!train(device.is_cuda() ? at::kCUDA : at::kCPU, scan))
         throw std::runtime_error("the loss did not halve");
     }
     return 0;

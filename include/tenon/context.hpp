@@ -82,6 +82,7 @@ class Context {
   // Overwrites a contiguous tensor, after the work queued so far. Waits until that is done.
   template <class T>
   void upload(const std::vector<T>& values, const Tensor& target) const {
+    if (!target.defined()) detail::refuse("upload: the tensor is undefined");
     if (!target.has_layout(Layout::contiguous) || static_cast<int64_t>(values.size()) != target.numel()) {
       detail::refuse("upload: got " + std::to_string(values.size()) + " values for a tensor of " +
                      std::to_string(target.numel()) + ", which must be contiguous");
@@ -121,6 +122,7 @@ class Context {
 
   // A copy of a contiguous tensor on this context's device, made in stream order.
   Tensor clone(const Tensor& tensor) const {
+    if (!tensor.defined()) detail::refuse("clone: the tensor is undefined");
     if (tensor.device() != device_ || !tensor.has_layout(Layout::contiguous))
       detail::refuse("clone: the tensor must be contiguous and on " + device_.name());
     const Tensor result = empty(tensor.shape(), tensor.dtype());

@@ -47,6 +47,8 @@ inline Tensor deform_conv2d(const Context& context, const Tensor& input, const T
   return output;
 }
 
+namespace detail {
+
 // Reads `input` [N, C, H, W] at `points` [N, P, 2] as (x, y), into `output`; see tenon_deform_sample_args.
 inline Tensor sample_into(const Context& context, const Tensor& input, const Tensor& points, const Tensor& output) {
   const detail::Argument raw_input(input), raw_points(points), raw_output(output);
@@ -56,13 +58,15 @@ inline Tensor sample_into(const Context& context, const Tensor& input, const Ten
   return output;
 }
 
+}  // namespace detail
+
 // [N, P, C, size, size].
 inline Tensor sample_patches(const Context& context, const Tensor& input, const Tensor& points, int64_t size) {
   if (input.dim() != 4 || points.dim() != 3)
     detail::refuse("sampling needs an input [N, C, H, W] and points [N, P, 2]");
   if (size < 1) detail::refuse("the patch size is " + std::to_string(size) + "; it must be at least 1");
-  return sample_into(context, input, points,
-                     context.empty({input.size(0), points.size(1), input.size(1), size, size}, input.dtype()));
+  return detail::sample_into(context, input, points,
+                             context.empty({input.size(0), points.size(1), input.size(1), size, size}, input.dtype()));
 }
 
 // [N, P, C].

@@ -30,7 +30,6 @@ inline std::pair<Tensor, Tensor> cdist_backward(const Context& context, const Te
 
 inline Neighbors knn(const Context& context, const Tensor& queries, const Tensor& points, int64_t k,
                      const Metric& metric = {}, const Tensor& query_count = {}, const Tensor& point_count = {}) {
-  if (k < 0) detail::refuse("knn: k is " + std::to_string(k) + "; it cannot be negative");
   return detail::find_neighbors(detail::Backend(context), queries, points, k, metric, query_count, point_count);
 }
 

@@ -160,14 +160,15 @@ typedef struct tenon_sparse_sites {
   size_t struct_size;
   // int32 [capacity, 1 + D]: the batch index, then the axes in the order of `spatial_shape`.
   const tenon_tensor *coordinates;
-  // One int32 on the same device: how many rows are sites. Rows past it are never read, and outputs there are
+  // One int32 on the same device: how many rows are sites. Rows past it are never used, and outputs there are
   // zero. Null means all rows; a call that makes sites needs it, and writes it.
   const tenon_tensor *count;
   // At least 1.
   int64_t batch_size;
   // D sizes and then zeros. All zeros means an unbounded grid, where coordinates may be negative.
   int64_t spatial_shape[4];
-  // About how many sites there will be, to choose tiles by. 0 means the capacity.
+  // About how many sites there will be; 0 means the capacity. It chooses tiles, and so changes the sizes of
+  // workspaces and maps.
   int64_t expected_count;
 } tenon_sparse_sites;
 
@@ -282,7 +283,7 @@ typedef struct tenon_sparse_neighbors_args {
   const tenon_tensor *neighbors;
 } tenon_sparse_neighbors_args;
 
-// Finds the occupied nodes of every depth, with the same result on every device.
+// Finds the occupied nodes of every depth. They are the same on every device, but the leaves' last bits may differ.
 //
 // Keys are ocnn's: bit j of x, y and z is bit 3j + 2, 3j + 1 and 3j, and the batch index starts at bit 48.
 typedef struct tenon_sparse_octree_args {
@@ -317,7 +318,7 @@ typedef struct tenon_sparse_octree_args {
 typedef struct tenon_sparse_octree_level_args {
   // `sizeof(tenon_sparse_octree_level_args)`.
   size_t struct_size;
-  // int64 [any], the occupied keys of this depth, and optionally one int32 that says how many count.
+  // int64 [any], the occupied keys of this depth in ascending order, and optionally one int32 that says how many count.
   const tenon_tensor *occupied;
   const tenon_tensor *occupied_count;
   // The same for the depth above. Needed only for the stored nodes past `full_depth`.

@@ -1,10 +1,18 @@
 """Tenon's operators for PyTorch, on CUDA and the CPU."""
 
-from tenon._native import __version__, build_info
-from tenon.deform import DeformConv2d, deform_conv2d
-from tenon.distance import Matches, Neighbors, cdist, knn, match
-from tenon.sample import sample_patches, sample_points
-from tenon.voxels import Voxels, voxelize
+import sys
+
+try:
+    from tenon._native import __version__, build_info
+except (ImportError, OSError):
+    # `python -m tenon doctor` imports this package first, and is needed most where PyTorch does not load.
+    if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)] not in ("tenon", "-mtenon"):
+        raise
+else:
+    from tenon.deform import DeformConv2d, deform_conv2d
+    from tenon.distance import Matches, Neighbors, cdist, knn, match
+    from tenon.sample import sample_patches, sample_points
+    from tenon.voxels import Voxels, voxelize
 
 __all__ = [
     "DeformConv2d",

@@ -63,6 +63,7 @@ def match(
     b: Tensor,
     *,
     metric: str | None = None,
+    p: float = 2.0,
     ratio: float | None = None,
     mutual: bool = False,
     max_distance: float | None = None,
@@ -72,10 +73,11 @@ def match(
 ) -> Matches:
     """Matches each descriptor of ``a`` [P, M] to its nearest in ``b`` [R, M], if that passes the tests asked for.
 
-    The default metric is Hamming for uint8 and otherwise Euclidean. ``window`` is the predicted positions [P, 2] of
+    The default metric is Hamming for uint8 and otherwise the p-norm. ``window`` is the predicted positions [P, 2] of
     ``a``'s keypoints, the positions [R, 2] of ``b``'s, and how far apart a candidate pair may be on each axis.
     """
-    metric = metric or ("hamming" if a.dtype == torch.uint8 else "euclidean")
-    return Matches(
-        *ops.match(a, b, metric, ratio or 0.0, mutual, max_distance, *(window or (None, None, 0.0)), count_a, count_b)
-    )
+    if ratio is not None and not ratio > 0:
+        raise ValueError(f"ratio is {ratio}; it must be positive, or None for no ratio test")
+    metric = metric or ("hamming" if a.dtype == torch.uint8 else "minkowski")
+    tests = ratio or 0.0, mutual, max_distance, *(window or (None, None, 0.0))
+    return Matches(*ops.match(a, b, float(p), metric, *tests, count_a, count_b))

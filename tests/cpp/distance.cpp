@@ -31,5 +31,9 @@ int main(int argc, char** argv) {
   const auto [grad_a, grad_b] = cdist_backward(context, a, b, cdist(context, a, b, 1, true), ones, 1);
   CHECK_THAT(context.download<float>(grad_a) == Floats{-2, -3, 2, 3} &&
              context.download<float>(grad_b) == Floats{0, 0, 1, 0, -1, 0});
-  CHECK_THAT(throws<Error>("k = 129 neighbours; the limit is 128", [&] { knn(context, a, b, 129); }));
+  CHECK_THAT(throws<Error>("k is 129; it must be from 0 to 128", [&] { knn(context, a, b, 129); }));
+  CHECK_THAT(throws<Error>("it must be from 0 to 128", [&] { knn(context, a, b, int64_t{1} << 40); }));
+  static_assert(!std::is_convertible_v<bool, Metric> && std::is_convertible_v<int, Metric>);
+  CHECK_THAT(throws<Error>("undefined", [&] { context.clone({}); }));
+  CHECK_THAT(throws<Error>("undefined", [&] { context.upload(Floats{1}, Tensor()); }));
 }

@@ -49,6 +49,7 @@ void prepare_gpu() {
 
 void unavailable() {
   CHECK_THAT(fails(TENON_ERROR_CUDA_UNAVAILABLE, std::getenv("EXPECTED"), prepare_gpu));
+  CHECK_THAT(fails(TENON_ERROR_CUDA_UNAVAILABLE, std::getenv("EXPECTED"), [] { Layer{Context(Device::cuda())}(); }));
   CHECK_THAT(Layer{Context()}() == 1152);
   CHECK_THAT(tenon::doctor(TENON_DOCTOR_NO_SELF_TEST).problems == std::atoi(std::getenv("PROBLEMS")));
 }
@@ -138,6 +139,29 @@ void out_of_memory() {
   CHECK_THAT(driver("stand_in_resources") == before);
 }
 
+// The C++ layer makes driver calls of its own.
+void same_errors_in_both_layers() {
+  const Context context(Device::cuda());
+  const auto error_of = [](const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const tenon::Error& error) {
+      const std::string message = error.what();
+      return std::pair(error.status(), message);
+    }
+    return std::pair(tenon_status{TENON_OK}, std::string());
+  };
+  for (int code = 1; code < 1000; ++code) {
+    // A bad ordinal is only the C++ layer's to meet, and kernels that do not load only the library's.
+    if (code == 101 || code == 209 || code == 221 || code == 222) continue;
+    driver("stand_in_fail_always", code);
+    const auto own = error_of([&] { context.synchronize(); }), library = error_of(prepare_gpu);
+    CHECK_THAT(own.first == library.first && own.first != TENON_OK);
+    CHECK_THAT(own.first == TENON_ERROR_CUDA ||
+               library.second.find(own.second.substr(0, own.second.find(" ("))) != std::string::npos);
+  }
+}
+
 void unload() { Layer{Context()}(), Layer{Context(Device::cuda())}(); }
 
 }  // namespace
@@ -150,6 +174,7 @@ extern "C" __attribute__((visibility("default"))) void scenario(const char* name
                                                  {"ruined", ruined},
                                                  {"two-gpus", two_gpus},
                                                  {"out-of-memory", out_of_memory},
+                                                 {"errors", same_errors_in_both_layers},
                                                  {"unload", unload}};
   all.at(name)();
 }

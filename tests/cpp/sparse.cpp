@@ -34,7 +34,11 @@ void every_kind_of_layer_works(const Context& context) {
   CHECK_THAT(&pool(x, halving, Reduction::max).sites() == &coarse.sites());
   CHECK_THAT(values(pool(x, halving, Reduction::mean)) == Floats{5.5f, 100});
   CHECK_THAT(values(conv(context, halving.inverse(), {1, 2}).onto(coarse, x)) == Floats{21, 42, 400});
-  CHECK_THAT(values(conv(context, Window::transposed({2}, {2}), {1, 2})(coarse)) == Floats{21, 42, 200, 400});
+  const Window doubling = Window::transposed({2}, {2});
+  const SparseTensor fine = conv(context, doubling, {1, 2})(coarse);
+  CHECK_THAT(values(fine) == Floats{21, 42, 200, 400});
+  CHECK_THAT(values(conv(context, doubling.inverse(), {1, 2}).onto(fine, coarse)) == Floats{105, 1000});
+  CHECK_THAT(values(conv(context, same.window.inverse(), {3, 2, 1}).onto(x, x)) == values(same(x)));
   CHECK_THAT(context.download<float>(global_pool(x, Reduction::sum)) == Floats{111});
   CHECK_THAT(context.download<float>(to_dense(x)) == Floats{1, 10, 0, 0, 0, 100, 0, 0});
   CHECK_THAT(values(from_dense(x.frame(), to_dense(x))) == values(x));
@@ -58,6 +62,11 @@ void weight_layouts_and_batch_norm_are_honoured(const Context& context) {
   layer.epilogue.bias = vector({1, 0});
   layer.fold_batch_norm(context, vector({4, 1}), vector({0, 10}), vector({3, 0}), vector({3, 0}), 1);
   CHECK_THAT(values(layer) == Floats{-2, 12, 2, 14, 4, 16});
+
+  Conv depthwise(Window::submanifold({1}), vector({2, 3}).view({2, 1, 1}));
+  CHECK_THAT(throws<Error>("have 2 channels; this layer takes 1 for each group", [&] { depthwise(x); }));
+  depthwise.groups = 2;
+  CHECK_THAT(values(depthwise) == Floats{2, 0, 0, 3, 2, 3});
 }
 
 void faults_are_thrown_at_once_or_by_check(const Context& context) {

@@ -85,7 +85,21 @@ void check_octree(at::Device device) {
   CHECK_THAT(at::allclose((down(fine, octree, 5) * coarse).sum(), (up(coarse, octree, 4) * fine).sum(), 1e-3, 1e-3));
   exact.sum().backward();
   CHECK_THAT(weights.grad().any().item<bool>());
-  CHECK_THAT(throws<tenon::Error>("depth is 6; this octree has depths 0 to 5", [&] { up(fine, octree, 5); }));
+  CHECK_THAT(throws<c10::Error>("depth is 6; this octree has depths 0 to 5", [&] { up(fine, octree, 5); }));
+
+  // Module::to and torch::load swap a parameter's storage.
+  const at::Tensor before = down(fine, octree, 5).detach();
+  weights.set_data(2 * weights.detach());
+  CHECK_THAT(at::allclose(down(fine, octree, 5), 2 * before, 1e-4, 1e-4));
+
+  // A batch norm shifts empty parents too, so it cannot be folded into a layer that pads them.
+  const at::Tensor gamma = at::rand({3}), beta = at::randn({3}), mean = at::randn({3}), variance = at::rand({3}) + 1;
+  OctreeConv folded = down, norm("111", 1, false, at::ones({1, 1, 3}).to(device), 3);
+  for (OctreeConv* layer : {&folded, &norm}) layer->conv.fold_batch_norm(device, gamma, beta, mean, variance, 1e-5);
+  CHECK_THAT(throws<c10::Error>("a batch norm cannot be folded", [&] { folded(fine, octree, 5); }));
+  CHECK_THAT(at::allclose(norm(before, octree, 4).cpu(),
+                          at::batch_norm(before.cpu(), gamma, beta, mean, variance, false, 0, 1e-5, false), 1e-4,
+                          1e-4));
 }
 
 void check_distances(at::Device device) {

@@ -183,3 +183,8 @@ def test_gpu_float64_uses_the_cublas_of_pytorch_and_maps_no_other(cuda):
     assert "gemm" in kernels and "plain_product" not in kernels
     with open("/proc/self/maps") as maps:
         assert len({line.split()[-1] for line in maps if "libcublas.so" in line}) == 1
+
+
+def test_the_module_can_be_scripted():
+    layer, input, offset = tenon.DeformConv2d(4, 6, 3, padding=1), torch.randn(1, 4, 5, 6), torch.randn(1, 18, 5, 6)
+    assert torch.equal(torch.jit.script(layer)(input, offset), layer(input, offset))

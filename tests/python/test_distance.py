@@ -37,17 +37,17 @@ def test_values_and_gradients_match_torch_in_float64(device, dtype, p):
         assert_close(gradient, reference)
 
 
-@pytest.mark.parametrize("metric", ["minkowski", "sqeuclidean", "cosine"])
-def test_gradcheck(device, metric):
+@pytest.mark.parametrize(("metric", "p"), [("minkowski", 1.7), ("sqeuclidean", 2), ("cosine", 2)])
+def test_gradcheck(device, metric, p):
     a, b = (torch.randn(rows, 5, dtype=torch.float64, device=device, requires_grad=True) for rows in (4, 3))
-    assert torch.autograd.gradcheck(lambda a, b: tenon.cdist(a, b, 1.7, metric=metric), (a, b))
+    assert torch.autograd.gradcheck(lambda a, b: tenon.cdist(a, b, p, metric=metric), (a, b))
 
 
 def test_opcheck_and_autocast(device):
     a, b = torch.randn(2, 7, 5, device=device), torch.randn(6, 5, device=device)
     torch.library.opcheck(torch.ops.tenon.knn.default, (a, b, 3))
     torch.library.opcheck(
-        torch.ops.tenon.match.default, (a[0], b, "cosine", 0.8, True, None, None, None, 0.0, None, None)
+        torch.ops.tenon.match.default, (a[0], b, 2.0, "cosine", 0.8, True, None, None, None, 0.0, None, None)
     )
     torch.library.opcheck(torch.ops.tenon.cdist.default, (a.requires_grad_(), b.requires_grad_()))
     with torch.autocast(device.type, torch.bfloat16):
@@ -97,12 +97,33 @@ def test_too_few_descriptors(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("metric", ["minkowski", "cosine"])
-def test_knn_broadcasts_and_agrees_with_the_matrix(device, dtype, metric):
+@pytest.mark.parametrize(("metric", "p"), [("minkowski", 3), ("cosine", 2)])
+def test_knn_broadcasts_and_agrees_with_the_matrix(device, dtype, metric, p):
     queries, points = (torch.randn(shape, device=device, dtype=dtype) for shape in [(2, 1, 70, 20), (3, 900, 20)])
-    distances, indices = tenon.knn(queries, points, 100, 3, metric=metric)
-    expected = tenon.cdist(queries, points, 3, metric=metric).sort(stable=True)
+    distances, indices = tenon.knn(queries, points, 100, p, metric=metric)
+    expected = tenon.cdist(queries, points, p, metric=metric).sort(stable=True)
     assert torch.equal(distances, expected.values[..., :100]) and torch.equal(indices, expected.indices[..., :100])
+
+
+def test_a_window_counts_and_p_limit_the_candidates(device):
+    a, b, positions_a, positions_b = (torch.rand(shape) for shape in [(40, 6), (50, 6), (40, 2), (50, 2)])
+    counts = [torch.tensor([count], dtype=torch.int32, device=device) for count in (30, 45)]
+    within = exact(a, b, 1)[:30, :45]
+    found = tenon.knn(a.to(device), b.to(device), 1, 1, query_count=counts[0], point_count=counts[1])
+    assert torch.equal(found.indices[:30, 0].cpu(), within.argmin(1))
+    best = within.masked_fill(exact(positions_a, positions_b, math.inf)[:30, :45] > 0.1, math.inf).min(1)
+    expected = best.indices.masked_fill(best.values.isinf(), -1).tolist()
+    window = positions_a.to(device), positions_b.to(device), 0.1
+    got = tenon.match(a.to(device), b.to(device), p=1, window=window, count_a=counts[0], count_b=counts[1])
+    assert got.matches.tolist() == expected + [-1] * 10 and -1 in expected and max(expected) >= 0
+
+
+def test_no_argument_is_silently_ignored():
+    a = torch.randn(3, 3)
+    with pytest.raises(RuntimeError, match="p is 1, but only the minkowski metric takes one"):
+        tenon.cdist(a, a, 1, metric="euclidean")
+    with pytest.raises(ValueError, match="ratio is 0"):
+        tenon.match(a, a, ratio=0)
 
 
 @pytest.mark.parametrize(("pair", "counts"), [("tum", (173, 109)), ("graf", (115, 135))])

@@ -1,6 +1,7 @@
 """The doctor on broken machines, which the stand-ins play."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -91,3 +92,12 @@ def test_an_old_driver_is_named(doctor, tmp_path):
 def test_misuse_has_its_own_exit_code(argument):
     done = run("tenon-doctor", argument)
     assert done.returncode == 2 and argument in done.stderr and not done.stdout
+
+
+def test_the_doctor_runs_where_pytorch_does_not_load(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('undefined symbol: cublasLtGetEnvironmentMode')")
+    path = f"{tmp_path}:{os.environ['PYTHONPATH']}"
+    done = run(sys.executable, "-m", "tenon", "doctor", PYTHONPATH=path)
+    assert done.returncode == 1 and "self-test: deform on the CPU passed" in done.stdout
+    assert done.stderr == "problem: Tenon cannot be imported: undefined symbol: cublasLtGetEnvironmentMode\n"
+    assert "ImportError: undefined symbol" in run(sys.executable, "-m", "tenon.ocnn.conv", PYTHONPATH=path).stderr

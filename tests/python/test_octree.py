@@ -1,8 +1,8 @@
 """tenon.ocnn against ocnn, which runs on the CPU."""
 
+import copy
 import inspect
 import subprocess
-import sys
 
 import numpy as np
 import ocnn
@@ -150,23 +150,28 @@ def test_reading_at_points_matches_ocnn(trees, method, nempty):
         data,
         lambda layer, x, octree: layer(x, octree, 4, points.to(x.device, copy=True)),
     )
-    if nempty:  # without it, ocnn wraps around at the border of the cube
+    for options, box in [({"rescale_pts": False}, ()), ({}, (torch.tensor([-1.0, -2, -1.5]), 2.0))]:
+
+        def read(layer, x, octree, box=box):
+            corners = [corner.to(x.device) if torch.is_tensor(corner) else corner for corner in box]
+            return layer(x, octree, 4, (points * torch.tensor([1 if box else 16] * 3 + [1])).to(x.device), *corners)
+
+        compare("OctreeInterp", [method, nempty, True], options, trees, data, read)
+    if nempty or method == "nearest":
         compare("OctreeUpsample", [method, nempty], {}, trees, data, lambda layer, x, octree: layer(x, octree, 4))
+    # In other cases ocnn's upsampling wraps around the cube, which its interpolation can be told not to.
+    data, centres = rows(trees[1], 3, nempty), torch.stack(trees[1].xyzb(5, nempty), 1).float()
+    centres[:, :3] = (centres[:, :3] + 0.5) / 4
+    expected = ocnn.nn.OctreeInterp(method, nempty, True, False)(data, trees[1], 3, centres)
+    assert_close(own.OctreeUpsample(method, nempty)(data.to(trees[0].device), trees[0], 3, 5), expected)
 
 
-def test_ocnns_networks_give_the_same_output_with_tenons_layers(trees, monkeypatch):
+def test_ocnns_networks_give_the_same_output_with_tenons_layers(trees):
     theirs = ocnn.models.SegNet(4, 3, 3, "linear").eval(), ocnn.models.ResNet(4, 3, 1, 3, True).eval()
-    for module in [
-        module for name, module in sys.modules.items() if name.startswith(("ocnn.modules", "ocnn.models"))
-    ] + [ocnn.nn]:
-        for name in own.__all__:
-            if name.startswith("Octree") and name != "Octree" and hasattr(module, name):
-                monkeypatch.setattr(module, name, getattr(own, name))
-    ours = ocnn.models.SegNet(4, 3, 3, "linear").eval(), ocnn.models.ResNet(4, 3, 1, 3, True).eval()
     points = torch.cat([torch.rand(300, 3) * 1.6 - 0.8, torch.zeros(300, 1)], 1)
-    for model, reference, nempty, extra in zip(ours, theirs, (False, True), ([points], []), strict=True):
-        assert any(isinstance(module, own.OctreeConv) for module in model.modules())
-        model.load_state_dict(reference.state_dict())
+    for reference, nempty, extra in zip(theirs, (False, True), ([points], []), strict=True):
+        model = own.convert(copy.deepcopy(reference))
+        assert not any(type(module).__module__.startswith("ocnn.nn") for module in model.modules())
         outputs = [
             each.to(octree.device)(
                 octree.get_input_feature("ND", nempty), octree, DEPTH, *(x.to(octree.device, copy=True) for x in extra)
@@ -176,19 +181,64 @@ def test_ocnns_networks_give_the_same_output_with_tenons_layers(trees, monkeypat
         assert_close(*outputs)
 
 
-def test_constructors_are_ocnns():
-    for name in (name for name in own.__all__ if name.startswith("Octree") and name != "Octree"):
-        ours, theirs = (inspect.signature(getattr(package, name)).parameters.values() for package in (own, ocnn.nn))
+def test_converted_layers_keep_their_settings_and_parameters(trees):
+    data, device = rows(trees[1], DEPTH, True), trees[0].device
+    for theirs in (ocnn.nn.OctreeGroupConv(6, 4, [3, 1, 3], 2, True, True, 2), ocnn.nn.OctreeDWConv(6, nempty=True)):
+        expected, ours = theirs(data, trees[1], DEPTH), own.convert(theirs)
+        assert ours is not theirs and {*map(id, ours.parameters())} == {*map(id, theirs.parameters())}
+        assert_close(ours.to(device)(data.to(device), trees[0], DEPTH), expected)
+
+
+def test_octformers_depthwise_constructor():
+    layer = own.dwconv.OctreeDWConv(96, [3], True, use_bias=False)
+    assert (layer.stride, layer.nempty, layer.weights.shape) == (1, True, (27, 1, 96))
+    with pytest.raises(ValueError, match="stride is True; pass nempty by name"):
+        own.OctreeDWConv(96, [3], True, use_bias=False)
+
+
+def test_signatures_are_ocnns():
+    names = [name for name in own.__all__ if name.lower().startswith("octree") and name != "Octree"]
+    pairs = [(getattr(own, name), getattr(ocnn.nn, name)) for name in names]
+    for pair in [*pairs, (own.Octree.build_octree, ocnn.octree.Octree.build_octree)]:
+        ours, theirs = (inspect.signature(each).parameters.values() for each in pair)
         assert [(p.name, [3] if p.default == (3,) else p.default) for p in ours] == [
             (p.name, p.default) for p in theirs
         ]
 
 
+@pytest.mark.parametrize(("dtype", "val"), [(torch.float32, 0), (torch.float32, -1), (torch.int64, -1)])
+def test_padding_matches_ocnn(trees, dtype, val):
+    data = (9 * rows(trees[1], DEPTH, True)).to(dtype)
+    padded = own.octree_pad(data.to(trees[0].device), trees[0], DEPTH, val)
+    assert torch.equal(padded.cpu(), ocnn.nn.octree_pad(data, trees[1], DEPTH, val))
+    assert torch.equal(own.octree_depad(padded, trees[0], DEPTH).cpu(), data)
+
+
+def test_a_bounding_box_gives_ocnns_tree(device):
+    points, corner = cloud(), torch.tensor([-1.3, -0.95, -2.1])
+    theirs, ours = (octree_class(9, 2, 3) for octree_class in (ocnn.octree.Octree, own.Octree))
+    expected = theirs.build_octree(points, corner, 1.7)
+    assert torch.equal(ours.build_octree(points.to(device), corner.to(device), 1.7).cpu(), expected)
+    assert torch.equal(ours.key(9).cpu(), theirs.key(9))
+    assert_close(ours.get_input_feature("NPF"), theirs.get_input_feature("NPF"))
+
+
+def test_maps_made_in_inference_mode_serve_training(trees):
+    layer, data = own.OctreeConv(6, 4).to(trees[0].device), rows(trees[1], DEPTH, False).to(trees[0].device)
+    with torch.inference_mode():
+        own.OctreeGlobalPool()(layer(data, trees[0], DEPTH), trees[0], DEPTH)
+    own.OctreeGlobalPool()(layer(data, trees[0], DEPTH), trees[0], DEPTH).sum().backward()
+    assert layer.weights.grad.any()
+
+
 def test_maps_follow_an_octree_that_is_split(device):
     octree, layer = ocnn.octree.init_octree(4, 2, 1, device), own.OctreeConv(2, 2, nempty=True).to(device)
-    for kept in (40, 9):
-        octree.octree_split((torch.arange(64, device=device) < kept).int(), 2)
-        assert layer(torch.ones(kept, 2, device=device), octree, 2).shape == (kept, 2)
+    for first, kept in [(0, 40), (20, 9), (3, 9)]:
+        split = (torch.arange(64, device=device) - first) % 64 < kept
+        fresh, data = ocnn.octree.init_octree(4, 2, 1, device), torch.randn(kept, 2, device=device)
+        for tree in (octree, fresh):
+            tree.octree_split(split.int(), 2)
+        assert torch.equal(layer(data, octree, 2), layer(data, fresh, 2))
 
 
 def test_the_far_side_is_the_last_cell_and_misuse_is_named(device):

@@ -36,6 +36,20 @@ MODELS = {
         torch.nn.ReLU(),
         s.SparseInverseConv3d(7, 4, 2, "k"),
     ],
+    "inverse of transposed": lambda s: [
+        s.SparseConvTranspose3d(6, 7, 3, 2, 1, indice_key="k"),
+        s.SparseInverseConv3d(7, 4, 3, "k"),
+    ],
+    "tables": lambda s: [
+        s.ConcatTable().add(s.SubMConv3d(6, 6, 3)).add(same := s.SubMConv3d(6, 6, 1)).add(same),
+        s.JoinTable(),
+        s.ConcatTable().add(s.SubMConv3d(18, 18, 3)).add(s.SparseReLU()),
+        s.AddTable(),
+    ],
+    "recorded counts": lambda s: [
+        s.SparseMaxPool3d(2, record_voxel_count=True),
+        s.SparseConv3d(6, 3, 2, record_voxel_count=True),
+    ],
     "max pool": lambda s: [s.SparseMaxPool3d(3, 2, 1)],
     "unpool": lambda s: [s.SparseMaxPool3d(2, indice_key="k"), s.SparseInverseConv3d(6, 4, 2, "k")],
     "1-D": lambda s: [s.SubMConv1d(6, 7, 5), s.SparseConv1d(7, 3, 3, 2)],
@@ -115,12 +129,37 @@ def test_no_rows_in_gives_no_rows_out(device):
     assert y.features.shape == (0, 5) and y.indices.shape == (0, 4) and not y.dense().any()
 
 
-def test_maps_follow_a_change_of_the_indices(device):
-    x, layer = scene(own, device), own.SubMConv3d(6, 4, 3, indice_key="k").to(device)
-    before = layer(x).features
-    x.indices.copy_(x.indices.flip(0))
-    x.features = x.features.flip(0)
-    assert_close(layer(x).features.flip(0), before)
+@pytest.mark.parametrize("inference", [False, True])
+def test_maps_follow_a_change_of_the_indices(device, inference):
+    with torch.inference_mode(inference):
+        x, layer = scene(own, device), own.SubMConv3d(6, 4, 3, indice_key="k").to(device)
+        for y in (x, own.SparseMaxPool3d(2)(x)):
+            before = layer(y).features
+            y.indices.copy_(y.indices.flip(0))
+            y.features = y.features.flip(0)
+            assert_close(layer(y).features.flip(0), before)
+
+
+def test_maps_made_in_inference_mode_serve_training(device):
+    x, layer = scene(own, device), own.SubMConv3d(6, 4, 3).to(device)
+    with torch.inference_mode():
+        layer(x)
+    got, expected = (torch.autograd.grad(layer(y).features.sum(), layer.weight)[0] for y in (x, scene(own, device)))
+    assert torch.equal(got, expected)
+
+
+def test_a_residual_and_modules_on_features(device):
+    x, layer, norm = scene(own, device), own.SubMConv3d(6, 6, 3).to(device), own.SparseBatchNorm(6).to(device)
+    assert_close(layer(x, add_input=x).features, layer(x).features + x.features)
+    assert torch.equal(norm(x).features, norm(x.features))
+    assert [own.modules.is_spconv_module(module) for module in (layer, norm, torch.nn.ReLU())] == [True, True, False]
+
+
+def test_output_padding_matches_a_dense_transposed_convolution(device):
+    x = scene(own, device)
+    layer = own.SparseConvolution(3, 6, 4, 3, 2, 1, bias=False, output_padding=1, transposed=True).to(device)
+    weight = layer.weight.cpu().double().movedim(-1, 0)
+    assert_close(layer(x).dense(), torch.conv_transpose3d(x.dense().cpu().double(), weight, None, 2, 1, 1))
 
 
 def test_an_unbounded_grid_takes_negative_indices(device):
@@ -136,6 +175,11 @@ def test_misuse_is_named(device):
         own.SubMConv3d(6, 6, 5, indice_key="k").to(device)(keyed)
     with pytest.raises(ValueError, match="needs an earlier regular layer"):
         own.SparseInverseConv3d(6, 6, 3, "other").to(device)(keyed)
+    twice_down = own.SparseSequential(*(own.SparseMaxPool3d(2, indice_key=key) for key in "ab"))(x)
+    with pytest.raises(ValueError, match=r"sites in \[2, 2, 2\], but the layer with indice_key 'a' gave"):
+        own.SparseInverseConv3d(6, 6, 2, "a").to(device)(twice_down)
+    with pytest.raises(ValueError, match="must have the same sites"):
+        own.AddTable()([x, x.select_by_index([0])])
     with pytest.raises(ValueError, match="the features have 6 channels; this layer takes 3"):
         own.SubMConv3d(3, 6, 3).to(device)(x)
     with pytest.raises(RuntimeError, match="must not be duplicated"):
@@ -158,6 +202,14 @@ def test_point_to_voxel_matches_spconv(device, data, source, max_voxels):
         ours.generate_voxel_with_id(points.to(device)), theirs.generate_voxel_with_id(points), strict=True
     ):
         assert got.dtype == expected.dtype and torch.equal(got.cpu(), expected)
+
+
+def test_unused_slots_take_the_mean_and_points_find_their_voxels(device):
+    points = torch.tensor([[0.25, 0.25], [9, 9], [0.75, 0.5], [1.5, 0.5]], device=device, requires_grad=True)
+    to_voxels = own.utils.PointToVoxel([1, 1], [0, 0, 2, 2], 2, 9, 3)
+    voxels, _, counts, owners = to_voxels.generate_voxel_with_id(points, empty_mean=True)
+    assert voxels[:, 2].tolist() == [[0.5, 0.375], [1.5, 0.5]] and not voxels.requires_grad
+    assert own.utils.gather_features_by_pc_voxel_id(counts, owners, -7).tolist() == [2, -7, 2, 1]
 
 
 def test_dynamic_voxelisation_matches_unique_and_scatter(device):

@@ -130,8 +130,43 @@ def test_opcheck(device):
     torch.library.opcheck(ops.sparse_conv.default, (features, weight, *kernel_map, bias))
     torch.library.opcheck(ops.sparse_pool.default, (features, *kernel_map, "max", "relu"))
     torch.library.opcheck(ops.sparse_global_pool.default, (features, *sites, "mean"))
+    torch.library.opcheck(ops.sparse_max_pool.default, (features, *kernel_map))
+    winners = ops.sparse_max_pool(features, *kernel_map)[1]
+    torch.library.opcheck(ops.sparse_unpool.default, (features, winners, *kernel_map))
+    points = 9 * torch.rand(20, 3, device=device)
+    torch.library.opcheck(ops.sparse_interpolate.default, (features, *sites, points, None, True, 0.0, 1.0))
     for channels_last in (False, True):
         torch.library.opcheck(ops.sparse_to_dense.default, (features, *sites, channels_last))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_gives_float32_gradients_of_the_half_layer(device, dtype):
+    x, layer = scene(own, device), own.SubMConv3d(6, 8, 3).to(device)
+    with torch.autocast(device.type, dtype):
+        output = layer(x).features
+    got, expected = (torch.autograd.grad(y.float().sum(), layer.weight)[0] for y in (output, layer(x).features))
+    assert (output.dtype, got.dtype) == (dtype, torch.float32)
+    assert_close(got.to(dtype), expected)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x: own.SubMConv3d(6, 4, 3)(x),
+        lambda x: own.SparseMaxPool3d(2)(x),
+        lambda x: own.SparseGlobalAvgPool()(x),
+        lambda x: x.dense(),
+        lambda x: tenon.voxelize(x.features, [1, 1, 1]),
+        lambda x: tenon.cdist(x.features, torch.ones(2, 6)),
+        lambda x: tenon.knn(x.features, torch.ones(2, 6), 1),
+        lambda x: tenon.sample_points(x.features[None], torch.ones(2, 2)),
+        lambda x: tenon.deform_conv2d(x.features[None, None, :2], torch.ones(1, 2, 2, 6), torch.ones(1, 1, 1, 1)),
+    ],
+)
+def test_a_tangent_is_refused_rather_than_dropped(operator):
+    x, forward_ad = scene(own), torch.autograd.forward_ad
+    with forward_ad.dual_level(), torch.no_grad(), pytest.raises(RuntimeError, match="no forward-mode derivatives"):
+        operator(x.replace_feature(forward_ad.make_dual(x.features, x.features)))
 
 
 class Both(nn.Module):

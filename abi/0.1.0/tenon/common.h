@@ -136,7 +136,7 @@ typedef struct tenon_epilogue {
 
 #define TENON_OK 0
 
-// An argument breaks a rule. Nothing was written.
+// An argument breaks a rule. Nothing was written, unless the fault is in the data, such as a duplicated coordinate.
 #define TENON_ERROR_INVALID_ARGUMENT 1
 
 // The arguments make sense, but this version cannot run them. Nothing was written.

@@ -7,7 +7,7 @@ use std::ffi::{c_char, c_void};
 pub type tenon_status = i32;
 
 pub const TENON_OK: tenon_status = 0;
-/// An argument breaks a rule. Nothing was written.
+/// An argument breaks a rule. Nothing was written, unless the fault is in the data, such as a duplicated coordinate.
 pub const TENON_ERROR_INVALID_ARGUMENT: tenon_status = 1;
 /// The arguments make sense, but this version cannot run them. Nothing was written.
 pub const TENON_ERROR_UNSUPPORTED: tenon_status = 2;

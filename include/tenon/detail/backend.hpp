@@ -16,6 +16,7 @@ class Backend {
   static EpilogueArgument describe(const Epilogue& epilogue) { return EpilogueArgument(epilogue); }
   static DType dtype(const Tensor& tensor) { return tensor.dtype(); }
   static void* data(const Tensor& tensor) { return tensor.data(); }
+  [[noreturn]] static void refuse(const std::string& message) { detail::refuse(message); }
 
   template <class... Arguments>
   static void call(Arguments... arguments) {

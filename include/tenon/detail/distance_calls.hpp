@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <optional>
 #include <tenon/tensor.hpp>
+#include <type_traits>
 
 namespace tenon {
 
@@ -15,6 +16,9 @@ struct Metric {
 
   // The p-norm of the difference, for p from 0 to infinity.
   Metric(double power = 2) : p(power) {}
+  // Otherwise a flag in the metric's place would mean p = 1.
+  template <class Flag, std::enable_if_t<std::is_same_v<Flag, bool>, int> = 0>
+  Metric(Flag) = delete;
   static Metric squared_euclidean() { return of(TENON_DISTANCE_SQUARED_EUCLIDEAN); }
   static Metric cosine() { return of(TENON_DISTANCE_COSINE); }
   // For uint8 rows of packed bits.
@@ -113,6 +117,9 @@ template <class B, class Tensor>
 BasicNeighbors<Tensor> find_neighbors(const B& backend, const Tensor& queries, const Tensor& points, int64_t k,
                                       const Metric& metric, const Tensor& query_count, const Tensor& point_count) {
   const Argument a = B::describe("queries", queries), b = B::describe("points", points);
+  // Here, because the results of a huge k could not be allocated.
+  if (k < 0 || k > TENON_DISTANCE_MAX_K)
+    B::refuse("knn: k is " + std::to_string(k) + "; it must be from 0 to " + std::to_string(TENON_DISTANCE_MAX_K));
   const Shape shape = paired_shape(a, b, k);
   const BasicNeighbors<Tensor> found{backend.empty(shape, distance_type<B>(queries)),
                                      backend.empty(shape, DType::int64)};

@@ -28,7 +28,6 @@ struct BasicSites {
 namespace detail {
 
 using tenon::detail::Argument;
-using tenon::detail::refuse;
 using tenon::detail::sized;
 
 template <class Tensor>
@@ -48,10 +47,10 @@ class SitesArgument {
       : coordinates_(B::describe("coordinates", sites.coordinates)), count_(B::describe("count", sites.count)) {
     const Shape& shape = sites.spatial_shape;
     if (size_or_zero(sites.coordinates, 1) < 2 || sites.coordinates.dim() != 2)
-      refuse("coordinates must have the shape [rows, 1 + D]");
+      B::refuse("coordinates must have the shape [rows, 1 + D]");
     dimensions = static_cast<size_t>(sites.coordinates.size(1) - 1);
     if (shape.size() > 4 || std::count(shape.begin(), shape.end(), 0) > 0)
-      refuse("spatial_shape must have 1 to 4 positive sizes, or none");
+      B::refuse("spatial_shape must have 1 to 4 positive sizes, or none");
     raw_.coordinates = coordinates_, raw_.count = count_, raw_.batch_size = sites.batch_size,
     raw_.expected_count = sites.expected_count;
     std::copy(shape.begin(), shape.end(), raw_.spatial_shape);
@@ -66,6 +65,25 @@ class SitesArgument {
   Argument coordinates_, count_;
   tenon_sparse_sites raw_ = sized<tenon_sparse_sites>();
 };
+
+template <class B>
+tenon_sparse_window raw_window_of(const Window& window, size_t dimensions) {
+  auto raw = sized<tenon_sparse_window>();
+  raw.kind = static_cast<int32_t>(window.kind);
+  const auto copy = [dimensions](const char* name, const Shape& values, int64_t(&target)[4], bool may_repeat) {
+    if (values.size() != dimensions && !(may_repeat && values.size() == 1)) {
+      B::refuse("the window's " + std::string(name) + " has " + std::to_string(values.size()) +
+                " entries, but the sites have " + std::to_string(dimensions) + " dimensions");
+    }
+    for (size_t axis = 0; axis < std::min<size_t>(dimensions, 4); ++axis) target[axis] = values[axis % values.size()];
+  };
+  copy("kernel", window.kernel, raw.kernel, false);
+  copy("stride", window.stride, raw.stride, true);
+  copy("padding", window.padding, raw.padding, true);
+  copy("dilation", window.dilation, raw.dilation, true);
+  copy("output_padding", window.output_padding, raw.output_padding, true);
+  return raw;
+}
 
 // Room for sites that a call will write.
 template <class B>
@@ -89,7 +107,7 @@ void settle(const BasicFrame<B>& frame, Sites<B>& sites) {
 template <class B>
 Sites<B> find_sites(const BasicFrame<B>& frame, const Sites<B>& input, const Window& window) {
   const SitesArgument<B> raw_input(input);
-  const tenon_sparse_window raw_window = window.raw(raw_input.dimensions);
+  const tenon_sparse_window raw_window = raw_window_of<B>(window, raw_input.dimensions);
   int64_t shape[4], most;
   B::call(tenon_sparse_output_shape, static_cast<const tenon_sparse_sites*>(raw_input), &raw_window, &shape[0], &most);
   Sites<B> output = new_sites(frame, most, raw_input.dimensions, input.batch_size, without_zeros(shape));
@@ -114,7 +132,7 @@ template <class B>
 KernelMap<typename B::Tensor> build_map(const BasicFrame<B>& frame, const Sites<B>& input, const Window& window,
                                         const Sites<B>* output, bool reused = false) {
   const SitesArgument<B> raw_input(input), raw_output(output ? *output : input);
-  const tenon_sparse_window raw_window = window.raw(raw_input.dimensions);
+  const tenon_sparse_window raw_window = raw_window_of<B>(window, raw_input.dimensions);
   const Argument report = B::describe("report", frame.report());
   KernelMap<typename B::Tensor> map{{}, {}, input.coordinates.size(0), (output ? *output : input).coordinates.size(0)};
   auto args = sized<tenon_sparse_map_args>();
@@ -262,7 +280,7 @@ Tensor from_dense(const BasicFrame<B>& frame, const Sites<B>& sites, const Tenso
 
 template <class B, class Tensor = typename B::Tensor>
 Sites<B> dense_sites(const BasicFrame<B>& frame, const Tensor& dense) {
-  if (!dense.defined() || dense.dim() < 3) refuse("dense must have the shape [batch, C, 1 to 4 sizes]");
+  if (!dense.defined() || dense.dim() < 3) B::refuse("dense must have the shape [batch, C, 1 to 4 sizes]");
   Shape shape;
   for (int64_t axis = 2; axis < dense.dim(); ++axis) shape.push_back(dense.size(axis));
   const int64_t cells = std::min<int64_t>(dense.numel() / std::max<int64_t>(dense.size(1), 1), INT32_MAX);
@@ -284,7 +302,7 @@ RawVoxels<Tensor> make_voxels(const BasicFrame<B>& frame, const Tensor& points, 
   const size_t dimensions = options.voxel_size.size();
   if (dimensions < 1 || dimensions > 4 || options.range_min.size() != options.range_max.size() ||
       (!options.range_min.empty() && options.range_min.size() != dimensions)) {
-    refuse("voxelize: voxel_size must have 1 to 4 entries, and range_min and range_max as many or none");
+    B::refuse("voxelize: voxel_size must have 1 to 4 entries, and range_min and range_max as many or none");
   }
   const B& backend = frame.backend();
   const int64_t rows = size_or_zero(points, 0), columns = size_or_zero(points, 1),

@@ -45,7 +45,7 @@ class BasicFrame {
   const Backend& backend() const { return state_->backend; }
   bool waits() const { return state_->waits; }
 
-  // The rest serves the layers.
+  // Internal: the rest serves the layers.
 
   const Tensor& report() const {
     if (!state_->report.defined()) {
@@ -73,8 +73,8 @@ class BasicFrame {
     if (waits()) return {most, 0};
     const Capacities& given = state_->capacities;
     if (index >= given.counts.size()) {
-      tenon::detail::refuse("the frame makes more lists of sites than its " + std::to_string(given.counts.size()) +
-                            " capacities; calibrate them on the same network");
+      Backend::refuse("the frame makes more lists of sites than its " + std::to_string(given.counts.size()) +
+                      " capacities; calibrate them on the same network");
     }
     const double room = std::ceil(static_cast<double>(given.counts[index]) * given.margin);
     return {room < static_cast<double>(most) ? static_cast<int64_t>(room) : most, given.counts[index]};

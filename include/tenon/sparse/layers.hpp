@@ -1,6 +1,8 @@
 // A sparse tensor that caches its kernel maps, and the layers that networks are assembled from.
 #pragma once
 
+#include <functional>
+#include <numeric>
 #include <tenon/sparse/calls.hpp>
 
 namespace tenon::sparse {
@@ -71,6 +73,7 @@ class BasicSparseTensor {
   BasicSparseTensor(BasicFrame<B> frame, Tensor values, BasicSites<Tensor> sites)
       : BasicSparseTensor(std::move(values), detail::Level<B>::make(std::move(frame), std::move(sites), false)) {}
 
+  // Internal.
   BasicSparseTensor(Tensor values, std::shared_ptr<detail::Level<B>> level)
       : features(std::move(values)), level_(std::move(level)) {}
 
@@ -84,14 +87,14 @@ class BasicSparseTensor {
                                    : sites().coordinates.size(0);
   }
 
-  // Runs `layer` on the map of `window` from this tensor: onto `target`'s sites, or else those that the window makes.
+  // Internal: runs `layer` on the map of `window`, onto `target`'s sites or else those that the window makes.
   template <class Layer>
   BasicSparseTensor through(const Window& window, const BasicSparseTensor* target, Layer layer) const {
     const bool same_sites = window.kind == Kind::submanifold;
     if (same_sites && target && target->level_ != level_)
-      detail::refuse("a submanifold layer keeps its sites, but the other tensor has others");
+      B::refuse("a submanifold layer keeps its sites, but the other tensor has others");
     if (window.kind == Kind::inverse && !target)
-      detail::refuse("an inverse layer needs the tensor to return to: call onto(input, target)");
+      B::refuse("an inverse layer needs the tensor to return to: call onto(input, target)");
     const auto level = target ? target->level_ : same_sites ? level_ : level_->after(window);
     return {layer(level->map_from(level_, window)), level};
   }
@@ -107,41 +110,58 @@ class BasicConv {
   using SparseTensor = BasicSparseTensor<B>;
 
   Window window;
-  // [Co, kernel..., C / groups]. The number of groups follows from the features.
+  // As it was given, so that the layer follows a parameter that is moved, loaded or trained.
   Tensor weight;
+  WeightLayout layout;
+  // A depthwise layer has as many as it has channels.
+  int64_t groups;
   // Set its bias and activation here.
   BasicEpilogue<Tensor> epilogue{};
 
-  // Keeps a view of `stored`.
-  BasicConv(Window geometry, const Tensor& stored, WeightLayout layout = WeightLayout::output_first)
-      : window(std::move(geometry)), weight(stored) {
+  BasicConv(Window geometry, Tensor stored, WeightLayout stored_as = WeightLayout::output_first,
+            int64_t group_count = 1)
+      : window(std::move(geometry)), weight(std::move(stored)), layout(stored_as), groups(group_count) {
+    output_first();
+  }
+
+  // A view of the weight as [Co, kernel..., C / groups].
+  Tensor output_first() const {
     const auto rank = static_cast<int64_t>(window.kernel.size()) + 2;
-    if (!stored.defined() || stored.dim() != rank)
-      detail::refuse("the weight must have " + std::to_string(rank) + " dimensions, as its window implies");
+    const auto unfolded = [&](int64_t rows, int64_t columns) {
+      Shape shape = window.kernel;
+      shape.push_back(rows), shape.push_back(columns);
+      return weight.view(shape);
+    };
+    const auto with_first = [rank](const Tensor& tensor, int64_t first) {
+      Shape order{first};
+      for (int64_t axis = 0; axis < rank; ++axis)
+        if (axis != first) order.push_back(axis);
+      return tensor.permute(order);
+    };
+    if (layout == WeightLayout::ocnn || layout == WeightLayout::ocnn_transposed) {
+      const int64_t taps = std::accumulate(window.kernel.begin(), window.kernel.end(), int64_t{1}, std::multiplies());
+      if (detail::size_or_zero(weight, 0) != taps || weight.dim() != 3)
+        B::refuse("the weights must be [" + std::to_string(taps) + " taps, channels, channels]");
+      return with_first(unfolded(weight.size(1), weight.size(2)), rank - (layout == WeightLayout::ocnn ? 1 : 2));
+    }
+    if (!weight.defined() || weight.dim() != rank)
+      B::refuse("the weight must have " + std::to_string(rank) + " dimensions, as its window implies");
     const auto all_one = [](const Shape& sizes) {
       return std::all_of(sizes.begin(), sizes.end(), [](int64_t size) { return size == 1; });
     };
-    const bool matrix = layout == WeightLayout::spconv2 && all_one(window.kernel) &&
-                        (window.kind == Kind::submanifold || window.kind == Kind::inverse || all_one(window.stride));
-    if (matrix) {
-      Shape shape = window.kernel;
-      shape.push_back(stored.size(rank - 1)), shape.push_back(stored.size(0));
-      weight = stored.view(shape);
-    }
-    if (matrix || layout == WeightLayout::spconv1) {
-      Shape order;
-      for (int64_t axis = 0; axis < rank; ++axis) order.push_back((axis + rank - 1) % rank);
-      weight = weight.permute(order);
-    }
+    if (layout == WeightLayout::spconv2 && all_one(window.kernel) &&
+        (window.kind == Kind::submanifold || window.kind == Kind::inverse || all_one(window.stride)))
+      return with_first(unfolded(weight.size(rank - 1), weight.size(0)), rank - 1);
+    return layout == WeightLayout::spconv1 ? with_first(weight, rank - 1) : weight;
   }
 
   // Makes a following batch norm, with its stored statistics, part of the epilogue.
   void fold_batch_norm(const B& backend, const Tensor& gamma, const Tensor& beta, const Tensor& mean,
                        const Tensor& variance, double epsilon) {
-    const int64_t channels = weight.size(0);
+    const int64_t channels = output_first().size(0);
     const auto values = [&](const Tensor& tensor, double absent) {
       if (tensor.defined() && tensor.numel() != channels)
-        detail::refuse("fold_batch_norm: each tensor needs " + std::to_string(channels) + " values");
+        B::refuse("fold_batch_norm: each tensor needs " + std::to_string(channels) + " values");
       return tensor.defined() ? backend.download(tensor) : std::vector<double>(static_cast<size_t>(channels), absent);
     };
     auto scale = values(epilogue.scale, 1), bias = values(epilogue.bias, 0);
@@ -169,9 +189,23 @@ class BasicConv {
   }
 
  private:
+  template <class>
+  friend class BasicOctreeConv;
+
+  Tensor convolve(const B& backend, const detail::KernelMap<Tensor>& map, const Tensor& features,
+                  const BasicEpilogue<Tensor>& finish) const {
+    const Tensor turned = output_first();
+    const int64_t channels = detail::size_or_zero(features, 1), each = turned.size(turned.dim() - 1);
+    if (groups < 1 || channels % groups != 0 || channels / groups != each) {
+      B::refuse("the features have " + std::to_string(channels) + " channels; this layer takes " +
+                std::to_string(each) + " for each group, and its groups is " + std::to_string(groups));
+    }
+    return B::convolve(backend, map, features, turned, finish);
+  }
+
   SparseTensor run(const SparseTensor& input, const SparseTensor* target, const BasicEpilogue<Tensor>& finish) const {
     return input.through(window, target, [&](const auto& map) {
-      return B::convolve(input.frame().backend(), map, input.features, weight, finish);
+      return convolve(input.frame().backend(), map, input.features, finish);
     });
   }
 };

@@ -13,7 +13,6 @@ template <class B>
 class BasicOctree {
  public:
   using Tensor = typename B::Tensor;
-  using Map = detail::KernelMap<Tensor>;
 
   // See tenon_sparse_octree_args.
   BasicOctree(BasicFrame<B> frame, const Tensor& points, const OctreeOptions& options, const Tensor& batch_indices = {},
@@ -36,7 +35,7 @@ class BasicOctree {
     state_->leaves = raw.leaves.narrow(0, 0, leaves), state_->point_leaves = raw.point_leaves;
   }
 
-  // From the non-empty int64 keys of each depth from 0 on, such as those of an octree that ocnn built.
+  // From the non-empty int64 keys of each depth from 0 on, in ascending order, as in an octree that ocnn built.
   static BasicOctree from_keys(BasicFrame<B> frame, const std::vector<Tensor>& keys, int64_t full_depth,
                                int64_t batch_size) {
     BasicOctree tree(std::move(frame), {static_cast<int64_t>(keys.size()) - 1, full_depth, batch_size});
@@ -98,6 +97,11 @@ class BasicOctree {
                        batch_indices);
   }
 
+ private:
+  template <class>
+  friend class BasicOctreeConv;
+  using Map = detail::KernelMap<Tensor>;
+
   // The map from `depth` to itself, or at stride 2 to its non-empty parents; `transposed` reverses that.
   Map map(int64_t depth, bool nempty, const std::string& kernel, int64_t stride, bool transposed = false) const {
     Window geometry = window(kernel, stride);
@@ -109,15 +113,14 @@ class BasicOctree {
   // `kernel` lists the extents along x, y and z. 3 is the offsets -1 to 1, and 2 is 0 and 1.
   static Window window(const std::string& kernel, int64_t stride) {
     if (kernel.size() != 3 || kernel.find_first_not_of("123") != std::string::npos)
-      detail::refuse("the kernel is '" + kernel + "'; it must be three extents from 1 to 3, such as '333'");
-    if (stride != 1 && stride != 2) detail::refuse("the stride is " + std::to_string(stride) + "; it must be 1 or 2");
+      B::refuse("the kernel is '" + kernel + "'; it must be three extents from 1 to 3, such as '333'");
+    if (stride != 1 && stride != 2) B::refuse("the stride is " + std::to_string(stride) + "; it must be 1 or 2");
     Window geometry = Window::regular({}, {stride}, {});
     for (const char extent : kernel) geometry.kernel.push_back(extent - '0'), geometry.padding.push_back(extent == '3');
     if (stride == 1 && kernel.find('2') == std::string::npos) geometry.kind = Kind::submanifold;
     return geometry;
   }
 
- private:
   struct Level {
     std::shared_ptr<detail::Level<B>> sites;
     Tensor keys, children;
@@ -134,13 +137,13 @@ class BasicOctree {
   BasicOctree(BasicFrame<B> frame, const OctreeOptions& options)
       : state_(std::make_shared<State>(State{std::move(frame), options})) {
     if (options.full_depth < 0 || options.full_depth > std::max<int64_t>(options.depth, 2))
-      detail::refuse("full_depth is " + std::to_string(options.full_depth) + "; it must be from 0 to the depth");
+      B::refuse("full_depth is " + std::to_string(options.full_depth) + "; it must be from 0 to the depth");
   }
 
   const Level& level(int64_t depth, bool nempty) const {
     if (depth < 0 || depth > options().depth)
-      detail::refuse("depth is " + std::to_string(depth) + "; this octree has depths 0 to " +
-                     std::to_string(options().depth));
+      B::refuse("depth is " + std::to_string(depth) + "; this octree has depths 0 to " +
+                std::to_string(options().depth));
     auto found = state_->levels.find({depth, nempty});
     if (found != state_->levels.end()) return found->second;
     const auto occupied = [&](int64_t of) { return state_->occupied[static_cast<size_t>(std::max<int64_t>(of, 0))]; };
@@ -171,48 +174,41 @@ class BasicOctreeConv {
   // Set its bias, activation and batch norm here.
   BasicConv<B> conv;
 
-  // Keeps a view of `weights`: [taps, C / groups, Co], which for a depthwise layer is [taps, 1, C].
-  BasicOctreeConv(const std::string& kernel, int64_t stride, bool nempty, const Tensor& weights)
-      : BasicOctreeConv(kernel, stride, nempty, weights, false) {}
+  // `weights` is [taps, C / groups, Co]. A depthwise layer's is [taps, 1, C], with C groups.
+  BasicOctreeConv(const std::string& kernel, int64_t stride, bool nempty, const Tensor& weights, int64_t groups = 1)
+      : conv(BasicOctree<B>::window(kernel, stride), weights, WeightLayout::ocnn, groups),
+        kernel_(kernel),
+        stride_(stride),
+        nempty_(nempty) {}
 
   // `weights` is [taps, Co, C].
   static BasicOctreeConv deconvolution(const std::string& kernel, int64_t stride, bool nempty, const Tensor& weights) {
-    return {kernel, stride, nempty, weights, true};
+    BasicOctreeConv layer(kernel, stride, nempty, weights);
+    layer.conv.layout = WeightLayout::ocnn_transposed, layer.transposed_ = true;
+    return layer;
   }
 
   // `residual` is added before the activation. At stride 2 without `nempty` a convolution's has the non-empty rows.
   Tensor operator()(const Tensor& features, const BasicOctree<B>& octree, int64_t depth,
                     const Tensor& residual = {}) const {
     const bool has_empty_parents = stride_ == 2 && !nempty_;
+    // Empty parents get zeros after the epilogue, where ocnn's batch norm would shift them.
+    if (has_empty_parents && !transposed_ && conv.epilogue.scale.defined())
+      B::refuse(
+          "at stride 2 without nempty, a batch norm cannot be folded; give it to a depthwise '111' layer of ones");
     const auto map = octree.map(transposed_ ? depth + stride_ - 1 : depth, nempty_, kernel_, stride_, transposed_);
     BasicEpilogue<Tensor> epilogue = conv.epilogue;
     epilogue.residual = residual;
     const Tensor result =
-        B::convolve(octree.frame().backend(), map,
-                    transposed_ && has_empty_parents ? octree.depad(features, depth) : features, conv.weight, epilogue);
+        conv.convolve(octree.frame().backend(), map,
+                      transposed_ && has_empty_parents ? octree.depad(features, depth) : features, epilogue);
     return !transposed_ && has_empty_parents ? octree.pad(result, depth - 1) : result;
   }
 
  private:
-  BasicOctreeConv(const std::string& kernel, int64_t stride, bool nempty, const Tensor& weights, bool transposed)
-      : conv(BasicOctree<B>::window(kernel, stride),
-             output_first(BasicOctree<B>::window(kernel, stride).kernel, weights, transposed)),
-        kernel_(kernel),
-        stride_(stride),
-        nempty_(nempty),
-        transposed_(transposed) {}
-
-  static Tensor output_first(const Shape& k, const Tensor& weights, bool transposed) {
-    const int64_t taps = k[0] * k[1] * k[2];
-    if (detail::size_or_zero(weights, 0) != taps || weights.dim() != 3)
-      detail::refuse("the weights must be [" + std::to_string(taps) + " taps, channels, channels]");
-    return weights.view({k[0], k[1], k[2], weights.size(1), weights.size(2)})
-        .permute(transposed ? Shape{3, 0, 1, 2, 4} : Shape{4, 0, 1, 2, 3});
-  }
-
   std::string kernel_;
   int64_t stride_;
-  bool nempty_, transposed_;
+  bool nempty_, transposed_ = false;
 };
 
 }  // namespace tenon::sparse

@@ -65,10 +65,10 @@ template <class B, class Tensor = typename B::Tensor>
 RawLevel<Tensor> find_level(const BasicFrame<B>& frame, const Occupied<Tensor>& own, const Occupied<Tensor>& parents,
                             const OctreeOptions& at, bool nempty) {
   if (at.depth < 0 || at.depth > TENON_SPARSE_OCTREE_MAX_DEPTH)
-    refuse("depth is " + std::to_string(at.depth) + "; it must be from 0 to 16");
+    B::refuse("depth is " + std::to_string(at.depth) + "; it must be from 0 to 16");
   const bool full = at.depth < at.full_depth || (at.depth == at.full_depth && !nempty);
   if (full && at.batch_size > int64_t{INT32_MAX} >> 3 * at.depth)
-    refuse("full_depth is " + std::to_string(at.full_depth) + ", which gives more than 2^31 - 1 cells");
+    B::refuse("full_depth is " + std::to_string(at.full_depth) + ", which gives more than 2^31 - 1 cells");
   const int64_t rows = full     ? at.batch_size << 3 * at.depth
                        : nempty ? size_or_zero(own.keys, 0)
                                 : 8 * size_or_zero(parents.keys, 0);

@@ -41,25 +41,14 @@ struct Window {
             std::move(padding), std::move(dilation), std::move(output_padding)};
   }
 
-  // The layer that undoes this regular one.
-  Window inverse() const { return {Kind::inverse, kernel, stride, padding, dilation}; }
-
-  tenon_sparse_window raw(size_t dimensions) const {
-    auto window = tenon::detail::sized<tenon_sparse_window>();
-    window.kind = static_cast<int32_t>(kind);
-    const auto copy = [dimensions](const char* name, const Shape& values, int64_t(&target)[4], bool may_repeat) {
-      if (values.size() != dimensions && !(may_repeat && values.size() == 1)) {
-        tenon::detail::refuse("the window's " + std::string(name) + " has " + std::to_string(values.size()) +
-                              " entries, but the sites have " + std::to_string(dimensions) + " dimensions");
-      }
-      for (size_t axis = 0; axis < std::min<size_t>(dimensions, 4); ++axis) target[axis] = values[axis % values.size()];
-    };
-    copy("kernel", kernel, window.kernel, false);
-    copy("stride", stride, window.stride, true);
-    copy("padding", padding, window.padding, true);
-    copy("dilation", dilation, window.dilation, true);
-    copy("output_padding", output_padding, window.output_padding, true);
-    return window;
+  // The layer that joins the same sites through the same taps, the other way. Call it with `onto`.
+  Window inverse() const {
+    if (kind != Kind::submanifold)
+      return {kind == Kind::regular ? Kind::inverse : Kind::regular, kernel, stride, padding, dilation};
+    Shape centring = kernel;
+    for (size_t axis = 0; axis < kernel.size() && !dilation.empty(); ++axis)
+      centring[axis] = kernel[axis] / 2 * dilation[axis % dilation.size()];
+    return {Kind::inverse, kernel, {1}, centring, dilation};
   }
 
   friend bool operator==(const Window& a, const Window& b) {
@@ -78,6 +67,10 @@ enum class WeightLayout {
   spconv2,
   // spconv 1.x and mmcv: [kernel..., C / groups, Co].
   spconv1,
+  // ocnn's convolutions: [taps, C / groups, Co].
+  ocnn,
+  // ocnn's deconvolutions: [taps, Co, C / groups].
+  ocnn_transposed,
 };
 
 // See tenon_sparse_voxelize_args. Positions are (x, y, z), and `voxel_size` gives the number of dimensions.
@@ -102,7 +95,7 @@ enum class Interpolation : int32_t {
   linear = TENON_SPARSE_INTERPOLATE_LINEAR
 };
 
-// A point's position in cells is (point - origin) * scale.
+// A point's position in cells is (point - origin) * scale, with its axes in the order of the coordinates.
 struct Sampling {
   Interpolation method = Interpolation::linear;
   double origin = 0, scale = 1;

@@ -11,8 +11,10 @@ namespace tenon::ops::detail {
 
 using Tensors = std::vector<at::Tensor>;
 
+// Every operator asks this of its inputs, so it is also where a tangent, which would be dropped, is refused.
 template <class... Inputs>
 bool needs_gradient(const Inputs&... inputs) {
+  TORCH_CHECK(!((inputs.defined() && inputs._fw_grad(0).defined()) || ...), "Tenon has no forward-mode derivatives");
   return at::GradMode::is_enabled() && ((inputs.defined() && inputs.requires_grad()) || ...);
 }
 

@@ -18,6 +18,7 @@ class Backend {
   static tenon::detail::EpilogueArgument describe(const Epilogue& epilogue) { return detail::describe(epilogue); }
   static DType dtype(const Tensor& tensor) { return dtype_of("a tensor", tensor.scalar_type()); }
   static void* data(const Tensor& tensor) { return tensor.data_ptr(); }
+  [[noreturn]] static void refuse(const std::string& message) { TORCH_CHECK(false, message); }
 
   template <class... Arguments>
   static void call(Arguments... arguments) {

@@ -141,7 +141,6 @@ inline at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, const Metric
 inline Neighbors knn(const at::Tensor& queries, const at::Tensor& points, int64_t k, const Metric& metric = {},
                      const at::Tensor& query_count = {}, const at::Tensor& point_count = {}) {
   using namespace detail;
-  TORCH_CHECK(k >= 0, "knn: k is ", k, "; it cannot be negative");
   const auto [distances, indices] = call_kernel<KnnForward>(queries, points, k, int64_t{metric.kind}, metric.p,
                                                             if_defined(query_count), if_defined(point_count));
   return {without_gradient("knn", distances, {queries, points}), indices};
@@ -163,12 +162,13 @@ struct DistanceOps {
   using Tensor = at::Tensor;
 
   static Metric metric_named(c10::string_view name, double p) {
+    TORCH_CHECK(p == 2 || name == "minkowski", "p is ", p, ", but only the minkowski metric takes one, not ", name);
     if (name == "sqeuclidean") return Metric::squared_euclidean();
     if (name == "cosine") return Metric::cosine();
     if (name == "hamming") return Metric::hamming();
     TORCH_CHECK(name == "minkowski" || name == "euclidean", "metric is '", name,
                 "'; it must be minkowski, euclidean, sqeuclidean, cosine or hamming");
-    return name == "euclidean" ? 2 : p;
+    return p;
   }
 
   static Tensor cdist(const Tensor& x1, const Tensor& x2, double p, c10::string_view metric) {
@@ -183,13 +183,13 @@ struct DistanceOps {
     return {found.distances, found.indices};
   }
 
-  static std::tuple<Tensor, Tensor, Tensor> match(const Tensor& a, const Tensor& b, c10::string_view metric,
+  static std::tuple<Tensor, Tensor, Tensor> match(const Tensor& a, const Tensor& b, double p, c10::string_view metric,
                                                   double ratio, bool mutual, c10::optional<double> max_distance,
                                                   const Optional& positions_a, const Optional& positions_b,
                                                   double radius, const Optional& count_a, const Optional& count_b) {
     const auto limit = max_distance ? std::optional(*max_distance) : std::nullopt;
     const Matches found = ops::match(a, b,
-                                     {metric_named(metric, 2), ratio, mutual, limit, or_absent(positions_a),
+                                     {metric_named(metric, p), ratio, mutual, limit, or_absent(positions_a),
                                       or_absent(positions_b), radius, or_absent(count_a), or_absent(count_b)});
     return {found.matches, found.distances, found.indices};
   }
@@ -212,7 +212,8 @@ inline void register_distance_ops() {
         "Tensor? point_count=None) -> (Tensor, Tensor)",
         Ops::knn);
     library.def(
-        "match(Tensor a, Tensor b, str metric, float ratio, bool mutual, float? max_distance, Tensor? positions_a, "
+        "match(Tensor a, Tensor b, float p, str metric, float ratio, bool mutual, float? max_distance, Tensor? "
+        "positions_a, "
         "Tensor? positions_b, float radius, Tensor? count_a, Tensor? count_b) -> (Tensor, Tensor, Tensor)",
         Ops::match);
   });

@@ -1,5 +1,7 @@
 """ocnn's octree layers, for ocnn's ``Octree`` or Tenon's: ``from tenon.ocnn import OctreeConv``."""
 
+from tenon.ocnn import dwconv
+from tenon.ocnn._convert import convert
 from tenon.ocnn.conv import OctreeConv, OctreeDeconv, OctreeDWConv, OctreeGroupConv
 from tenon.ocnn.octree import Octree, Points
 from tenon.ocnn.pool import (
@@ -26,6 +28,8 @@ __all__ = [
     "OctreeMaxUnpool",
     "OctreeUpsample",
     "Points",
+    "convert",
+    "dwconv",
     "octree_depad",
     "octree_pad",
 ]

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from tenon._native import ops
-from tenon.spconv._maps import KernelMap, Kind, Window, revision
+from tenon.spconv._maps import KernelMap, Kind, Window, for_keeping, revision
 
 # Tenon's Octree or ocnn's.
 AnyOctree = Any
@@ -19,9 +19,19 @@ def kernel_of(sizes: Sequence[int] | str, stride: int) -> Kernel:
     extents = [int(size) for size in sizes]
     if not 1 <= len(extents) <= 3 or not all(1 <= extent <= 3 for extent in extents):
         raise ValueError(f"kernel_size is {sizes}; it must be one to three extents from 1 to 3")
+    if isinstance(stride, bool):
+        raise ValueError(f"stride is {stride}; pass nempty by name, or use tenon.ocnn.dwconv, which has no stride")
     if stride not in (1, 2):
         raise ValueError(f"stride is {stride}; it must be 1 or 2")
     return (*extents, *extents[-1:] * (3 - len(extents)))
+
+
+def longest_side(bbmin: Tensor | float, bbmax: Tensor | float) -> float:
+    size = bbmax - bbmin
+    longest = float(size.max() if isinstance(size, Tensor) else size)
+    if not longest > 0:
+        raise ValueError(f"bbmin is {bbmin} and bbmax {bbmax}; the box must have a positive size")
+    return longest
 
 
 class Level(NamedTuple):
@@ -50,8 +60,14 @@ class Level(NamedTuple):
             )
             window = Window(kind, list(kernel), [stride] * 3, [int(size == 3) for size in kernel], [1] * 3, [0] * 3)
             target = None if kind == Kind.SUBMANIFOLD else self.coordinates
-            built = ops.sparse_map.default(
-                *input.sites(), window.flat(), target, self.spatial_shape, not self.checked, input is self
+            built = for_keeping(
+                ops.sparse_map.default,
+                *input.sites(),
+                window.flat(),
+                target,
+                self.spatial_shape,
+                not self.checked,
+                input is self,
             )
             # Holding the input's coordinates keeps their id from being used again.
             self.maps[key] = input.coordinates, built
@@ -78,7 +94,7 @@ def level(octree: AnyOctree, depth: int, nempty: bool) -> Level:
         coordinates = octree.rows(depth, nempty).coordinates
     else:
         keys = source[0][source[1] >= 0] if nempty else source[0]
-        coordinates = ops.octree_level(keys, None, octree.batch_size, depth, 0, True)[0]
+        coordinates = for_keeping(ops.octree_level, keys, None, octree.batch_size, depth, 0, True)[0]
     versions = tuple((tensor, revision(tensor)) for tensor in source)
     levels[depth, nempty] = Level(coordinates, octree.batch_size, [1 << depth] * 3, versions, own, {})
     return levels[depth, nempty]

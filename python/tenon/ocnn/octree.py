@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tenon._native import ops
-from tenon.ocnn._maps import copy_rows, kernel_map, kernel_of
+from tenon.ocnn._maps import copy_rows, kernel_map, kernel_of, longest_side
+from tenon.spconv._maps import for_keeping
 
 
 class Points(NamedTuple):
@@ -47,18 +48,25 @@ class Octree:
         self.nnum = self.nnum_nempty = torch.zeros(depth + 1, dtype=torch.long)
         self._rows: dict[tuple[int, bool], Rows] = {}
 
-    def build_octree(self, point_cloud: Any) -> Tensor:
-        """From positions between -1 and 1. Returns each point's leaf."""
+    def build_octree(self, point_cloud: Any, bbmin: Tensor | float = -1.0, bbmax: Tensor | float = 1.0) -> Tensor:
+        """From positions in the cube that starts at ``bbmin`` and just reaches ``bbmax``. Returns each point's leaf."""
         parts = [part for part in (point_cloud.points, point_cloud.normals, point_cloud.features) if part is not None]
         if point_cloud.batch_size != self.batch_size or parts[0].shape[1:] != (3,):
             raise ValueError(
                 f"the points are {list(parts[0].shape)} in {point_cloud.batch_size} samples; "
                 f"they must be [N, 3] in {self.batch_size}"
             )
+        if self.batch_size > 1 and point_cloud.batch_id is None:
+            raise ValueError(f"the points have no batch_id, which a batch of {self.batch_size} needs")
+        dtype = torch.promote_types(parts[0].dtype, torch.float32)
+        if isinstance(bbmin, Tensor) or isinstance(bbmax, Tensor) or (bbmin, bbmax) != (-1, 1):
+            # Cells are found with ocnn's rounding, and float64 carries them unchanged to the cube from -1 to 1.
+            cells = (parts[0] - bbmin) * (2**self.depth / longest_side(bbmin, bbmax))
+            parts[0] = cells.double() * 2.0 ** (1 - self.depth) - 1
         samples = None if self.batch_size == 1 else point_cloud.batch_id.reshape(-1).int()
         columns = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         occupied, counts, leaves, point_leaves = ops.octree_build(columns, samples, self.batch_size, self.depth)
-        counts, means = counts.tolist(), iter(leaves.split([part.shape[1] for part in parts], 1))
+        counts, means = counts.tolist(), iter(leaves.to(dtype).split([part.shape[1] for part in parts], 1))
         self.device, self._rows = columns.device, {}
         self.occupied = [keys[:count] for keys, count in zip(occupied, counts, strict=True)]
         self.points[-1] = next(means)[: counts[-1]]
@@ -78,7 +86,7 @@ class Octree:
         if (depth, nempty) not in self._rows:
             keys = self.occupied[depth], self.occupied[max(depth - 1, 0)]
             self._rows[depth, nempty] = Rows(
-                *ops.octree_level.default(*keys, self.batch_size, depth, self.full_depth, nempty)
+                *for_keeping(ops.octree_level.default, *keys, self.batch_size, depth, self.full_depth, nempty)
             )
         return self._rows[depth, nempty]
 

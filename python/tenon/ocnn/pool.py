@@ -5,18 +5,23 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from tenon._native import ops
-from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of, level
+from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of, level, longest_side
 
 _CHILDREN = (2, 2, 2)
 
 
-def octree_pad(data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
-    """From the non-empty rows to the stored ones, with zeros for the empty."""
-    return copy_rows(data, octree, depth, from_nempty=True)
+def octree_pad(data: Tensor, octree: AnyOctree, depth: int, val: float = 0.0) -> Tensor:
+    """From the non-empty rows to the stored ones, with ``val`` for the empty."""
+    if data.is_floating_point() and val == 0:
+        return copy_rows(data, octree, depth, from_nempty=True)
+    stored = len(level(octree, depth, False).coordinates)
+    return data.new_full((stored, *data.shape[1:]), val).index_copy(0, octree.nempty_index(depth), data)
 
 
 def octree_depad(data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
-    return copy_rows(data, octree, depth, from_nempty=False)
+    if data.is_floating_point() and data.dim() == 2:
+        return copy_rows(data, octree, depth, from_nempty=False)
+    return data[octree.nempty_mask(depth)]
 
 
 class OctreeMaxPool(nn.Module):
@@ -109,14 +114,11 @@ class OctreeInterp(_AtPoints):
     ) -> Tensor:
         if pts.shape[1:] != (4,):
             raise ValueError(f"pts has shape {list(pts.shape)}; it must be [N, 4], as (x, y, z, batch)")
-        points, size = pts[:, :3], bbmax - bbmin
+        points = pts[:, :3]
         if not self.rescale_pts:
             return self._read(data, octree, depth, points, pts[:, 3], 0.0, 1.0)
-        longest = float(size.max() if isinstance(size, Tensor) else size)
-        if not longest > 0:
-            raise ValueError(f"bbmin is {bbmin} and bbmax {bbmax}; the box must have a positive size")
         points, origin = (points - bbmin, 0.0) if isinstance(bbmin, Tensor) else (points, float(bbmin))
-        return self._read(data, octree, depth, points, pts[:, 3], origin, 2**depth / longest)
+        return self._read(data, octree, depth, points, pts[:, 3], origin, 2**depth / longest_side(bbmin, bbmax))
 
 
 class OctreeUpsample(_AtPoints):

@@ -1,6 +1,6 @@
 """A replacement for ``spconv.pytorch``: ``import tenon.spconv as spconv``."""
 
-from tenon.spconv import utils
+from tenon.spconv import modules, utils
 from tenon.spconv.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -88,5 +88,6 @@ __all__ = [
     "SubMConv3d",
     "SubMConv4d",
     "ToDense",
+    "modules",
     "utils",
 ]

@@ -1,10 +1,11 @@
 """Windows, and the kernel maps that a list of sites has collected."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from numbers import Integral
-from typing import NamedTuple, SupportsIndex, cast
+from typing import Any, NamedTuple, SupportsIndex, cast
 
+import torch
 from torch import Tensor
 
 from tenon._native import ops
@@ -43,6 +44,14 @@ def revision(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def for_keeping(operator: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls an operator whose results are cached. Inference tensors count no revisions, and cannot be saved."""
+    if not torch.is_inference_mode_enabled():
+        return operator(*arguments)
+    with torch.inference_mode(False):
+        return operator(*arguments)
+
+
 class Level:
     """One list of sites, shared by every tensor on it."""
 
@@ -59,7 +68,9 @@ class Level:
 
     def after(self, window: Window) -> "Level":
         """The sites that a regular or transposed layer makes from these."""
-        indices, shape = ops.sparse_find_sites(self.indices, self.batch_size, self.spatial_shape, window.flat())
+        indices, shape = for_keeping(
+            ops.sparse_find_sites, self.indices, self.batch_size, self.spatial_shape, window.flat()
+        )
         return Level(indices, shape, self.batch_size, checked=True)
 
     def map_to(self, output: "Level", window: Window) -> KernelMap:
@@ -69,8 +80,8 @@ class Level:
         if keeps_sites and key in self._submanifold_maps:
             return self._submanifold_maps[key]
         target, check = None if keeps_sites else output.indices, not (self._checked and output._checked)
-        built: KernelMap = ops.sparse_map(
-            self.indices, self.batch_size, self.spatial_shape, flat, target, output.spatial_shape, check
+        built: KernelMap = for_keeping(
+            ops.sparse_map, self.indices, self.batch_size, self.spatial_shape, flat, target, output.spatial_shape, check
         )
         self._checked = output._checked = True
         if keeps_sites:
@@ -84,3 +95,11 @@ class Step(NamedTuple):
     window: Window
     input: Level
     output: Level
+
+    def undone(self, level: Level, key: str | None) -> Window:
+        """The window that leads back, from a ``level`` that must be like this step's output."""
+        found, expected = (f"{len(each.indices)} sites in {each.spatial_shape}" for each in (level, self.output))
+        if found != expected:
+            raise ValueError(f"the input has {found}, but the layer with indice_key '{key}' gave {expected}")
+        kind = Kind.INVERSE if self.window.kind == Kind.REGULAR else Kind.REGULAR
+        return self.window._replace(kind=kind, output_padding=[0] * len(self.window.kernel))

@@ -73,7 +73,6 @@ class SparseConvolution(SparseModule):
         stored, shape = state_dict.get(prefix + "weight"), self.weight.shape
         if stored is not None and stored.shape != shape and stored.shape == (*shape[1:], shape[0]):
             state_dict[prefix + "weight"] = stored.reshape(shape) if self._holds_a_matrix() else stored.movedim(-1, 0)
-        state_dict.pop(prefix + "max_num_voxels_during_training", None)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:

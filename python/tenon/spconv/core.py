@@ -94,27 +94,33 @@ class SparseConvTensor:
         features, indices = ops.sparse_from_dense(x.movedim(-1, 1))
         return cls(features, indices, x.shape[1:-1], len(x))
 
-    def _level(self) -> Level:
-        """Programs assign to ``indices`` and change it in place, after which the maps no longer hold."""
-        if not self._cached_level.describes(self.indices, self.spatial_shape, self.batch_size):
+    def _level(self, keyed: bool) -> Level:
+        """Programs assign to ``indices`` and change it in place, after which the maps no longer hold.
+
+        An inference tensor shows no change, so there, as in spconv, only a known ``indice_key`` reuses a map.
+        """
+        hidden = self.indices.is_inference() and not keyed
+        if hidden or not self._cached_level.describes(self.indices, self.spatial_shape, self.batch_size):
             self._cached_level = Level(self.indices, self.spatial_shape, self.batch_size)
         return self._cached_level
 
     def _through(self, window: Window, key: str | None) -> tuple[KernelMap, "SparseConvTensor"]:
         """A layer's map, and its result with the features still to be replaced."""
-        level, earlier = self._level(), self.find_indice_pair(key)
+        earlier = self.find_indice_pair(key)
+        level = self._level(keyed=earlier is not None)
         if self.indices.shape[1] != 1 + len(window.kernel):
             raise ValueError(f"indices has {self.indices.shape[1]} columns; this layer needs {1 + len(window.kernel)}")
         if earlier is not None and earlier.window.kernel != window.kernel:
             raise ValueError(f"indice_key '{key}' belongs to a kernel of {earlier.window.kernel}, not {window.kernel}")
+        makes_sites = window.kind in (Kind.REGULAR, Kind.TRANSPOSED)
         if window.kind == Kind.INVERSE:
-            if earlier is None or earlier.window.kind != Kind.REGULAR:
+            if earlier is None or earlier.window.kind not in (Kind.REGULAR, Kind.TRANSPOSED):
                 raise ValueError(f"an inverse layer needs an earlier regular layer with its indice_key, '{key}'")
-            window, output = earlier.window._replace(kind=Kind.INVERSE), earlier.input
+            window, output = earlier.undone(level, key), earlier.input
         else:
             output = level if window.kind == Kind.SUBMANIFOLD else level.after(window)
         result = self.replace_feature(self.features)
         result.indices, result.spatial_shape, result._cached_level = output.indices, list(output.spatial_shape), output
-        if key is not None and (earlier is None or window.kind == Kind.REGULAR):
+        if key is not None and (earlier is None or makes_sites):
             result.indice_dict = {**self.indice_dict, key: Step(window, level, output)}
         return level.map_to(output, window), result

@@ -16,6 +16,10 @@ class SparseModule(nn.Module):
         super().__init__()
         self.name = name
 
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        state_dict.pop(prefix + "max_num_voxels_during_training", None)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
 
 class SparseSequential(SparseModule):
     """Like ``nn.Sequential``, applying ordinary modules to the features."""
@@ -26,11 +30,12 @@ class SparseSequential(SparseModule):
         for name, module in [*named, *kwargs.items()]:
             self.add(module, str(name))
 
-    def add(self, module: nn.Module, name: str | None = None) -> None:
+    def add(self, module: nn.Module, name: str | None = None) -> "SparseSequential":
         name = str(len(self)) if name is None else name
         if name in self._modules:
             raise ValueError(f"there is already a module named '{name}'")
         self.add_module(name, module)
+        return self
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -58,10 +63,17 @@ class RemoveGrid(SparseModule):
         return x
 
 
+def _expect_same_sites(tensors: list[SparseConvTensor]) -> None:
+    sizes = [f"{len(x.indices)} sites in {x.batch_size} of {x.spatial_shape}" for x in tensors]
+    if len(set(sizes)) != 1:
+        raise ValueError(f"the tensors must have the same sites, but they have {sizes}")
+
+
 class AddTable(SparseModule):
     """Adds tensors that have the same sites."""
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
+        _expect_same_sites(input)
         return sum(input[1:], input[0])
 
 
@@ -69,6 +81,7 @@ class JoinTable(SparseModule):
     """Concatenates the channels of tensors that have the same sites."""
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
+        _expect_same_sites(input)
         return input[0].replace_feature(torch.cat([x.features for x in input], 1))
 
 
@@ -76,7 +89,7 @@ class ConcatTable(SparseSequential):
     """Applies each of its modules to the same input."""
 
     def forward(self, input: Any) -> list[Any]:
-        return [module(input) for module in self.children()]
+        return [module(input) for module in self._modules.values() if module is not None]
 
 
 class _OnFeatures(nn.Module):
@@ -94,3 +107,8 @@ class SparseReLU(_OnFeatures, nn.ReLU):
 
 
 Identity = SparseIdentity = nn.Identity
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    """Whether it takes the sparse tensor, rather than its features."""
+    return isinstance(module, SparseModule | _OnFeatures)

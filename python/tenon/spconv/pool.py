@@ -40,13 +40,13 @@ class _Pool(SparseModule):
         return ", ".join(f"{name}={getattr(self, name)}" for name in ("kernel_size", "stride", "padding", "dilation"))
 
 
-class SparseMaxPool(_Pool):
+class _MaxPool(_Pool):
     """As in spconv, the maximum starts from zero, so no result is negative."""
 
     _reduction, _activation = "max", "relu"
 
 
-class SparseAvgPool(_Pool):
+class _AvgPool(_Pool):
     """Divides by the number of active inputs."""
 
     _reduction = "mean"
@@ -71,33 +71,33 @@ class SparseGlobalAvgPool(_GlobalPool):
     _reduction = "mean"
 
 
-class SparseMaxPool1d(SparseMaxPool):
+class SparseMaxPool1d(_MaxPool):
     _axes = 1
 
 
-class SparseMaxPool2d(SparseMaxPool):
+class SparseMaxPool2d(_MaxPool):
     _axes = 2
 
 
-class SparseMaxPool3d(SparseMaxPool):
+class SparseMaxPool3d(_MaxPool):
     _axes = 3
 
 
-class SparseMaxPool4d(SparseMaxPool):
+class SparseMaxPool4d(_MaxPool):
     _axes = 4
 
 
-class SparseAvgPool1d(SparseAvgPool):
+class SparseAvgPool1d(_AvgPool):
     _axes = 1
 
 
-class SparseAvgPool2d(SparseAvgPool):
+class SparseAvgPool2d(_AvgPool):
     _axes = 2
 
 
-class SparseAvgPool3d(SparseAvgPool):
+class SparseAvgPool3d(_AvgPool):
     _axes = 3
 
 
-class SparseAvgPool4d(SparseAvgPool):
+class SparseAvgPool4d(_AvgPool):
     _axes = 4

@@ -50,7 +50,11 @@ class PointToVoxel:
                 f"pc has shape {list(pc.shape)}; it must be [N, num_point_features = {self.num_point_features}]"
             )
         found = voxelize(
-            pc, self._size, self._range, max_points=self.max_num_points_per_voxel, max_voxels=self.max_num_voxels
+            pc.detach(),
+            self._size,
+            self._range,
+            max_points=self.max_num_points_per_voxel,
+            max_voxels=self.max_num_voxels,
         )
         points = found.points
         if empty_mean:

@@ -31,7 +31,7 @@ impl Reduction {
             TENON_SPARSE_REDUCE_MEAN => Ok(Self::Mean),
             TENON_SPARSE_REDUCE_MAX => Ok(Self::Max),
             _ => Err(Error::Unsupported(format!(
-                "reduction is {value}; it must be a TENON_SPARSE_REDUCE_* value, 1 to 3"
+                "reduction is {value}; it must be a TENON_SPARSE_REDUCE_* value, 1 to 3, or 4 for a pool with a window"
             ))),
         }
     }

@@ -15,14 +15,15 @@ pub struct tenon_sparse_sites {
     pub struct_size: usize,
     /// int32 [capacity, 1 + D]: the batch index, then the axes in the order of `spatial_shape`.
     pub coordinates: *const tenon_tensor,
-    /// One int32 on the same device: how many rows are sites. Rows past it are never read, and outputs there are
+    /// One int32 on the same device: how many rows are sites. Rows past it are never used, and outputs there are
     /// zero. Null means all rows; a call that makes sites needs it, and writes it.
     pub count: *const tenon_tensor,
     /// At least 1.
     pub batch_size: i64,
     /// D sizes and then zeros. All zeros means an unbounded grid, where coordinates may be negative.
     pub spatial_shape: [i64; 4],
-    /// About how many sites there will be, to choose tiles by. 0 means the capacity.
+    /// About how many sites there will be; 0 means the capacity. It chooses tiles, and so changes the sizes of
+    /// workspaces and maps.
     pub expected_count: i64,
 }
 

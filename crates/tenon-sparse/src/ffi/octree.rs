@@ -8,7 +8,7 @@ use crate::check::{OctreeBuild, OctreeLevel};
 pub const TENON_SPARSE_OCTREE_MAX_DEPTH: i32 = 16;
 pub const TENON_SPARSE_OCTREE_MAX_BATCH: i64 = 32768;
 
-/// Finds the occupied nodes of every depth, with the same result on every device.
+/// Finds the occupied nodes of every depth. They are the same on every device, but the leaves' last bits may differ.
 ///
 /// Keys are ocnn's: bit j of x, y and z is bit 3j + 2, 3j + 1 and 3j, and the batch index starts at bit 48.
 #[repr(C)]
@@ -50,7 +50,7 @@ pub const TENON_SPARSE_OCTREE_NEMPTY: u64 = 1;
 pub struct tenon_sparse_octree_level_args {
     /// `sizeof(tenon_sparse_octree_level_args)`.
     pub struct_size: usize,
-    /// int64 [any], the occupied keys of this depth, and optionally one int32 that says how many count.
+    /// int64 [any], the occupied keys of this depth in ascending order, and optionally one int32 that says how many count.
     pub occupied: *const tenon_tensor,
     pub occupied_count: *const tenon_tensor,
     /// The same for the depth above. Needed only for the stored nodes past `full_depth`.
