@@ -9,11 +9,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import launches
+
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".deps/release/bin"
 ARCHS = "61,75,80,90a,80-ptx"
+CARGO_FOLDER = ROOT / "target/dist"
 NEWEST_GLIBC = (2, 28)
 LARGEST_FILE = 20_000_000
+# This linker has the old glibc, and adds its own folder as a search path.
+LINKER = {"CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER": str(TOOLS / "x86_64-conda-linux-gnu-gcc")}
 # A fat binary's entries start with a kind, and have their header's size at 4, their own at 8 and flags at 40.
 FATBIN = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 LZ4 = 0x2000
@@ -53,22 +58,25 @@ def build(prefix: Path) -> None:
     settings = {
         "TENON_NVCC": TOOLS / "nvcc",
         "TENON_CUDA_ARCHS": ARCHS,
-        "TENON_CARGO_TARGET_DIR": ROOT / "target/dist",
+        "TENON_CARGO_TARGET_DIR": CARGO_FOLDER,
         "CMAKE_INSTALL_LIBDIR": "lib",
     }
     run("cmake", "-S", ROOT, "-B", folder, *(f"-D{name}={value}" for name, value in settings.items()))
-    # This linker has the old glibc, and adds its own folder as a search path.
-    run(
-        "cmake",
-        "--build",
-        folder,
-        CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=str(TOOLS / "x86_64-conda-linux-gnu-gcc"),
-    )
+    run("cmake", "--build", folder, **LINKER)
     run("cmake", "--install", folder, "--prefix", prefix)
     files = [file for file in [*prefix.glob("lib/*.so.*"), *prefix.glob("bin/*")] if not file.is_symlink()]
     run(TOOLS / "patchelf", "--remove-rpath", *files)
     if found := [fault for file in files for fault in faults(file)]:
         raise SystemExit("\n".join(found))
+
+
+def check_launches() -> None:
+    cargo = "cargo", "build", "--release", "--locked", "--manifest-path", ROOT / "Cargo.toml"
+    settings = {"TENON_NVCC": str(TOOLS / "nvcc"), "TENON_CUDA_ARCHS": ARCHS, **LINKER}
+    run(*cargo, "--target-dir", CARGO_FOLDER, "-p", "tenon-stress", **settings)
+    for architecture in sorted(set(map(int, re.findall(r"\d+", ARCHS)))):
+        kernels = launches.static_shared_bytes(CARGO_FOLDER / "release", architecture)
+        print(launches.check(CARGO_FOLDER / "release", architecture, kernels, 200))
 
 
 def try_out(archive: str, folder: Path) -> None:
@@ -88,6 +96,7 @@ def main() -> None:
     name = f"tenon-{version}-linux-x86_64"
     with tempfile.TemporaryDirectory() as staging, tempfile.TemporaryDirectory() as elsewhere:
         build(Path(staging, name))
+        check_launches()
         archive = shutil.make_archive(f"{staging}/{name}", "gztar", staging, name)
         shutil.rmtree(Path(staging, name))
         try_out(archive, Path(elsewhere))

@@ -83,8 +83,9 @@ def test_the_adapter_works_through_find_package_torch(prefix, front_end_files, r
         target_link_libraries(front_end PRIVATE Tenon::torch_deform)
         add_executable(operators {" ".join(f'"{path}"' for path in sources.glob("torch_*.cpp"))})
         target_link_libraries(operators PRIVATE Tenon::torch)""")
-    # conda-forge's libtorch needs its own libstdc++.
-    options = f"-DCMAKE_PREFIX_PATH={prefix};{libtorch}", f"-DCMAKE_EXE_LINKER_FLAGS=-L{libtorch}/lib"
+    # conda-forge's libtorch needs its own libstdc++. CMake gives no search path to a folder that the flags name.
+    flags = f"-L{libtorch}/lib -Wl,-rpath,{libtorch}/lib"
+    options = f"-DCMAKE_PREFIX_PATH={prefix};{libtorch}", f"-DCMAKE_EXE_LINKER_FLAGS={flags}"
     run("cmake", "-S", folder, "-B", folder / "build", *options)
     run("cmake", "--build", folder / "build", "-j", 2)
     run(folder / "build/front_end", "cpu", folder)
@@ -177,6 +178,35 @@ def test_the_release_checks_find_planted_faults(tmp_path):
         "a",
         "kernels",
     ]
+
+
+def test_launches_fit_the_shared_memory_unless_kernels_grow():
+    from launches import check, static_shared_bytes
+
+    folder = ROOT / "target/release"
+    if "sm_90a" not in run(ROOT / "build/prefix/bin/tenon-doctor", "--no-self-test"):
+        pytest.skip("needs a build with kernels for 90a")
+    kernels = static_shared_bytes(folder, 90)
+    assert max(kernels.values()) > 10_000 and re.fullmatch(r"sm_90: \d{3,} calls.*", check(folder, 90, kernels, 20))
+    with pytest.raises(SystemExit, match="cuLaunchKernel failed"):
+        check(folder, 90, kernels | {"deform_column_gradient_f32": 200_000}, 20)
+
+
+def test_colcon_builds_the_checkout_and_a_package_that_uses_it(tmp_path, git_url):
+    run("git", "clone", "-q", git_url, tmp_path / "src/tenon")
+    app = tmp_path / "src/app"
+    app.mkdir()
+    manifest = (ROOT / "package.xml").read_text().replace("<name>tenon", "<name>app")
+    (app / "package.xml").write_text(manifest.replace("<export>", "<depend>tenon</depend><export>"))
+    (app / "CMakeLists.txt").write_text(f"""cmake_minimum_required(VERSION 3.18)
+        project(app CXX)
+        find_package(Tenon CONFIG REQUIRED)
+        add_executable(app "{FIRST_CALL}")
+        target_link_libraries(app PRIVATE Tenon::deform)
+        install(TARGETS app)""")
+    options = f"--cmake-args -DTENON_NVCC=none -DTENON_CARGO_TARGET_DIR={ROOT}/target/without-nvcc"
+    script = f"cd {tmp_path} && colcon build {options} && . install/setup.sh && install/app/bin/app"
+    assert run("sh", "-c", script).splitlines().count("2.5 on CPU") == 1
 
 
 def test_the_readme_shows_the_first_example():

@@ -38,6 +38,25 @@ def test_a_million_calls_leave_memory_flat():
     assert "after 1000000 calls" in stress("calls", "cpu", 1_000_000)
 
 
+@pytest.mark.parametrize(
+    ("plant", "check", "complaint"),
+    [
+        ("leak-on-failure", "faults", "leaks after"),
+        ("context", "faults", "the context or the capture mode changed"),
+        ("status", "faults", "wrong status"),
+        ("allocate", "no-memory", "memory allocation of 65536 bytes failed"),
+        ("status", "hostile cpu 300", "gave status 8"),
+        ("write", "hostile cpu 300", "wrote before refusing"),
+        ("overrun", "hostile cpu 300", "a write landed after a buffer"),
+        ("leak", "calls cpu 1000", "memory is not flat"),
+    ],
+)
+def test_a_planted_fault_fails_its_check(tmp_path, plant, check, complaint):
+    machine = stand_ins.machine(tmp_path) if check == "faults" else {}
+    done = stand_ins.run("tenon-stress", *check.split(), TENON_TEST_PLANT=plant, **machine)
+    assert done.returncode != 0 and complaint in done.stderr
+
+
 @pytest.mark.parametrize("copies", [0, 1, 2])
 def test_any_number_of_cublas_copies(cuda, tmp_path, copies):
     torch.ones(9, 9, device=cuda).square().matmul(torch.ones(9, 9, device=cuda))

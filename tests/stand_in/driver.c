@@ -1,10 +1,12 @@
 /* A stand-in libcuda.so.1 with two GPUs. It runs no kernels, keeps count, and fails on request.
  *
  * STAND_IN_VERSION, STAND_IN_CAPABILITY and STAND_IN_INIT set what the driver supports, the GPUs' architecture, and
- * what cuInit returns. A context is its GPU's number plus 16, a stream its context plus 16. */
+ * what cuInit returns. STAND_IN_KERNELS names a file with a line of each kernel's name and static shared memory.
+ * A context is its GPU's number plus 16, a stream its context plus 16. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -38,6 +40,22 @@ int stand_in_cublas_call(int new_handles, int products) {
 }
 
 static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+static int shared_limit(void) {
+  const int capability = setting("STAND_IN_CAPABILITY", 90);
+  return (capability < 70 ? 48 : capability < 80 ? 64 : capability == 90 ? 227 : 99) << 10;
+}
+
+static uintptr_t static_shared(const char* kernel) {
+  FILE* file = getenv("STAND_IN_KERNELS") ? fopen(getenv("STAND_IN_KERNELS"), "r") : NULL;
+  if (!file) return 0;
+  char name[256];
+  uintptr_t bytes = 0;
+  do {
+    if (fscanf(file, "%255s %zu", name, &bytes) != 2) abort();
+  } while (strcmp(name, kernel) != 0);
+  return fclose(file), bytes;
+}
 
 static int block_at(uintptr_t address) {
   int index = 0;
@@ -74,7 +92,7 @@ CALL(cuDeviceGetAttribute, (int* value, int which, int device),
      *value = which == 75   ? capability / 10
               : which == 76 ? capability % 10
               : which == 16 ? 132
-              : which == 97 ? 227 << 10
+              : which == 97 ? shared_limit()
                             : 0)
 CALL(cuDevicePrimaryCtxRetain, (uintptr_t* context, int device), *context = 16 + (uintptr_t)device, ++resources)
 UNDO(cuDevicePrimaryCtxRelease_v2, (int device), --resources)
@@ -115,7 +133,8 @@ CALL(cuMemcpyAsync, (void* target, const void* source, size_t bytes), memcpy(tar
 CALL(cuMemcpyHtoDAsync_v2, (void* target, const void* source, size_t bytes), memcpy(target, source, bytes))
 CALL(cuMemcpyDtoHAsync_v2, (void* target, const void* source, size_t bytes), memcpy(target, source, bytes))
 
-/* Images stay loaded, so loading one twice is the leak. A function is the context that it belongs to. */
+/* Images stay loaded, so loading one twice is the leak. A function is its static shared memory times 256, plus
+ * the context that it belongs to. */
 int cuLibraryLoadData(const void** library, const void* image) {
   static const void* loaded[256];
   const int code = failed();
@@ -126,13 +145,14 @@ int cuLibraryLoadData(const void** library, const void* image) {
   resources += loaded[index] == image, *library = loaded[index] = image;
   return pthread_mutex_unlock(&lock);
 }
-CALL(cuLibraryGetKernel, (const void** kernel, const void* library, const char* name), *kernel = library)
-CALL(cuKernelGetFunction, (uintptr_t* function, const void* kernel), IN_CONTEXT; *function = contexts[depth])
-CALL(cuFuncGetAttribute, (int* value), *value = 0)
+CALL(cuLibraryGetKernel, (uintptr_t* kernel, const void* library, const char* name),
+     *kernel = static_shared(name) * 256)
+CALL(cuKernelGetFunction, (uintptr_t* function, uintptr_t kernel), IN_CONTEXT; *function = kernel + contexts[depth])
+CALL(cuFuncGetAttribute, (int* value, int which, uintptr_t function), *value = (int)(function / 256))
 CALL(cuFuncSetAttribute, (void), )
 CALL(cuLaunchKernel,
      (uintptr_t function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned b, unsigned c, unsigned shared,
       uintptr_t stream),
-     if (function != contexts[depth] || (stream && stream != function + 16)) return INVALID_HANDLE;
-     if (!x || !y || !z || threads > 1024 || shared > 227 << 10) return INVALID_VALUE;
-     ++work, last_gpu = (int)function - 16)
+     if (function % 256 != contexts[depth] || (stream && stream != contexts[depth] + 16)) return INVALID_HANDLE;
+     if (!x || !y || !z || threads > 1024 || function / 256 + shared > (unsigned)shared_limit()) return INVALID_VALUE;
+     ++work, last_gpu = (int)contexts[depth] - 16)

@@ -2,4 +2,5 @@
 
 pub mod catalogue;
 pub mod hostile;
+mod planted;
 pub mod scene;

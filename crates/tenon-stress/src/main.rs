@@ -3,6 +3,7 @@
 mod endurance;
 mod faults;
 mod heap;
+mod launches;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -11,8 +12,8 @@ use tenon_stress::scene::Scene;
 use tenon_stress::{catalogue, hostile};
 use tenon_testkit::{Rng, seeds};
 
-const USAGE: &str =
-    "usage: tenon-stress list | faults | no-memory | crowded | full | hostile cpu|gpu SEEDS | calls cpu|gpu COUNT";
+const USAGE: &str = "usage: tenon-stress list | faults | launches SEEDS | no-memory | crowded | full | \
+                     hostile cpu|gpu SEEDS | calls cpu|gpu COUNT";
 
 fn attack(device: Device, count: u64) {
     static CURRENT: AtomicU64 = AtomicU64::new(0);
@@ -54,6 +55,7 @@ fn main() {
             }
         }
         ["faults"] => faults::run(),
+        ["launches", count] => launches::run(count.parse().expect(USAGE)),
         ["no-memory"] => endurance::without_host_memory(),
         [how @ ("crowded" | "full")] => endurance::on_a_crowded_gpu(how == "full"),
         ["hostile", on, count] => attack(device(on), count.parse().expect(USAGE)),

@@ -49,6 +49,8 @@ pub type Turn = (usize, u8, u8);
 pub struct Scene {
     pub device: Device,
     turns: Vec<Turn>,
+    /// Draws the sizes and types of a varied scene.
+    variety: Option<RefCell<Rng>>,
     pub knobs: Cell<usize>,
     /// Whether a turn took the report away, so that a fault in the data is returned after results were written.
     pub lacks_report: Cell<bool>,
@@ -70,11 +72,23 @@ impl Scene {
         Self {
             device,
             turns,
+            variety: None,
             knobs: Cell::new(0),
             lacks_report: Cell::new(false),
             buffers: RefCell::default(),
             kept: RefCell::default(),
         }
+    }
+
+    /// With nothing hostile, but other sizes, types and flags.
+    pub fn varied(device: Device, seed: u64) -> Self {
+        Self { variety: Some(Rng::with_seed(seed).into()), ..Self::new(device, Vec::new()) }
+    }
+
+    /// One of `others` half of the time in a varied scene.
+    fn vary<T: Copy>(&self, usual: T, others: &[T]) -> T {
+        let draw = self.variety.as_ref().map(|random| random.borrow_mut().usize(..2 * others.len()));
+        draw.and_then(|index| others.get(index).copied()).unwrap_or(usual)
     }
 
     fn knob(&self) -> Option<(u8, u8)> {
@@ -97,7 +111,7 @@ impl Scene {
 
     /// A size that several tensors share.
     pub fn size(&self, usual: i64) -> i64 {
-        self.choice(usual, &SIZES)
+        self.choice(self.vary(usual, &[1, 3, 16, 32, 64, 128, 256]), &SIZES)
     }
 
     pub fn real(&self, usual: f64) -> f64 {
@@ -105,7 +119,8 @@ impl Scene {
     }
 
     pub fn float_type(&self) -> DType {
-        self.choice(DType::F32, &[DType::F16, DType::BF16, DType::F64, DType::F16, DType::U8])
+        let usual = self.vary(DType::F32, &[DType::F16, DType::BF16, DType::F64]);
+        self.choice(usual, &[DType::F16, DType::BF16, DType::F64, DType::F16, DType::U8])
     }
 
     pub fn keep<T: 'static>(&self, value: T) -> *mut T {
@@ -139,6 +154,11 @@ impl Scene {
         let address = buffer.address();
         self.buffers.borrow_mut().push(buffer);
         address
+    }
+
+    pub fn last_cpu_buffer(&self) -> Option<(usize, usize)> {
+        let buffers = self.buffers.borrow();
+        buffers.last().filter(|_| self.device == Device::Cpu).map(|buffer| (buffer.address(), buffer.bytes()))
     }
 
     /// Every byte of every buffer, once the guard bands have been found whole.
@@ -243,7 +263,7 @@ impl Scene {
 
     /// With no turn, a workspace of exactly `bytes`.
     pub fn exec(&self, bytes: usize) -> tenon_exec {
-        let mut exec = Runner::new(self.device, self.choice(0, &[1, 2, 3, 8, 1 << 31])).raw;
+        let mut exec = Runner::new(self.device, self.choice(self.vary(0, &[1, 2]), &[1, 2, 3, 8, 1 << 31])).raw;
         exec.threads = self.choice(2, &[0, 1, 3, -1]);
         self.with_workspace(exec, bytes)
     }

@@ -18,12 +18,13 @@ type Export = Box<dyn Fn(*const tenon_exec, *mut tenon_error) -> tenon_status>;
 /// An export with its arguments, which point into a scene.
 pub struct Call {
     pub query: Option<Query>,
-    pub export: Export,
+    export: Export,
+    last_buffer: Option<(usize, usize)>,
 }
 
 impl Call {
     fn plain(export: impl Fn(*const tenon_exec, *mut tenon_error) -> tenon_status + 'static) -> Self {
-        Self { query: None, export: Box::new(export) }
+        Self { query: None, export: Box::new(export), last_buffer: None }
     }
 
     /// The settings and the workspace for the call.
@@ -36,7 +37,9 @@ impl Call {
     }
 
     pub fn run(&self, exec: *const tenon_exec) -> Result<(), Failure> {
-        call(|error| (self.export)(exec, error))
+        let mut outcome = call(|error| (self.export)(exec, error));
+        crate::planted::after_call(&mut outcome, self.last_buffer);
+        outcome
     }
 }
 
@@ -53,7 +56,7 @@ macro_rules! with_twin {
         let query = Box::new(move |exec, bytes, error| unsafe { $query(exec, args, bytes, error) });
         // SAFETY: as above.
         let export = Box::new(move |exec, error| unsafe { $export(exec, args, error) });
-        $crate::catalogue::Call { query: Some(query), export }
+        $crate::catalogue::Call { query: Some(query), export, last_buffer: $scene.last_cpu_buffer() }
     }};
 }
 
