@@ -46,6 +46,7 @@ test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
 # The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
 FUZZ ?= -seed=1 -runs=30000
 SANITIZED = target/fuzz/$(shell rustc --print host-tuple)/release
+FUZZER = $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=target/fuzz/
 COVERAGE := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=3 inline-8bit-counters pc-table)
 # The shared libraries are linked too, and the sanitizer's runtime comes only with a program.
 RUNTIME_LATER := -Clink-arg=-Wl,--warn-unresolved-symbols
@@ -54,7 +55,8 @@ fuzz:
 		cargo build --release --locked -p tenon-stress --features libfuzzer-sys \
 		--target $(shell rustc --print host-tuple) --target-dir target/fuzz
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000
-	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=target/fuzz/ $(FUZZ)
+	TENON_TEST_NO_GUARDS=1 $(FUZZER) $(FUZZ)
+	TENON_TEST_NO_GUARDS=1 TENON_TEST_PLANT=overrun $(FUZZER) -seed=1 -runs=5000 2>&1 | grep -q 'AddressSanitizer: heap-'
 
 # The CPU tests as on a Jetson, under emulation. qemu itself aborts when a forked child starts a thread.
 ARM := $(CURDIR)/.deps/aarch64
@@ -96,7 +98,7 @@ python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .
 
 bench: python cpp-tests examples
-	for benchmark in deform sparse octree distance training aliked; do PYTHONPATH=$(SITE) python bench/$$benchmark.py cpu || exit; done
+	PYTHONPATH=$(SITE) python bench/report.py cpu
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle

@@ -5,14 +5,16 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import cv2
 import torch
-from measure import Table, Work, command_line, figures, precision, wall_time
+from measure import Run, Work, wall_times
 from plain_aliked import extract
 from safetensors.torch import load_file
+from tables import Row, Table
 
 FOLDER = Path(os.environ.get("TENON_DATA", "../shared/data"), "aliked")
 
@@ -35,12 +37,12 @@ def peak_mib(work: Work, device: str) -> float:
     )
 
 
-def compare(on: str) -> None:
-    device, file = "cuda" if on == "gpu" else "cpu", FOLDER / "aliked-n16.safetensors"
+def rows(run: Run) -> Iterator[Row]:
+    device, on, file = run.device, "gpu" if run.on_gpu else "cpu", FOLDER / "aliked-n16.safetensors"
     weights, cases = load_file(file, device), []
     original = cv2.imread(str(FOLDER / "images/tum_a.png"))
     if original is None:
-        raise SystemExit(f"{FOLDER} has no images/tum_a.png")
+        raise RuntimeError(f"{FOLDER} has no images/tum_a.png")
     for width, height in [(640, 480), (1600, 1200)]:
         picture = cv2.resize(original, (width, height))
         with tempfile.NamedTemporaryFile(suffix=".png") as png:
@@ -63,15 +65,9 @@ def compare(on: str) -> None:
         )
         found = re.search(r"keypoints: (\d+).*one image +(\S+) ms, (\S+) MiB", printed, re.DOTALL)
         if found is None or abs(int(found[1]) / len(work()["scores"]) - 1) > 0.005:
-            raise SystemExit(f"the keypoints differ:\n{printed}")
-        cases.append((f"{width} by {height}", float(found[2]), wall_time(work) / 1000, float(found[3]), work))
-    table = Table(
-        "ALIKED-n16 on one image, fp32", ["Size", "Wall ms, Tenon / plain", "Ratio", "Peak MiB, Tenon / plain"]
-    )
-    for size, ours, theirs, peak, work in cases:
-        table.row(size, figures([ours, theirs]), figures([theirs / ours]), figures([peak, peak_mib(work, device)]))
-
-
-if __name__ == "__main__":
-    with precision("fp32"):
-        compare(command_line(__doc__).parse_args().device)
+            raise RuntimeError(f"the keypoints differ:\n{printed}")
+        size, plain = f"{width} by {height}", {"Plain PyTorch": wall_times(work)[0]}
+        yield Row(Table("ALIKED, wall time"), size, 1000 * float(found[2]), plain)
+        cases.append((size, float(found[3]), work))
+    for size, peak, work in cases:
+        yield Row(Table("ALIKED, peak MiB", is_time=False), size, peak, {"Plain PyTorch": peak_mib(work, device)})

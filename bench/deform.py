@@ -1,26 +1,15 @@
-"""deform_conv2d against torchvision on the GPU, and against ONNX Runtime on the CPU."""
+"""deform_conv2d against torchvision on the GPU, and against ONNX Runtime and a plain convolution on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tenon
 import torch
 import torchvision
-from measure import (
-    PRECISIONS,
-    TOLERANCES,
-    Table,
-    Work,
-    check,
-    command_line,
-    figures,
-    kernel_time,
-    kernel_times,
-    mean_ratio,
-    precision,
-    wall_time,
-)
+from measure import Run, Work, total_bytes, wall_times
+from tables import Row, Table
+from torch import Tensor
 
 
 class Case(NamedTuple):
@@ -33,18 +22,37 @@ class Case(NamedTuple):
     offset_groups: int = 1
     masked: bool = True
     groups: int = 1
+    kernel: int = 3
+    stride: int = 1
 
-    def tensors(self, device: str, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        size, taps = (self.height, self.width), 9 * self.offset_groups
-        draw = partial(torch.randn, device=device)
+    @property
+    def output_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.outputs, -(-self.height // self.stride), -(-self.width // self.stride)
+
+    def tensors(self, run: Run) -> dict[str, Tensor]:
+        size, taps = self.output_shape[2:], self.kernel**2 * self.offset_groups
+        draw = partial(torch.randn, device=run.device)
         tensors = {
-            "input": draw(self.batch, self.channels, *size),
+            "input": draw(self.batch, self.channels, self.height, self.width),
             "offset": 2 * draw(self.batch, 2 * taps, *size),
-            "weight": draw(self.outputs, self.channels // self.groups, 3, 3) / 24,
+            "weight": draw(self.outputs, self.channels // self.groups, self.kernel, self.kernel) / 24,
         }
         if self.masked:
             tensors["mask"] = draw(self.batch, taps, *size).sigmoid()
-        return {name: tensor.to(dtype) for name, tensor in tensors.items()}
+        return {name: tensor.to(run.dtype) for name, tensor in tensors.items()}
+
+    def call(self, package: Any, tensors: dict[str, Tensor]) -> Callable[[], Tensor]:
+        return partial(package.deform_conv2d, **tensors, stride=(self.stride,) * 2, padding=(self.kernel // 2,) * 2)
+
+    def plain_call(self, tensors: dict[str, Tensor]) -> Work:
+        return partial(
+            torch.conv2d, tensors["input"], tensors["weight"], None, self.stride, self.kernel // 2, 1, self.groups
+        )
+
+    def floor(self, run: Run, tensors: dict[str, Tensor], backward: bool = False) -> float:
+        outputs = torch.Size(self.output_shape).numel()
+        moved = total_bytes(tensors.values()) + outputs * run.dtype.itemsize
+        return run.floor(2 * outputs * tensors["weight"][0].numel(), moved) * (3 if backward else 1)
 
 
 SMALL = [
@@ -64,93 +72,52 @@ LARGE = [
 GROUPED = [Case("depthwise", 8, 128, 128, 56, 56, 8, groups=128), Case("resnext", 2, 512, 512, 50, 84, groups=32)]
 
 
-def tenon_call(tensors: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
-    input, offset, weight, mask = tensors["input"], tensors["offset"], tensors["weight"], tensors.get("mask")
-    return lambda: tenon.deform_conv2d(input, offset, weight, padding=(1, 1), mask=mask)
-
-
-def calls(case: Case, device: str, name: str) -> tuple[Work, Work]:
-    """Tenon's call and torchvision's, once Tenon's result has been checked."""
-    tensors = case.tensors(device, PRECISIONS[name])
-    ours = tenon_call(tensors)
-    exact = torchvision.ops.deform_conv2d(**{key: value.double() for key, value in tensors.items()}, padding=1)
-    check(f"{case.name} {name}", ours(), exact, TOLERANCES[name])
-    return ours, partial(torchvision.ops.deform_conv2d, **tensors, padding=(1, 1))
-
-
-def on_gpu(kernels: bool) -> None:
-    compare_wall(
-        "Small cases, wall time from Python in µs, fp32",
-        "torchvision",
-        {c.name: calls(c, "cuda", "fp32") for c in SMALL},
-    )
-    for title, cases in (("Large", LARGE), ("Small", SMALL), ("Grouped", GROUPED)):
-        table = Table(
-            f"{title} cases, kernel time in µs, fp32 / tf32 / fp16", ["Case", "Tenon", "torchvision", "Ratio"]
-        )
-        ratios = []
-        for case in cases:
-            ours, theirs, parts = [], [], []
-            for name in PRECISIONS:
-                with precision(name):
-                    own_call, peer_call = calls(case, "cuda", name)
-                    parts.append(kernel_times(own_call))
-                    ours.append(sum(parts[-1].values()))
-                    theirs.append(kernel_time(peer_call, 3))
-            ratios.append([peer / own for peer, own in zip(theirs, ours, strict=True)])
-            table.row(case.name, figures(ours), figures(theirs), figures(ratios[-1]))
-            if kernels:
-                print("   ", "; ".join(f"{key} {value:.1f}" for part in parts for key, value in part.items()))
-        table.row(
-            "Geometric mean",
-            "",
-            "",
-            figures(mean_ratio(column, [1] * len(cases)) for column in zip(*ratios, strict=True)),
-        )
-
-
-def compare_wall(title: str, peer: str, pairs: dict[str, tuple[Work, Work]]) -> None:
-    table = Table(title, ["Case", "Tenon", peer, "Ratio"])
-    ours, theirs = [], []
-    for name, (own_call, peer_call) in pairs.items():
-        ours.append(wall_time(own_call))
-        theirs.append(wall_time(peer_call))
-        table.row(name, figures(ours[-1:]), figures(theirs[-1:]), figures([theirs[-1] / ours[-1]]))
-    table.row("Geometric mean", "", "", figures([mean_ratio(theirs, ours)]))
-
-
-def cpu_calls(case: Case, threads: int) -> tuple[Work, Work]:
+def onnx_runtime_call(case: Case, tensors: dict[str, Tensor]) -> Callable[[], Tensor]:
     import onnxruntime
     from onnx import TensorProto, helper
 
-    tensors = case.tensors("cpu", torch.float32)
     names = ["input", "weight", "offset", "", "mask"][: 5 if case.masked else 3]
-    node = helper.make_node(
-        "DeformConv", names, ["output"], pads=[1] * 4, offset_group=case.offset_groups, group=case.groups
-    )
+    settings: dict[str, Any] = {"pads": [case.kernel // 2] * 4, "strides": [case.stride] * 2, "group": case.groups}
+    node = helper.make_node("DeformConv", names, ["output"], offset_group=case.offset_groups, **settings)
     describe = partial(helper.make_tensor_value_info, elem_type=TensorProto.FLOAT, shape=None)
     graph = helper.make_graph([node], case.name, [describe(name) for name in tensors], [describe("output")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would otherwise spin through the others' turns.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    theirs = partial(session.run, None, {name: tensor.numpy() for name, tensor in tensors.items()})
-    ours = tenon_call(tensors)
-    # The peer adds offsets to pixel indices in float32, which costs it the last digit of the tolerance.
-    check(case.name, ours(), torch.from_numpy(theirs()[0]).double(), 1e-4)
-    return ours, theirs
+    feed = {name: tensor.numpy() for name, tensor in tensors.items()}
+    return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
-def on_cpu() -> None:
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        pairs = {case.name: cpu_calls(case, threads) for case in SMALL + LARGE}
-        compare_wall(f"CPU, {threads} thread(s), wall time in µs, fp32", "ONNX Runtime", pairs)
-
-
-if __name__ == "__main__":
-    arguments = command_line(__doc__).parse_args()
-    if arguments.device == "gpu":
-        on_gpu(arguments.kernels)
+def compare(run: Run, table: Table, case: Case, time: Callable[..., list[float]]) -> Row:
+    tensors = case.tensors(run)
+    ours = case.call(tenon, tensors)
+    peers: dict[str, Work]
+    if run.on_gpu:
+        exact = case.call(torchvision.ops, {key: value.double() for key, value in tensors.items()})
+        run.check(case.name, ours(), exact())
+        peers = {"torchvision": case.call(torchvision.ops, tensors)}
     else:
-        on_cpu()
+        theirs = onnx_runtime_call(case, tensors)
+        # The peer adds offsets to pixel indices in float32, which costs it the last digit of the tolerance.
+        run.check(case.name, ours(), theirs().double(), 1e-4)
+        peers = {"ONNX Runtime": theirs, "Plain convolution": case.plain_call(tensors)}
+    own_time, *others = time(ours, *peers.values())
+    return Row(table, case.name, own_time, dict(zip(peers, others, strict=True)), case.floor(run, tensors))
+
+
+def rows(run: Run) -> Iterator[Row]:
+    if not run.on_gpu:
+        for threads, label in ((1, "one thread"), (2, "two threads")):
+            torch.set_num_threads(threads)
+            table = Table(f"Deformable layers on {label}, wall time", mean=True)
+            yield from (compare(run, table, case, wall_times) for case in SMALL + LARGE)
+        return
+    if run.precision == "fp32":
+        table = Table("Small deformable layers from Python, wall time", mean=True)
+        yield from (compare(run, table, case, wall_times) for case in SMALL)
+    for kind, cases in (("Large", LARGE), ("Small", SMALL), ("Grouped", GROUPED)):
+        table = Table(f"{kind} deformable layers, kernel time", mean=True)
+        yield from (compare(run, table, case, run.times) for case in cases)

@@ -1,13 +1,14 @@
 """Distances against torch's default route, and Hamming matching against OpenCV."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import tenon
 import torch
-from measure import Table, check, command_line, figures, kernel_time, kernel_times, wall_time
+from measure import Run, Work
+from tables import Row, Table
 
 # Rows of each side, width and p.
 CASES = {
@@ -27,59 +28,47 @@ def both_ways(
     return torch.autograd.grad(cdist(*inputs, p), inputs, incoming)
 
 
-def compare(device: str, names: list[str], kernels: bool = False) -> None:
-    time = partial(kernel_time, repeats=3) if device == "cuda" else wall_time
-    table = Table(
-        f"{'Kernel' if device == 'cuda' else 'Wall'} time in µs, fp32", ["Case", "Work", "Tenon", "torch", "Ratio"]
-    )
-    for name in names:
-        rows, others, width, p = CASES[name]
-        a, b = (torch.randn(count, width, device=device) for count in (rows, others))
-        expected = torch.cdist(a[:4].double(), b.double(), p, "donot_use_mm_for_euclid_dist")
-        check(name, tenon.cdist(a, b, p)[:4], expected, 2e-5)
-        check(name, tenon.knn(a, b, 2, p).distances[:4], expected.topk(2, largest=False).values, 2e-5)
-        work: dict[str, list[Callable[[], Any]]] = {}
-        if rows == others:
-            work["forward"] = [partial(package.cdist, a, b, p) for package in (tenon, torch)]
-        if rows == others and device == "cuda":
-            incoming = torch.randn(rows, others, device=device)
-            work["with backward"] = [partial(both_ways, package.cdist, a, b, p, incoming) for package in (tenon, torch)]
-        if p == 2:
-            work["nearest two"] = [
-                partial(tenon.knn, a, b, 2),
-                partial(lambda a, b: torch.cdist(a, b).topk(2, largest=False), a, b),
-            ]
-        for label, calls in work.items():
-            ours, theirs = map(time, calls)
-            table.row(name, label, *(figures([value]) for value in (ours, theirs, theirs / ours)))
-            if kernels:
-                print("   ", "; ".join(f"{key} {value:.1f}" for key, value in kernel_times(calls[0], 3).items()))
+def compare(run: Run, name: str) -> Iterator[Row]:
+    count, others, width, p = CASES[name]
+    a, b = (torch.randn(size, width, device=run.device) for size in (count, others))
+    expected = torch.cdist(a[:4].double(), b.double(), p, "donot_use_mm_for_euclid_dist")
+    run.check(name, tenon.cdist(a, b, p)[:4], expected, 2e-5)
+    run.check(name, tenon.knn(a, b, 2, p).distances[:4], expected.topk(2, largest=False).values, 2e-5)
+
+    def row(work: str, calls: list[Work], passes: int, matrices: int) -> Row:
+        # Without a product, a term takes two instructions, each as long as a multiply-add.
+        operations = passes * count * others * width * (2 if p == 2 else 4)
+        floor = run.floor(operations, a.nbytes + b.nbytes + matrices * 4 * count * others, product=p == 2)
+        ours, theirs = run.times(*calls)
+        return Row(Table(f"Distances, {run.clock}"), f"{name}, {work}", ours, {"torch": theirs}, floor)
+
+    if count == others:
+        yield row("forward", [partial(package.cdist, a, b, p) for package in (tenon, torch)], 1, 1)
+    if count == others and run.on_gpu:
+        incoming = torch.randn(count, others, device=run.device)
+        with torch.enable_grad():
+            calls: list[Work] = [partial(both_ways, package.cdist, a, b, p, incoming) for package in (tenon, torch)]
+            with_backward = row("with backward", calls, 3, 2)
+        yield with_backward
+    if p == 2:
+        yield row("nearest two", [partial(tenon.knn, a, b, 2), lambda: torch.cdist(a, b).topk(2, largest=False)], 1, 0)
 
 
-def hamming() -> None:
+def hamming(run: Run) -> Row:
     import cv2
 
     cv2.setNumThreads(torch.get_num_threads())
     a, b = torch.randint(256, (2, 2000, 32), dtype=torch.uint8)
-    own_call, peer_call = (
-        partial(tenon.match, a, b),
-        partial(cv2.BFMatcher(cv2.NORM_HAMMING).knnMatch, a.numpy(), b.numpy(), 2),
-    )
-    check(
-        "hamming",
-        own_call().distances,
-        torch.tensor([[m.distance for m in found] for found in peer_call()]).double(),
-        0,
-    )
-    ours, theirs = wall_time(own_call), wall_time(peer_call)
-    table = Table("Wall time in µs", ["Case", "Tenon", "OpenCV", "Ratio"])
-    table.row("2000 by 2000 of 256 bits, best two", *(figures([value]) for value in (ours, theirs, theirs / ours)))
+    own_call = partial(tenon.match, a, b)
+    peer_call = partial(cv2.BFMatcher(cv2.NORM_HAMMING).knnMatch, a.numpy(), b.numpy(), 2)
+    expected = torch.tensor([[match.distance for match in found] for found in peer_call()]).double()
+    run.check("hamming", own_call().distances, expected, 0)
+    ours, theirs = run.times(own_call, peer_call)
+    return Row(Table("Hamming matching, wall time"), "2000 by 2000 of 256 bits, best two", ours, {"OpenCV": theirs})
 
 
-if __name__ == "__main__":
-    arguments = command_line(__doc__).parse_args()
-    if arguments.device == "gpu":
-        compare("cuda", list(CASES), arguments.kernels)
-    else:
-        compare("cpu", ["descriptors-2k", "manhattan-4k", "few-queries"])
-        hamming()
+def rows(run: Run) -> Iterator[Row]:
+    for name in CASES if run.on_gpu else ["descriptors-2k", "manhattan-4k", "few-queries"]:
+        yield from compare(run, name)
+    if not run.on_gpu:
+        yield hamming(run)

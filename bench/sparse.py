@@ -1,31 +1,20 @@
 """Sparse layers and encoders against spconv. It needs the scans in TENON_DATA, and encoder_bench on the PATH."""
 
 import subprocess
-import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import spconv.constants
 import spconv.pytorch as peer
 import tenon.spconv as own
 import torch
 from encoders import LIDAR, LIDAR_X8, ROOM_X4, Scene, by_coordinate, encoder
-from measure import (
-    PRECISIONS,
-    TOLERANCES,
-    Table,
-    Work,
-    check,
-    command_line,
-    figures,
-    kernel_time,
-    kernel_times,
-    mean_ratio,
-    precision,
-    wall_time,
-)
+from measure import TOLERANCES, Run, Work, wall_times
 from safetensors.torch import save_file
+from tables import Row, Table
+from torch import Tensor, nn
 
 ENCODERS = {"second": LIDAR, "centerpoint": LIDAR_X8}
 
@@ -33,47 +22,51 @@ ENCODERS = {"second": LIDAR, "centerpoint": LIDAR_X8}
 TRITON_SHARE = {32: 40 / 47, 64: 76 / 74, 128: 178 / 195, 256: 468 / 698}
 
 
-def fresh(package: Any, scene: Scene, features: torch.Tensor, indices: torch.Tensor) -> Any:
+def fresh(package: Any, scene: Scene, features: Tensor, indices: Tensor) -> Any:
     return package.SparseConvTensor(features, indices, list(scene.shape), scene.copies)
 
 
-def layers(name: str) -> None:
-    table = Table(
-        f"One submanifold layer on room-x4, kernel time in µs, {name}",
-        ["Channels", "Tenon", "spconv", "Faster peer", "Ratio"],
-    )
-    indices, ours, theirs = ROOM_X4.voxels().cuda(), [], []
-    for channels in TRITON_SHARE:
-        features, times = torch.randn(len(indices), channels, device="cuda").to(PRECISIONS[name]), []
+def floor(run: Run, model: nn.Module, scene: Scene, indices: Tensor) -> float:
+    """Of the convolutions in one of Tenon's models. A layer of ones on features of ones counts each one's pairs."""
+    x, total = fresh(own, scene, torch.ones(len(indices), 1, device=run.device), indices), 0.0
+    for conv in (module for module in model.modules() if isinstance(module, own.SubMConv3d | own.SparseConv3d)):
+        counter = type(conv)(1, 1, conv.kernel_size, conv.stride, conv.padding, bias=False).to(run.device)
+        nn.init.ones_(counter.weight)
+        with torch.no_grad():
+            y = counter(x)
+        values = len(x.features) * conv.in_channels + len(y.features) * conv.out_channels + conv.weight.numel()
+        products = float(y.features.double().sum()) * conv.weight.numel() / counter.weight.numel()
+        total += run.floor(2 * products, values * run.dtype.itemsize)
+        x = y.replace_feature(torch.ones_like(y.features))
+    return total
+
+
+def layers(run: Run) -> Iterator[Row]:
+    table, indices = Table("A submanifold layer, kernel time", mean=True), ROOM_X4.voxels().to(run.device)
+    for channels, share in TRITON_SHARE.items():
+        features, calls = torch.randn(len(indices), channels, device=run.device).to(run.dtype), []
         for package in (peer, own):
             layer = package.SubMConv3d(channels, channels, 3, bias=False, indice_key="k").to(features).eval()
             mapped = layer(fresh(package, ROOM_X4, features, indices)).replace_feature(features)
-            times.append(kernel_time(partial(layer, mapped)))
-        got = layer(mapped).features
-        check(
-            f"{channels} channels",
-            got,
-            layer.double()(mapped.replace_feature(features.double())).features,
-            TOLERANCES[name],
-        )
-        ours.append(times[1])
-        theirs.append(times[0] * (min(TRITON_SHARE[channels], 1) if name == "fp16" else 1))
-        table.row(
-            str(channels), *(figures([value]) for value in (ours[-1], times[0], theirs[-1], theirs[-1] / ours[-1]))
-        )
-    table.row("Geometric mean", "", "", "", figures([mean_ratio(theirs, ours)]))
+            calls.append(partial(layer, mapped))
+        (ours, theirs), got = run.times(*reversed(calls)), layer(mapped).features
+        run.check(f"{channels} channels", got, layer.double()(mapped.replace_feature(features.double())).features)
+        faster = theirs * (min(share, 1) if run.precision == "fp16" else 1)
+        yield Row(table, f"{channels} channels", ours, {"Faster peer": faster}, floor(run, layer, ROOM_X4, indices))
 
 
-def encoder_calls(network: str, device: str, name: str) -> tuple[Work, Work, dict[str, torch.Tensor]]:
-    """Tenon's call, spconv's, and what encoder_bench needs, once the two have been found to agree."""
-    scene, theirs, ours = (
-        ENCODERS[network],
-        encoder(peer, network, residuals=False),
-        encoder(own, network, residuals=False),
-    )
+class Encoder(NamedTuple):
+    ours: Work
+    theirs: Work
+    for_cpp: dict[str, Tensor]
+    floor: float
+
+
+def checked_encoder(run: Run, network: str) -> Encoder:
+    scene, (theirs, ours) = ENCODERS[network], (encoder(package, network, residuals=False) for package in (peer, own))
     ours.load_state_dict(theirs.state_dict())
-    indices = scene.voxels().to(device)
-    features = torch.randn(len(indices), 4, device=device).to(PRECISIONS[name])
+    indices = scene.voxels().to(run.device)
+    features = torch.randn(len(indices), 4, device=run.device).to(run.dtype)
     ours, theirs = ours.to(features), theirs.to(features)
 
     def own_call() -> Any:
@@ -83,12 +76,10 @@ def encoder_calls(network: str, device: str, name: str) -> tuple[Work, Work, dic
         return theirs(fresh(peer, scene, features, indices))
 
     # Rounding builds up over the layers, in both.
-    check(network, by_coordinate(own_call())[1], by_coordinate(peer_call())[1].double(), 30 * TOLERANCES[name])
-    return (
-        own_call,
-        peer_call,
-        {**ours.state_dict(), "features": features, "coordinates": indices, "expected": own_call().features},
-    )
+    expected = by_coordinate(peer_call())[1].double()
+    run.check(network, by_coordinate(own_call())[1], expected, 30 * TOLERANCES[run.precision])
+    tensors = {**ours.state_dict(), "features": features, "coordinates": indices, "expected": own_call().features}
+    return Encoder(own_call, peer_call, tensors, floor(run, ours, scene, indices))
 
 
 def peak_mib(work: Work) -> float:
@@ -98,85 +89,57 @@ def peak_mib(work: Work) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def encoders(name: str, kernels: bool) -> None:
-    columns = [
-        "Encoder",
-        "C++ graph / eager / exact",
-        "spconv kernels",
-        "Ratio",
-        "Python wall, Tenon / spconv",
-        "Ratio",
-        "Peak MiB, Tenon / spconv",
-    ]
-    table = Table(f"Encoders in µs, {name}", columns)
-    calls = {network: encoder_calls(network, "cuda", name) for network in ENCODERS}
-    all_walls = [[wall_time(own_call), wall_time(peer_call)] for own_call, peer_call, _ in calls.values()]
-    for (network, (own_call, peer_call, tensors)), walls in zip(calls.items(), all_walls, strict=True):
-        with tempfile.NamedTemporaryFile() as file:
-            save_file(tensors, file.name)
-            *from_cpp, error = map(float, subprocess.check_output(["encoder_bench", file.name, network, name]).split())
-        if not error <= 30 * TOLERANCES[name]:
-            raise SystemExit(f"{network} from C++: the relative error is {error:.2e}")
-        peer_kernels = kernel_time(peer_call, 3)
-        cells = (
-            from_cpp,
-            [peer_kernels],
-            [peer_kernels / from_cpp[0]],
-            walls,
-            [walls[1] / walls[0]],
-            map(peak_mib, (own_call, peer_call)),
-        )
-        table.row(network, *map(figures, cells))
-        if kernels:
-            print("   ", "; ".join(f"{key[:28]} {value:.0f}" for key, value in kernel_times(own_call, 3).items()))
-
-
-def scaling(device: str) -> None:
-    table = Table(
-        "CenterPoint on more voxels and a larger grid, from Python, fp32",
-        ["Voxels", "Grid", "Wall µs", "Peak MiB"],
+def from_cpp(run: Run, network: str, calls: Encoder) -> Row:
+    with tempfile.NamedTemporaryFile() as file:
+        save_file(calls.for_cpp, file.name)
+        printed = subprocess.check_output(["encoder_bench", file.name, network, run.precision])
+    graph, eager, exact, error = map(float, printed.split())
+    if not error <= 30 * TOLERANCES[run.precision]:
+        raise RuntimeError(f"{network} from C++: the relative error is {error:.2e}")
+    peers = {"spconv's kernels": run.times(calls.ours, calls.theirs)[1]}
+    return Row(
+        Table("Encoders from C++, wall time"), network, graph, peers, calls.floor, {"Eager": eager, "Exact": exact}
     )
-    model = encoder(own, "centerpoint", residuals=False).to(device)
-    for scene in (LIDAR_X8, LIDAR_X8._replace(shape=(41, 14400, 14400)), LIDAR._replace(copies=80)):
-        indices = scene.voxels().to(device)
-        features = torch.randn(len(indices), 4, device=device)
 
-        def work(inputs: tuple[Scene, torch.Tensor, torch.Tensor] = (scene, features, indices)) -> Any:
+
+def scaling(run: Run) -> Iterator[Row]:
+    model = encoder(own, "centerpoint", residuals=False).to(run.device)
+    for scene in (LIDAR_X8, LIDAR_X8._replace(shape=(41, 14400, 14400)), LIDAR._replace(copies=80)):
+        indices = scene.voxels().to(run.device)
+        features = torch.randn(len(indices), 4, device=run.device)
+
+        def work(inputs: tuple[Scene, Tensor, Tensor] = (scene, features, indices)) -> Any:
             return model(fresh(own, *inputs))
 
-        table.row(
-            f"{len(indices):,}",
-            str(scene.shape),
-            *(figures([value]) for value in (wall_time(work), peak_mib(work))),
-        )
+        case = f"{len(indices):,} voxels in {scene.shape}"
+        yield Row(Table("CenterPoint at scale from Python, wall time"), case, wall_times(work)[0], {})
+        yield Row(Table("CenterPoint at scale, peak MiB", is_time=False), case, peak_mib(work), {})
 
 
-def on_cpu() -> None:
-    columns = ["Encoder", "Tenon, 1 thread", "spconv, 1 thread", "Ratio", "Tenon, 2 threads", "Gain"]
-    table = Table("Encoders on the CPU from Python, wall time in ms, fp32", columns)
+def on_cpu(run: Run) -> Iterator[Row]:
     for network in ENCODERS:
+        # spconv's results are wrong on more than one thread.
         torch.set_num_threads(1)
-        own_call, peer_call, _ = encoder_calls(network, "cpu", "fp32")
-        one, theirs = wall_time(own_call) / 1000, wall_time(peer_call) / 1000
+        calls = checked_encoder(run, network)
+        ours, theirs = wall_times(calls.ours, calls.theirs)
         torch.set_num_threads(2)
-        two = wall_time(own_call) / 1000
-        table.row(network, *(figures([value]) for value in (one, theirs, theirs / one, two, one / two)))
+        variants = {"On two threads": wall_times(calls.ours)[0]}
+        table = Table("Encoders from Python on one thread, wall time", mean=True)
+        yield Row(table, network, ours, {"spconv": theirs}, calls.floor, variants)
 
 
-if __name__ == "__main__":
-    parser = command_line(__doc__)
-    parser.add_argument("--precision", choices=PRECISIONS, help="only this one")
-    arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
-    if arguments.device == "cpu":
-        on_cpu()
-    elif arguments.precision is None:
-        # spconv keeps its tuning when its TF32 flag changes, so each precision gets a process of its own.
-        for each in PRECISIONS:
-            subprocess.run([sys.executable, *sys.argv, "--precision", each], check=True)
-        scaling("cuda")
-    else:
-        spconv.constants.SPCONV_ALLOW_TF32 = arguments.precision == "tf32"
-        with precision(arguments.precision):
-            encoders(arguments.precision, arguments.kernels)
-            layers(arguments.precision)
+def rows(run: Run) -> Iterator[Row]:
+    spconv.constants.SPCONV_ALLOW_TF32 = run.precision == "tf32"
+    if not run.on_gpu:
+        yield from on_cpu(run)
+        return
+    encoders = {network: checked_encoder(run, network) for network in ENCODERS}
+    for network, calls in encoders.items():
+        ours, theirs = wall_times(calls.ours, calls.theirs)
+        yield Row(Table("Encoders from Python, wall time"), network, ours, {"spconv": theirs}, calls.floor)
+        ours, theirs = peak_mib(calls.ours), peak_mib(calls.theirs)
+        yield Row(Table("Encoders from Python, peak MiB", is_time=False), network, ours, {"spconv": theirs})
+    if run.precision == "fp32":
+        yield from scaling(run)
+    yield from (from_cpp(run, network, calls) for network, calls in encoders.items())
+    yield from layers(run)

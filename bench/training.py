@@ -1,9 +1,6 @@
 """Forward plus backward: deformable layers against torchvision, sparse layers and encoders against spconv."""
 
-import subprocess
-import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import spconv.constants
@@ -12,24 +9,11 @@ import tenon
 import tenon.spconv as own
 import torch
 import torchvision
-from deform import LARGE, SMALL, Case, compare_wall
+from deform import LARGE, SMALL, Case
 from encoders import ROOM_X4, encoder
-from measure import (
-    PRECISIONS,
-    TOLERANCES,
-    Table,
-    Work,
-    check,
-    command_line,
-    figures,
-    kernel_time,
-    kernel_times,
-    mean_ratio,
-    precision,
-    print_kernels,
-    wall_time,
-)
-from sparse import ENCODERS, fresh
+from measure import Run, Work, wall_times
+from sparse import ENCODERS, floor, fresh
+from tables import Row, Table
 from torch import Tensor
 
 Gradients = Callable[[], Sequence[Tensor]]
@@ -42,48 +26,30 @@ def both_ways(forward: Callable[[], Tensor], inputs: Sequence[Tensor], incoming:
     return lambda: torch.autograd.grad(forward(), inputs, incoming)
 
 
-def deform_calls(case: Case, device: str, name: str) -> tuple[Gradients, Gradients]:
-    """Tenon's call and torchvision's, once Tenon's gradients have been checked."""
-
+def deformable_layer(run: Run, case: Case) -> Row:
     def call(package: Any, tensors: dict[str, Tensor]) -> Gradients:
         inputs = [tensor.requires_grad_() for tensor in tensors.values()]
-        return both_ways(partial(package.deform_conv2d, **tensors, padding=(1, 1)), inputs, incoming.to(inputs[0]))
+        return both_ways(case.call(package, tensors), inputs, incoming.to(inputs[0]))
 
-    tensors = case.tensors(device, PRECISIONS[name])
-    incoming = torch.randn(case.batch, case.outputs, case.height, case.width, device=device).to(PRECISIONS[name])
+    tensors, incoming = case.tensors(run), torch.randn(case.output_shape, device=run.device).to(run.dtype)
     exact = call(torchvision.ops, {key: value.double() for key, value in tensors.items()})()
-    for key, got, expected in zip(tensors, call(tenon, tensors)(), exact, strict=True):
-        check(f"{case.name} {name} {key}", got, expected, TOLERANCES[name])
-    return call(tenon, tensors), call(torchvision.ops, tensors)
-
-
-def deform_layers(name: str, kernels: bool) -> None:
-    table = Table(
-        f"Deformable layers with backward, kernel time in µs, {name}",
-        ["Case", "Tenon", "Deterministic", "torchvision", "Ratio"],
-    )
-    ours, theirs = [], []
-    for case in LARGE:
-        own_call, peer_call = deform_calls(case, "cuda", name)
-        parts = kernel_times(own_call, 3)
-        ours.append(sum(parts.values()))
-        theirs.append(kernel_time(peer_call, 2))
+    own_call, variants = call(tenon, tensors), {}
+    for key, got, expected in zip(tensors, own_call(), exact, strict=True):
+        run.check(f"{case.name} {key}", got, expected)
+    ours, theirs = run.times(own_call, call(torchvision.ops, tensors))
+    if run.on_gpu:
         torch.use_deterministic_algorithms(True)
         # Otherwise the mode also fills every new tensor, which is no part of Tenon's work.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        repeatable = kernel_time(own_call, 2)
+        variants["Deterministic"] = run.times(own_call)[0]
         torch.use_deterministic_algorithms(False)
-        table.row(case.name, *(figures([value]) for value in (ours[-1], repeatable, theirs[-1], theirs[-1] / ours[-1])))
-        print_kernels(parts, kernels)
-    table.row("Geometric mean", "", "", "", figures([mean_ratio(theirs, ours)]))
+    table = Table(f"Deformable layers with backward, {run.clock}", mean=True)
+    return Row(table, case.name, ours, {"torchvision": theirs}, case.floor(run, tensors, backward=True), variants)
 
 
-def sparse_layers(name: str, kernels: bool) -> None:
-    table = Table(
-        f"One submanifold layer on room-x4 with backward, kernel time in µs, {name}",
-        ["Channels", "Tenon", "spconv", "Faster peer", "Ratio"],
-    )
-    indices, ours, theirs = ROOM_X4.voxels().cuda(), [], []
+def sparse_layers(run: Run) -> Iterator[Row]:
+    table = Table("A submanifold layer with backward, kernel time", mean=True)
+    indices = ROOM_X4.voxels().to(run.device)
 
     def call(package: Any, features: Tensor, weight: Tensor, incoming: Tensor) -> Gradients:
         layer = package.SubMConv3d(len(weight), len(weight), 3, bias=False, indice_key="k").to(features)
@@ -93,23 +59,19 @@ def sparse_layers(name: str, kernels: bool) -> None:
 
     for channels, share in TRITON_SHARE.items():
         shapes = (len(indices), channels), (channels, 3, 3, 3, channels), (len(indices), channels)
-        tensors = [torch.randn(shape, device="cuda").to(PRECISIONS[name]) / 8 for shape in shapes]
+        tensors = [torch.randn(shape, device=run.device).to(run.dtype) / 8 for shape in shapes]
         exact, own_call = call(own, *(tensor.double() for tensor in tensors))(), call(own, *tensors)
         for got, expected in zip(own_call(), exact, strict=True):
-            check(f"{channels} channels", got, expected, TOLERANCES[name])
-        parts, of_spconv = kernel_times(own_call, 3), kernel_time(call(peer, *tensors), 3)
-        ours.append(sum(parts.values()))
-        theirs.append(of_spconv * (share if name == "fp16" else 1))
-        table.row(
-            str(channels), *(figures([value]) for value in (ours[-1], of_spconv, theirs[-1], theirs[-1] / ours[-1]))
-        )
-        print_kernels(parts, kernels)
-    table.row("Geometric mean", "", "", "", figures([mean_ratio(theirs, ours)]))
+            run.check(f"{channels} channels", got, expected)
+        ours, theirs = run.times(own_call, call(peer, *tensors))
+        least = 3 * floor(run, own.SubMConv3d(channels, channels, 3), ROOM_X4, indices)
+        faster = theirs * (share if run.precision == "fp16" else 1)
+        yield Row(table, f"{channels} channels", ours, {"Faster peer": faster}, least)
 
 
-def training_step(package: Any, network: str, name: str) -> Work:
-    scene, indices = ENCODERS[network], ENCODERS[network].voxels().cuda()
-    features = torch.randn(len(indices), 4, device="cuda").to(PRECISIONS[name])
+def training_step(run: Run, package: Any, network: str) -> Work:
+    scene, indices = ENCODERS[network], ENCODERS[network].voxels().to(run.device)
+    features = torch.randn(len(indices), 4, device=run.device).to(run.dtype)
     model = encoder(package, network, residuals=False).to(features).train()
     optimiser = torch.optim.SGD(model.parameters(), 1e-4)
 
@@ -121,28 +83,14 @@ def training_step(package: Any, network: str, name: str) -> Work:
     return step
 
 
-def on_gpu(name: str, kernels: bool) -> None:
-    table = Table(f"A training step from Python, wall time in µs, {name}", ["Encoder", "Tenon", "spconv", "Ratio"])
-    for network in ENCODERS:
-        ours, theirs = (wall_time(training_step(package, network, name)) for package in (own, peer))
-        table.row(network, *(figures([value]) for value in (ours, theirs, theirs / ours)))
-    sparse_layers(name, kernels)
-    deform_layers(name, kernels)
-
-
-if __name__ == "__main__":
-    parser = command_line(__doc__)
-    parser.add_argument("--precision", choices=PRECISIONS, help="only this one")
-    arguments = parser.parse_args()
-    if arguments.device == "cpu":
-        pairs: dict[str, tuple[Work, Work]] = {
-            case.name: deform_calls(case, "cpu", "fp32") for case in (*SMALL, LARGE[1])
-        }
-        compare_wall("Deformable layers with backward on the CPU, wall time in µs, fp32", "torchvision", pairs)
-    elif arguments.precision is None:
-        for each in PRECISIONS:
-            subprocess.run([sys.executable, *sys.argv, "--precision", each], check=True)
-    else:
-        spconv.constants.SPCONV_ALLOW_TF32 = arguments.precision == "tf32"
-        with precision(arguments.precision):
-            on_gpu(arguments.precision, arguments.kernels)
+def rows(run: Run) -> Iterator[Row]:
+    if not run.on_gpu:
+        yield from (deformable_layer(run, case) for case in (*SMALL, LARGE[1]))
+        return
+    spconv.constants.SPCONV_ALLOW_TF32 = run.precision == "tf32"
+    for network, scene in ENCODERS.items():
+        ours, theirs = wall_times(*(training_step(run, package, network) for package in (own, peer)))
+        least = 3 * floor(run, encoder(own, network), scene, scene.voxels().to(run.device))
+        yield Row(Table("A training step from Python, wall time"), network, ours, {"spconv": theirs}, least)
+    yield from sparse_layers(run)
+    yield from (deformable_layer(run, case) for case in LARGE)

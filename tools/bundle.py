@@ -46,12 +46,17 @@ def bundle(target: Path) -> None:
         subprocess.run(["strip", path, "-o", target / folder / path.name.split("-")[0]], check=True)
     for name in ("tenon-doctor", "tenon-stress"):
         subprocess.run(["strip", ROOT / "target/release" / name, "-o", target / "cpp-tests" / name], check=True)
+    nvcc, planted = Path(os.environ["TENON_NVCC"]), ROOT / "tests/cpp/planted.cu"
+    options = ["-arch=compute_75", f"-L{nvcc.parent.parent}/lib", "-Wno-deprecated-gpu-targets"]
+    subprocess.run([nvcc, *options, planted, "-o", target / "cpp-tests/planted"], check=True)
     for library in ("libpng16.so.16", "libturbojpeg.so.0"):
         for path in ROOT.glob(f".deps/images/lib/{library}"):
             shutil.copy(path, target / "cpp-tests")
     # The Python package holds the libraries, which the programs use too.
-    for source, name in (("build/site/tenon", "site/tenon"), ("tests/python", "tests/python"), ("bench", "bench")):
-        shutil.copytree(ROOT / source, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for source in ("build/site/tenon", "tests/python", "bench", "docs"):
+        shutil.copytree(
+            ROOT / source, target / source.removeprefix("build/"), ignore=shutil.ignore_patterns("__pycache__")
+        )
     shutil.copy(ROOT / "tests/conftest.py", target / "tests")
     data = Path(os.environ.get("TENON_DATA", "../shared/data"))
     for path in (path for pattern in DATA for path in data.glob(pattern)):
