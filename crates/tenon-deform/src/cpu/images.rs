@@ -90,7 +90,14 @@ impl<R: Real> Plane<'_, R> {
     pub fn blend<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
         let lanes = R::lanes::<S>();
         // Narrow runs get loops of a known length.
-        if count == lanes {
+        if count < lanes {
+            match count {
+                1 => self.blend_short::<1>(samples, 1, rows, pitch),
+                2..4 => self.blend_short::<2>(samples, count, rows, pitch),
+                4..8 => self.blend_short::<4>(samples, count, rows, pitch),
+                _ => self.blend_short::<8>(samples, count, rows, pitch),
+            }
+        } else if count == lanes {
             self.blend_runs(simd, samples, lanes, rows, pitch)
         } else if count == 2 * lanes {
             self.blend_runs(simd, samples, 2 * lanes, rows, pitch)
@@ -101,21 +108,29 @@ impl<R: Real> Plane<'_, R> {
         }
     }
 
+    /// For `N` to `2 * N` channels, in two parts that may overlap.
+    #[inline(always)]
+    fn blend_short<const N: usize>(&self, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
+        for done in (0..count.div_ceil(N)).map(|part| part * (count - N)) {
+            let (part, [a, b, c, d]) = (Self { values: &self.values[done..], ..*self }, &samples.weights);
+            for i in 0..samples.count.min(MAX_TILE_PIXELS) {
+                let [p, q, r, s] = part.corners(samples.index[i], N);
+                let mut sums = [R::ZERO; N];
+                for k in 0..N {
+                    sums[k] = a[i] * p[k] + b[i] * q[k] + c[i] * r[k] + d[i] * s[k];
+                }
+                rows[i * pitch + done..][..N].copy_from_slice(&sums);
+            }
+        }
+    }
+
     #[inline(always)]
     fn blend_runs<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
         let lanes = R::lanes::<S>();
         for i in 0..samples.count.min(MAX_TILE_PIXELS) {
             let (target, corners) = (&mut rows[i * pitch..][..count], self.corners(samples.index[i], count));
             let weights = [samples.weights[0][i], samples.weights[1][i], samples.weights[2][i], samples.weights[3][i]];
-            if count < lanes {
-                for k in 0..count {
-                    target[k] = weights[0] * corners[0][k]
-                        + weights[1] * corners[1][k]
-                        + weights[2] * corners[2][k]
-                        + weights[3] * corners[3][k];
-                }
-                continue;
-            }
+
             for vector in 0..count.div_ceil(lanes) {
                 // The last vector may overlap the one before.
                 let (done, mut sum) = ((vector * lanes).min(count - lanes), R::splat(simd, R::ZERO));
