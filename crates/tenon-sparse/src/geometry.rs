@@ -84,13 +84,20 @@ pub fn spread_bits(value: u64) -> u64 {
         .fold(value, |bits, (shift, mask)| (bits | bits << shift) & mask)
 }
 
+/// The inverse of [`spread_bits`]. It ignores the other bits.
+fn gather_bits(bits: u64) -> u64 {
+    [(2, 0x0c30_c30c_30c3), (4, 0xf0_0f00_f00f), (8, 0xff00_00ff), (16, 0xffff)]
+        .into_iter()
+        .fold(bits & 0x2492_4924_9249, |value, (shift, mask)| (value | value >> shift) & mask)
+}
+
 /// The octree key of the `index`-th cell of a depth, counted across the batch.
 pub fn octree_key(index: u64, depth: usize) -> u64 {
     index >> (3 * depth) << OCTREE_BATCH_SHIFT | index & ((1 << (3 * depth)) - 1)
 }
 
 pub fn octree_site(key: u64) -> Site {
-    let along = |bit: u32| (0..16).fold(0, |value, j| value | (key >> (3 * j + bit) & 1) << j) as i64;
+    let along = |bit: u32| gather_bits(key >> bit) as i64;
     Site { batch: (key >> OCTREE_BATCH_SHIFT) as i64, at: [0, along(2), along(1), along(0)] }
 }
 

@@ -10,7 +10,7 @@ use tenon_core::cpu::{Floats, Real, Threads};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
-use super::rows::{RowPlan, Rows, TASK_ROWS};
+use super::rows::{RowPlan, Rows, TASK_ROWS, ones};
 use crate::check::Conv;
 
 /// Channels that are multiplied at a time: a panel of weights this deep stays in L1.
@@ -118,12 +118,16 @@ impl<R: Real> Task<'_, R> {
         // The input row and the start of the sums of each pair.
         let mut pairs = [(0, 0); TASK_ROWS + TILE_ROWS];
         let mut inputs: [&[R]; TASK_ROWS + TILE_ROWS] = [&[]; _];
+        let mut masks = [[0; _]; _];
         for tap in 0..taps {
+            if tap % 32 == 0 {
+                masks = rows.table.masks(&self.range, tap);
+            }
             let mut count = 0;
-            for (index, &entry) in table[tap..].iter().step_by(taps).enumerate() {
-                // Written either way, because a branch here would be mispredicted half the time.
-                pairs[count] = (entry, index * self.pitch);
-                count += usize::from(rows.table.is_input(entry));
+            for (block, masks) in masks.iter().enumerate() {
+                for index in ones(masks[tap % 32]).map(|row| 32 * block + row) {
+                    (pairs[count], count) = ((table[index * taps + tap], index * self.pitch), count + 1);
+                }
             }
             // The last tile is filled up with products into the spare row.
             let (padded, spare) = (count.next_multiple_of(TILE_ROWS), (pairs[0].0, TASK_ROWS * self.pitch));

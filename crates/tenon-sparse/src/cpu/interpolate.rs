@@ -32,7 +32,11 @@ impl<const BACKWARD: bool> Interpolation<BACKWARD> {
                     if position.abs() < 1e12 { position.floor() as i64 + far as i64 } else { i64::MAX };
                 weight *= if far == 1 { fraction } else { 1.0 - fraction };
             }
-            *found = grid.key(&site).and_then(|key| hash.get(key)).map_or((0, 0.0), |row| (row as usize, weight));
+            *found = grid
+                .key(&site)
+                .filter(|&key| hash.may_have(key))
+                .and_then(|key| hash.get(key))
+                .map_or((0, 0.0), |row| (row as usize, weight));
         }
         let total: f64 = corners.iter().map(|corner| corner.1).sum();
         corners.into_iter().filter(|corner| corner.1 > 0.0).map(move |(row, weight)| (row, weight / total))

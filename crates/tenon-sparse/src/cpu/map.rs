@@ -9,63 +9,17 @@ use tenon_cuda::operation::OnCpu;
 
 use super::hash::{Hash, HashRegions};
 use super::list::List;
-use super::rows::Table;
+use super::rows::{Table, ones};
+use super::walk::{Joined, Walker};
 use crate::check::{FindSites, Map, MapBuild, Neighbors};
-use crate::geometry::{AXES, Site};
-use crate::params::{FAULT_RESULT_OUTSIDE, Fault, Grid, Window};
+
+use crate::params::{FAULT_RESULT_OUTSIDE, Fault};
 use crate::report::Source;
 
 const TASK_ROWS: usize = 512;
 
 /// What a look-up costs, in multiply-adds.
 const LOOKUP_COST: usize = 200;
-
-/// Walks from sites through a window into another grid.
-struct Walker<'a> {
-    window: &'a Window,
-    grid: &'a Grid,
-    from_output: bool,
-    /// Along each axis, the share of the tap's number and of the key for each step that stays inside the grid.
-    steps: [Vec<(usize, u64)>; AXES],
-}
-
-impl<'a> Walker<'a> {
-    fn new(window: &'a Window, grid: &'a Grid, from_output: bool) -> Self {
-        Self { window, grid, from_output, steps: window.sizes().map(Vec::with_capacity) }
-    }
-
-    /// Calls `visit` with the tap and key of each site that `site` is joined to, in the order of the taps.
-    /// Returns a site that was left out for being outside the grid, if there is one.
-    #[inline(always)]
-    fn walk(&mut self, site: &Site, mut visit: impl FnMut(usize, u64)) -> Option<Site> {
-        let (mut tap_stride, mut key_stride, mut reached, mut outside) = (1, 1, *site, [None; AXES]);
-        let mut joined = true;
-        for (axis, size) in self.window.sizes().into_iter().enumerate().rev() {
-            self.steps[axis].clear();
-            for k in 0..size {
-                let Some(at) = self.window.across(axis, site.at[axis], k, self.from_output) else { continue };
-                reached.at[axis] = at;
-                match self.grid.index(axis, at) {
-                    Some(index) => self.steps[axis].push((k * tap_stride, index * key_stride)),
-                    None => outside[axis] = Some(at),
-                }
-            }
-            joined &= !self.steps[axis].is_empty() || outside[axis].is_some();
-            (tap_stride, key_stride) = (tap_stride * size, key_stride * self.grid.extent[axis] as u64);
-        }
-        let [first, second, third, last] = &self.steps;
-        for a in first {
-            for b in second {
-                for c in third {
-                    let (tap, key) = (a.0 + b.0 + c.0, site.batch as u64 * key_stride + a.1 + b.1 + c.1);
-                    last.iter().for_each(|d| visit(tap + d.0, key + d.1));
-                }
-            }
-        }
-        let left_out = || Site { at: std::array::from_fn(|axis| outside[axis].unwrap_or(reached.at[axis])), ..reached };
-        (joined && outside != [None; AXES]).then(left_out)
-    }
-}
 
 impl OnCpu for FindSites {
     /// With the keys that each input row reaches.
@@ -87,10 +41,13 @@ impl OnCpu for FindSites {
         exec.threads.for_work(keys.len() * LOOKUP_COST).for_each(
             keys.chunks_mut(TASK_ROWS * each).enumerate(),
             |(task, keys)| {
-                let (mut walker, mut used) = (Walker::new(window, &output.grid, false), 0);
+                let (mut walker, mut used) = (Walker::new(window, &output.grid, false, window.taps()), 0);
                 let fault =
                     input.for_each_in(task * TASK_ROWS..task * TASK_ROWS + keys.len() / each, |row, site, _| {
-                        let outside = walker.walk(site, |_, key| (keys[used], used) = (key, used + 1));
+                        let Joined { stencil, centre, outside } = walker.walk(site);
+                        for &(_, step) in stencil {
+                            (keys[used], used) = (centre.wrapping_add(step), used + 1);
+                        }
                         outside
                             .filter(|_| !output.grid.is_bounded())
                             .map(|site| output.fault(FAULT_RESULT_OUTSIDE, [row, 0], &site))
@@ -147,19 +104,26 @@ impl OnCpu for MapBuild {
         })?;
         // Without a fault every site is distinct, so no two tasks write one entry.
         threads.for_each(tasks(if fault.is_none() { walked.count() } else { 0 }), |rows| {
-            let mut walker = Walker::new(window, &indexed.grid, from_output);
+            // A submanifold map is symmetric, so the first half of the taps also gives the second.
+            let mirrored = output.is_none();
+            let mut walker =
+                Walker::new(window, &indexed.grid, from_output, if mirrored { taps / 2 + 1 } else { taps });
             for row in rows {
-                walker.walk(&walked.site(row), |tap, key| {
-                    // A submanifold map is symmetric, so the first half of the taps also gives the second.
-                    let mirrored = output.is_none();
-                    let Some(other) = (!mirrored || tap <= taps / 2).then(|| hash.get(key)).flatten() else { return };
-                    if from_output {
-                        set(row, tap, other as usize);
+                let Joined { stencil, centre, .. } = walker.walk(&walked.site(row));
+                for part in stencil.chunks(32) {
+                    let likely = part
+                        .iter()
+                        .rfold(0, |mask, &(_, step)| mask << 1 | u32::from(hash.may_have(centre.wrapping_add(step))));
+                    for (tap, step) in ones(likely).map(|index| part[index]) {
+                        let Some(other) = hash.get(centre.wrapping_add(step)) else { continue };
+                        if from_output {
+                            set(row, tap, other as usize);
+                        }
+                        if mirrored || !from_output {
+                            set(other as usize, if mirrored { taps - 1 - tap } else { tap }, row);
+                        }
                     }
-                    if mirrored || !from_output {
-                        set(other as usize, if mirrored { taps - 1 - tap } else { tap }, row);
-                    }
-                });
+                }
             }
         })
     }

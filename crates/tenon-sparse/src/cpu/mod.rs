@@ -11,4 +11,5 @@ mod octree;
 mod pool;
 mod rows;
 mod voxelize;
+mod walk;
 mod weight_gradient;

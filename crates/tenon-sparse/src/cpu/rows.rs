@@ -36,6 +36,14 @@ impl RowPlan {
     }
 }
 
+/// The positions of the bits that are set. Tests that no branch predictor could foresee gather in such a mask.
+#[inline(always)]
+pub fn ones(mask: u32) -> impl Iterator<Item = usize> {
+    let non_zero = |mask: u32| Some(mask).filter(|&mask| mask != 0);
+    std::iter::successors(non_zero(mask), move |mask| non_zero(mask & (mask - 1)))
+        .map(|mask| mask.trailing_zeros() as usize)
+}
+
 /// A map's entries.
 pub struct Table<'a> {
     map: &'a Map,
@@ -58,7 +66,19 @@ impl<'a> Table<'a> {
     /// The map's bytes are the caller's, so an entry counts only if it is in range.
     #[inline(always)]
     pub fn is_input(&self, entry: i32) -> bool {
-        (entry as u32 as usize) < self.map.input_rows
+        (entry as u32) < self.map.input_rows as u32
+    }
+
+    /// Which of a task's rows have an input at each of 32 taps from `first` on, as [row / 32][tap].
+    #[inline(always)]
+    pub fn masks(&self, rows: &Range<usize>, first: usize) -> [[u32; 32]; TASK_ROWS / 32] {
+        let mut all = [[0; 32]; _];
+        for (row, entries) in self.entries(rows).chunks_exact(self.map.taps()).enumerate() {
+            for (mask, &entry) in all[row / 32].iter_mut().zip(&entries[first..]) {
+                *mask |= u32::from(self.is_input(entry)) << (row % 32);
+            }
+        }
+        all
     }
 
     /// The tap and the row of each of an output's inputs.
