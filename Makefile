@@ -110,7 +110,7 @@ clean:
 	rm -rf build target
 
 .deps/%.installed: tools/requirements-%.txt | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q -r $<
+	$(VENV)/bin/pip install -q --no-compile -r $<
 	touch $@
 
 .deps/%.conda: tools/conda/%.txt

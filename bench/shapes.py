@@ -27,6 +27,9 @@ DEFORMABLE = [
     Case("512 images of 7 by 7", 512, 64, 64, 7, 7),
 ]
 
+# The middle of the scan, because spconv's keys wrap on the CPU when a batch's grid has over 2^31 cells.
+NEAR = LIDAR._replace(origin=(-19.2, -19.2, -5), shape=(41, 512, 512))
+
 # Voxels, input and output channels, kernel and stride.
 SPARSE = {
     "500 voxels": (500, 64, 64, 3, 1),
@@ -43,7 +46,7 @@ SPARSE = {
 
 def sparse_layer(run: Run, case: str) -> Row:
     voxels, channels, outputs, kernel, stride = SPARSE[case]
-    scene = LIDAR._replace(copies=-(-voxels // 16_000))
+    scene = NEAR._replace(copies=-(-voxels // 11_000))
     indices = scene.voxels()[:voxels].to(run.device)
     features = torch.randn(voxels, channels, device=run.device).to(run.dtype)
     kind = "SubMConv3d" if stride == 1 else "SparseConv3d"

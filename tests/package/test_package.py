@@ -16,6 +16,12 @@ LIBRARIES = sorted(path.stem for path in (ROOT / "include/tenon").glob("*.h") if
 FIRST_CALL = ROOT / "examples-cpp/first_call/main.cpp"
 
 
+@pytest.fixture(autouse=True)
+def unoptimised(monkeypatch):
+    """Several tests build the libraries again, and speed is not what they test."""
+    monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+
+
 def run(*command, **environment):
     done = subprocess.run([str(word) for word in command], env=os.environ | environment, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
