@@ -30,7 +30,7 @@ conda = $(if $(shell command -v micromamba),$(1:%=.deps/%.conda))
 consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level=WARNING \
 	$(3) && cmake --build build/$(2) -j $(JOBS)
 
-.PHONY: demo test lint headers prefix examples cpp-tests python bench gpu-bundle fuzz aarch64 dist clean
+.PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench gpu-bundle fuzz aarch64 dist clean
 
 demo: examples
 	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
@@ -40,8 +40,8 @@ test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
 	cargo build --release --locked --workspace
 	$(if $(filter none,$(TENON_NVCC)),,cargo test --release --locked --workspace --lib -- --ignored)
 	ctest --test-dir build/cpp-tests --output-on-failure
-	PYTHONPATH=$(SITE) pytest
-	$(MAKE) fuzz
+	@# pytest mostly leaves a core free.
+	$(MAKE) fuzz > build/fuzz.log 2>&1 & PYTHONPATH=$(SITE) pytest; status=$$?; wait $$! || status=1; tail -n 40 build/fuzz.log; exit $$status
 
 # The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
 FUZZ ?= -seed=1 -runs=30000
@@ -67,16 +67,20 @@ aarch64: .deps/aarch64.conda
 		cargo test --release --locked --workspace --exclude tenon-build --exclude tenon-stress --tests \
 		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc -- --skip a_forked_child
 
-lint: .deps/test.installed $(NVCC_PACKAGES)
+lint: .deps/build.installed $(NVCC_PACKAGES)
+	@# pip works on one core, so the Rust checks go beside it.
+	$(MAKE) .deps/test.installed & $(MAKE) lint-rust; status=$$?; wait $$! && exit $$status
+	git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' '*.c' | xargs clang-format --dry-run --Werror
+	ruff format --check
+	ruff check
+	mypy
+
+lint-rust:
 	cargo fmt --all --check
 	TENON_NVCC=none cargo clippy --locked --workspace --all-targets -- -D warnings
 	rustup target add aarch64-unknown-linux-gnu
 	TENON_NVCC=none cargo check --locked --workspace --all-targets --target aarch64-unknown-linux-gnu
 	cargo run --release --locked -q --bin headers -- --check
-	git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' '*.c' | xargs clang-format --dry-run --Werror
-	ruff format --check
-	ruff check
-	mypy
 
 headers:
 	cargo run --release -q --bin headers

@@ -76,7 +76,7 @@ def operation_rate(device: str, precision: str, _threads: int) -> float:
 def byte_rate(device: str, _threads: int) -> float:
     """Bytes a microsecond that a large copy reads and writes."""
     source, target = torch.ones(2, 1 << 27, device=device)
-    return 2 * source.nbytes / wall_times(partial(target.copy_, source))[0]
+    return 2 * total_bytes([source]) / wall_times(partial(target.copy_, source))[0]
 
 
 def total_bytes(tensors: Iterable[Tensor]) -> int:
