@@ -5,8 +5,8 @@ from html import escape
 
 from tables import ratios
 
-LABELS, OCTAVE, LINE, MARGIN = 480, 40, 17, 22
-OCTAVES = range(-2, 9)
+LABELS, OCTAVE, LINE, MARGIN = 480, 36, 17, 22
+OCTAVES = range(-4, 9)
 
 
 def across(ratio: float) -> float:
@@ -37,6 +37,6 @@ def chart(page: str) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:.0f} {y}" font-family="sans-serif" '
         'font-size="11">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{across(0.25):.0f}" y="{LINE - 2}">The peer over Tenon, one dot for each case and precision</text>',
+        f'<text x="{LABELS + MARGIN}" y="{LINE - 2}">The peer over Tenon, one dot for each case and precision</text>',
     ]
     return "\n".join([*head, *grid, *marks, "</svg>\n"])
