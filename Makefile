@@ -35,10 +35,12 @@ consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level
 demo: examples
 	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
 
+# With tenon-build among them, cargo would merge its dependencies' features and compile the libraries again.
+OPTIMISED := --release --locked --workspace --exclude tenon-build
 test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
-	cargo test --release --locked --workspace
-	cargo build --release --locked --workspace
-	$(if $(filter none,$(TENON_NVCC)),,cargo test --release --locked --workspace --lib -- --ignored)
+	cargo test $(OPTIMISED)
+	cargo build $(OPTIMISED)
+	cargo test --locked -p tenon-build $(if $(filter none,$(TENON_NVCC)),,-- --include-ignored)
 	ctest --test-dir build/cpp-tests --output-on-failure
 	@# pytest mostly leaves a core free.
 	$(MAKE) fuzz > build/fuzz.log 2>&1 & PYTHONPATH=$(SITE) pytest; status=$$?; wait $$! || status=1; tail -n 40 build/fuzz.log; exit $$status
@@ -80,10 +82,10 @@ lint-rust:
 	TENON_NVCC=none cargo clippy --locked --workspace --all-targets -- -D warnings
 	rustup target add aarch64-unknown-linux-gnu
 	TENON_NVCC=none cargo check --locked --workspace --all-targets --target aarch64-unknown-linux-gnu
-	cargo run --release --locked -q --bin headers -- --check
+	cargo run --locked -q -p tenon-build --bin headers -- --check
 
 headers:
-	cargo run --release -q --bin headers
+	cargo run -q -p tenon-build --bin headers
 
 prefix: .deps/build.installed $(NVCC_PACKAGES)
 	cmake -S . -B build/tenon -DTENON_CARGO_TARGET_DIR=$(CURDIR)/target -DTENON_NVCC=$(TENON_NVCC) \
