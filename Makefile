@@ -30,6 +30,9 @@ conda = $(if $(shell command -v micromamba),$(1:%=.deps/%.conda))
 consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level=WARNING \
 	$(3) && cmake --build build/$(2) -j $(JOBS)
 
+# Runs two commands at once, where one would leave a core free, and fails if either does.
+beside = ($(1)) & $(2); status=$$?; wait $$! && exit $$status
+
 .PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench gpu-bundle fuzz aarch64 dist clean
 
 demo: examples
@@ -37,13 +40,13 @@ demo: examples
 
 # With tenon-build among them, cargo would merge its dependencies' features and compile the libraries again.
 OPTIMISED := --release --locked --workspace --exclude tenon-build
-test: demo cpp-tests python $(call conda,libtorch-oldest libtorch-current)
+test: demo $(call conda,libtorch-oldest libtorch-current)
+	$(call beside,$(MAKE) -o prefix python,$(MAKE) -o prefix cpp-tests)
 	cargo test $(OPTIMISED)
 	cargo build $(OPTIMISED)
 	cargo test --locked -p tenon-build $(if $(filter none,$(TENON_NVCC)),,-- --include-ignored)
 	ctest --test-dir build/cpp-tests --output-on-failure
-	@# pytest mostly leaves a core free.
-	$(MAKE) fuzz > build/fuzz.log 2>&1 & PYTHONPATH=$(SITE) pytest; status=$$?; wait $$! || status=1; tail -n 40 build/fuzz.log; exit $$status
+	$(call beside,$(MAKE) fuzz > build/fuzz.log 2>&1 || (tail -n 40 build/fuzz.log; false),PYTHONPATH=$(SITE) pytest)
 
 # The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
 FUZZ ?= -seed=1 -runs=30000
@@ -70,8 +73,7 @@ aarch64: .deps/aarch64.conda
 		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc -- --skip a_forked_child
 
 lint: .deps/build.installed $(NVCC_PACKAGES)
-	@# pip works on one core, so the Rust checks go beside it.
-	$(MAKE) .deps/test.installed & $(MAKE) lint-rust; status=$$?; wait $$! && exit $$status
+	$(call beside,$(MAKE) .deps/test.installed,$(MAKE) lint-rust)
 	git ls-files '*.cpp' '*.hpp' '*.cu' '*.cuh' '*.c' | xargs clang-format --dry-run --Werror
 	ruff format --check
 	ruff check

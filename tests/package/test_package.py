@@ -88,6 +88,7 @@ def test_the_adapter_works_through_find_package_torch(prefix, front_end_files, r
         add_executable(front_end "{sources}/front_end.cpp")
         target_link_libraries(front_end PRIVATE Tenon::torch_deform)
         add_executable(operators {" ".join(f'"{path}"' for path in sources.glob("torch_*.cpp"))})
+        set_target_properties(operators PROPERTIES UNITY_BUILD ON)
         target_link_libraries(operators PRIVATE Tenon::torch)""")
     # conda-forge's libtorch needs its own libstdc++. CMake gives no search path to a folder that the flags name.
     flags = f"-L{libtorch}/lib -Wl,-rpath,{libtorch}/lib"
