@@ -1,16 +1,15 @@
 """Shapes and scans that nothing was tuned on. A cliff shows as a row that is far from both its floor and its peer."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import deform
 import spconv.pytorch as peer
 import tenon.spconv as own
 import torch
 from deform import Case
-from encoders import LIDAR, by_coordinate
-from measure import TOLERANCES, Run
-from sparse import floor, fresh
+from encoders import LIDAR
+from measure import Run
+from sparse import checked_calls, floor
 from tables import Row, Table
 
 DEFORMABLE = [
@@ -56,16 +55,8 @@ def sparse_layer(run: Run, case: str) -> Row:
     )
     ours.load_state_dict(theirs.state_dict())
 
-    def own_call() -> Any:
-        return ours(fresh(own, scene, features, indices))
-
-    def peer_call() -> Any:
-        return theirs(fresh(peer, scene, features, indices))
-
     # The peer rounds too.
-    expected = by_coordinate(peer_call())[1].double()
-    run.check(case, by_coordinate(own_call())[1], expected, 3 * TOLERANCES[run.precision])
-    own_time, peer_time = run.times(own_call, peer_call)
+    own_time, peer_time = run.times(*checked_calls(run, case, (ours, theirs), (scene, features, indices), 3))
     table = Table(f"Other sparse layers with their maps, {run.clock}")
     return Row(table, case, own_time, {"spconv": peer_time}, floor(run, ours, scene, indices))
 

@@ -2,7 +2,7 @@
 
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,6 +55,20 @@ def layers(run: Run) -> Iterator[Row]:
         yield Row(table, f"{channels} channels", ours, {"Faster peer": faster}, floor(run, layer, ROOM_X4, indices))
 
 
+def checked_calls(
+    run: Run, name: str, models: tuple[Any, Any], inputs: tuple[Scene, Tensor, Tensor], tolerances: int
+) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Calls of Tenon's model and spconv's, maps included, once they agree within this many tolerances."""
+
+    def call(package: Any, model: Any) -> Any:
+        return model(fresh(package, *inputs))
+
+    own_call, peer_call = partial(call, own, models[0]), partial(call, peer, models[1])
+    expected = by_coordinate(peer_call())[1].double()
+    run.check(name, by_coordinate(own_call())[1], expected, tolerances * TOLERANCES[run.precision])
+    return own_call, peer_call
+
+
 class Encoder(NamedTuple):
     ours: Work
     theirs: Work
@@ -69,15 +83,8 @@ def checked_encoder(run: Run, network: str) -> Encoder:
     features = torch.randn(len(indices), 4, device=run.device).to(run.dtype)
     ours, theirs = ours.to(features), theirs.to(features)
 
-    def own_call() -> Any:
-        return ours(fresh(own, scene, features, indices))
-
-    def peer_call() -> Any:
-        return theirs(fresh(peer, scene, features, indices))
-
     # Rounding builds up over the layers, in both.
-    expected = by_coordinate(peer_call())[1].double()
-    run.check(network, by_coordinate(own_call())[1], expected, 30 * TOLERANCES[run.precision])
+    own_call, peer_call = checked_calls(run, network, (ours, theirs), (scene, features, indices), 30)
     tensors = {**ours.state_dict(), "features": features, "coordinates": indices, "expected": own_call().features}
     return Encoder(own_call, peer_call, tensors, floor(run, ours, scene, indices))
 

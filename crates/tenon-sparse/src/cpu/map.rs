@@ -12,7 +12,6 @@ use super::list::List;
 use super::rows::{Table, ones};
 use super::walk::{Joined, Walker};
 use crate::check::{FindSites, Map, MapBuild, Neighbors};
-
 use crate::params::{FAULT_RESULT_OUTSIDE, Fault};
 use crate::report::Source;
 

@@ -122,12 +122,13 @@ impl<'a> Walker<'a> {
 #[cfg(test)]
 mod tests {
     use tenon_cuda::params::Divisor;
+    use tenon_testkit::Rng;
 
     use super::*;
 
     #[test]
     fn a_remembered_stencil_gives_the_keys_of_a_walk_by_axes() {
-        let (mut random, mut remembered) = (fastrand::Rng::with_seed(1), 0);
+        let (mut random, mut remembered) = (Rng::with_seed(1), 0);
         for _ in 0..2000 {
             let mut draw = |least: i32, most: i32| [least, least, random.i32(least..=most), random.i32(least..=most)];
             let (kernel, stride, padding, dilation) = (draw(1, 4), draw(1, 4), draw(0, 5), draw(1, 3));
