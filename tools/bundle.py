@@ -9,19 +9,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ["aliked/aliked-n16.safetensors", "aliked/golden/*.safetensors", "aliked/images/*.png", "clouds/*.bin"]
+# As in the Makefile: with tenon-build, cargo would compile the libraries again.
+OPTIMISED = ["--release", "--locked", "--workspace", "--exclude", "tenon-build"]
 
 
 def rust_programs() -> list[tuple[str, Path]]:
     """The folder and path of each integration test and example."""
-    command = [
-        "cargo",
-        "test",
-        "--release",
-        "--locked",
-        "--workspace",
-        "--no-run",
-        "--message-format=json-render-diagnostics",
-    ]
+    command = ["cargo", "test", *OPTIMISED, "--no-run", "--message-format=json-render-diagnostics"]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     folders = {"test": "rust-tests", "example": "tuning"}
     built = [
@@ -36,7 +30,7 @@ def bundle(target: Path) -> None:
     programs = rust_programs()
     programs += [("examples", path) for path in ROOT.glob("build/examples/bin/*")]
     programs += [("cpp-tests", path) for path in ROOT.glob("build/cpp-tests/bin/*")]
-    subprocess.run(["cargo", "build", "--release", "--locked", "--workspace"], cwd=ROOT, check=True)
+    subprocess.run(["cargo", "build", *OPTIMISED], cwd=ROOT, check=True)
     if (target / "run").exists():
         shutil.rmtree(target)
     target.mkdir(parents=True)

@@ -156,6 +156,7 @@ class Context {
     } catch (...) {
       if (!recorded) detail::ignoring_errors(end);
       discard();
+      if (id != 0) pool_->retire(id);
       throw;
     }
     discard();
@@ -164,7 +165,7 @@ class Context {
     graph.runnable_ = {runnable, [pool = pool_, id](void* own) {
                          detail::ignoring_errors([&] {
                            TENON_DRIVER(cuGraphExecDestroy, own);
-                           pool->trim(id);
+                           pool->retire(id);
                          });
                        }};
     return graph;

@@ -47,6 +47,33 @@ void a_failed_capture_leaves_the_stream_usable(const Context& context) {
   CHECK_THAT(context.download<float>(layer(context)) == kResult);
 }
 
+bool is_allocated(const void* address) {
+  unsigned kind = 0;
+  const int wanted = 2;  // CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+  void* answer = &kind;
+  TENON_DRIVER(cuPointerGetAttributes, 1u, &wanted, &answer, address);
+  return kind != 0;
+}
+
+void a_capture_frees_its_tensors_whichever_goes_first(const Context& context) {
+  const Layer layer(context, DType::float32);
+  Tensor output;
+  context.capture([&] { output = layer(context); });
+  const void* address = output.data();
+  CHECK_THAT(is_allocated(address));
+  output = Tensor();
+  CHECK_THAT(!is_allocated(address));
+
+  std::optional graph = context.capture([&] { address = layer(context).data(); });
+  CHECK_THAT(is_allocated(address));
+  graph.reset();
+  CHECK_THAT(!is_allocated(address));
+
+  const auto fail = [&] { address = layer(context).data(), throw std::runtime_error("given up"); };
+  CHECK_THAT(throws<std::runtime_error>("given up", [&] { context.capture(fail); }));
+  CHECK_THAT(!is_allocated(address));
+}
+
 void every_type_works(const Context& context) {
   for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16, DType::float64}) {
     CHECK_THAT(context.download<float>(Layer(context, dtype)(context)) == kResult);
@@ -107,6 +134,7 @@ int main(int argc, char** argv) {
   if (context.device().is_cuda()) {
     the_first_call_can_be_captured(context);
     a_failed_capture_leaves_the_stream_usable(context);
+    a_capture_frees_its_tensors_whichever_goes_first(context);
   }
   prepare_deform(context);
   every_type_works(context);

@@ -10,7 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, RELAXED = 2, BLOCKS = 4096 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, UNKNOWN = 999 };
+enum { RELAXED = 2, BLOCKS = 4096 };
 
 static atomic_int countdown, failure, lasting_failure, failure_was_cublas, resources, work, handles, last_gpu;
 static _Thread_local uintptr_t contexts[16];
@@ -133,23 +134,46 @@ CALL(cuMemcpyAsync, (void* target, const void* source, size_t bytes), memcpy(tar
 CALL(cuMemcpyHtoDAsync_v2, (void* target, const void* source, size_t bytes), memcpy(target, source, bytes))
 CALL(cuMemcpyDtoHAsync_v2, (void* target, const void* source, size_t bytes), memcpy(target, source, bytes))
 
-/* Images stay loaded, so loading one twice is the leak. A function is its static shared memory times 256, plus
- * the context that it belongs to. */
-int cuLibraryLoadData(const void** library, const void* image) {
-  static const void* loaded[256];
+/* Like the real driver, a library that has had no room for a kernel refuses it for good. Images stay loaded, so the
+ * leak is a second copy of a sound one, or a spoiled one that nothing uses. */
+static struct Library {
+  const void* image;
+  int spoiled, used;
+} libraries[256];
+static _Thread_local struct Library* asked;
+
+int cuLibraryLoadData(struct Library** library, const void* image) {
   const int code = failed();
   if (code) return code;
   pthread_mutex_lock(&lock);
-  int index = 0;
-  while (loaded[index] && loaded[index] != image) ++index;
-  resources += loaded[index] == image, *library = loaded[index] = image;
+  struct Library* next = libraries;
+  for (; next->image; ++next) resources += next->image == image && !next->spoiled;
+  next->image = image, *library = next;
   return pthread_mutex_unlock(&lock);
 }
-CALL(cuLibraryGetKernel, (uintptr_t* kernel, const void* library, const char* name),
-     *kernel = static_shared(name) * 256)
-CALL(cuKernelGetFunction, (uintptr_t* function, uintptr_t kernel), IN_CONTEXT; *function = kernel + contexts[depth])
-CALL(cuFuncGetAttribute, (int* value, int which, uintptr_t function), *value = (int)(function / 256))
-CALL(cuFuncSetAttribute, (void), )
+UNDO(cuLibraryUnload, (struct Library * library), if (library->used) abort(); resources -= library->spoiled)
+
+static int kernel_failed(void) {
+  const int code = asked->spoiled ? UNKNOWN : failed();
+  if (code == OUT_OF_MEMORY) asked->spoiled = 1, resources += !asked->used;
+  return code;
+}
+
+/* A function is its static shared memory times 256, plus the context that it belongs to. */
+int cuLibraryGetKernel(uintptr_t* kernel, struct Library* library, const char* name) {
+  return asked = library, *kernel = static_shared(name) * 256, kernel_failed();
+}
+int cuKernelGetFunction(uintptr_t* function, uintptr_t kernel) {
+  IN_CONTEXT;
+  return *function = kernel + contexts[depth], kernel_failed();
+}
+int cuFuncGetAttribute(int* value, int which, uintptr_t function) {
+  return *value = (int)(function / 256), kernel_failed();
+}
+int cuFuncSetAttribute(void) {
+  const int code = kernel_failed();
+  return asked->used |= !code, code;
+}
 CALL(cuLaunchKernel,
      (uintptr_t function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned b, unsigned c, unsigned shared,
       uintptr_t stream),

@@ -40,6 +40,7 @@ function_table!(Driver {
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *const *mut c_void, CUdeviceptr);
     cuLibraryLoadData(*mut CUlibrary, *const c_void, *mut c_void, *mut c_void, c_uint, *mut c_void, *mut c_void, c_uint);
+    cuLibraryUnload(CUlibrary);
     cuLibraryGetKernel(*mut CUkernel, CUlibrary, *const c_char);
     cuKernelGetFunction(*mut CUfunction, CUkernel);
     cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr::null_mut;
-use std::sync::{PoisonError, RwLock};
+use std::sync::{Mutex, PoisonError, RwLock};
 
 use cudarc::driver::sys::{CUfunction, CUfunction_attribute::*, CUlibrary};
-use once_cell::sync::OnceCell;
 use tenon_core::{Error, Result};
 
 use crate::Gpu;
@@ -16,19 +15,25 @@ use crate::driver::call;
 #[repr(C, align(16))]
 pub struct Image<Bytes: ?Sized>(pub Bytes);
 
+/// A loaded image, which serves every context.
+#[derive(Clone, Copy)]
+struct Library {
+    handle: usize,
+    in_use: bool,
+}
+
 pub struct Module {
     image: &'static Image<[u8]>,
     /// Sorted.
     kernels: &'static [&'static str],
-    /// A `CUlibrary`, which serves every context.
-    library: OnceCell<usize>,
+    library: Mutex<Option<Library>>,
     /// The `CUfunction` of each context and kernel. The driver never reuses a context's id.
     functions: RwLock<BTreeMap<(u64, usize), usize>>,
 }
 
 impl Module {
     pub const fn new(image: &'static Image<[u8]>, kernels: &'static [&'static str]) -> Self {
-        Self { image, kernels, library: OnceCell::new(), functions: RwLock::new(BTreeMap::new()) }
+        Self { image, kernels, library: Mutex::new(None), functions: RwLock::new(BTreeMap::new()) }
     }
 
     pub(crate) fn load_all(&self, gpu: &Gpu) -> Result<()> {
@@ -48,18 +53,43 @@ impl Module {
     }
 
     fn load(&self, gpu: &Gpu, name: &str) -> Result<CUfunction> {
-        let driver = gpu.driver;
-        let library = self.library.get_or_try_init(|| {
-            let (mut library, image, none) = (null_mut(), self.image.0.as_ptr().cast(), null_mut());
-            // SAFETY: the image is static, and there are no options.
-            unsafe { call!(driver, cuLibraryLoadData(&mut library, image, none, none, 0, none, none, 0)) }
-                .map(|()| library as usize)
-        })?;
-        let name = CString::new(name).map_err(|error| Error::Internal(error.to_string()))?;
+        let mut kept = self.library.lock().unwrap_or_else(PoisonError::into_inner);
+        let library = kept.map_or_else(|| Library::load(gpu, self.image), Ok)?;
+        let function = library.function(gpu, name);
+        *kept = match &function {
+            // The driver refuses a kernel for good once it has had no room for it, so the next try loads the image anew.
+            Err(Error::OutOfMemory { .. }) => {
+                library.unload_if_unused(gpu);
+                None
+            }
+            Err(_) => Some(library),
+            Ok(_) => Some(Library { in_use: true, ..library }),
+        };
+        function
+    }
+}
+
+impl Library {
+    fn load(gpu: &Gpu, image: &'static Image<[u8]>) -> Result<Self> {
+        let (mut library, image, none) = (null_mut(), image.0.as_ptr().cast(), null_mut());
+        // SAFETY: the image is static, and there are no options.
+        unsafe { call!(gpu.driver, cuLibraryLoadData(&mut library, image, none, none, 0, none, none, 0)) }?;
+        Ok(Self { handle: library as usize, in_use: false })
+    }
+
+    fn unload_if_unused(self, gpu: &Gpu) {
+        if !self.in_use {
+            // SAFETY: no function of it was handed out. The caller reports the error that led here.
+            unsafe { (gpu.driver.cuLibraryUnload)(self.handle as CUlibrary) };
+        }
+    }
+
+    fn function(self, gpu: &Gpu, name: &str) -> Result<CUfunction> {
+        let (driver, name) = (gpu.driver, CString::new(name).map_err(|error| Error::Internal(error.to_string()))?);
         let (mut kernel, mut function, mut static_shared) = (null_mut(), null_mut(), 0);
         // SAFETY: the pointers are to locals, each handle comes from the call before, and `gpu`'s context is current.
         unsafe {
-            call!(driver, cuLibraryGetKernel(&mut kernel, *library as CUlibrary, name.as_ptr()))?;
+            call!(driver, cuLibraryGetKernel(&mut kernel, self.handle as CUlibrary, name.as_ptr()))?;
             call!(driver, cuKernelGetFunction(&mut function, kernel))?;
             call!(driver, cuFuncGetAttribute(&mut static_shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
             let dynamic_shared = gpu.limits().shared_bytes as i32 - static_shared;

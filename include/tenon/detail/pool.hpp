@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <tenon/detail/driver.hpp>
 #include <utility>
 
@@ -27,9 +28,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
     if (!block) block = allocate(key.second);
     return {block, [pool = shared_from_this(), key](void* returned) {
               ignoring_errors([&] {
-                const std::lock_guard<std::mutex> lock(pool->mutex_);
-                pool->spare_.emplace(key, returned);
-              });
+                pool->give_back(key, returned); });
             }};
   }
 
@@ -42,6 +41,15 @@ class Pool : public std::enable_shared_from_this<Pool> {
     }
   }
 
+  // For a capture that no graph will replay: frees its unused blocks now, and the others as they come back.
+  void retire(uint64_t capture) {
+    {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      live_captures_.erase(capture);
+    }
+    trim(capture);
+  }
+
  private:
   using Key = std::pair<uint64_t, size_t>;
 
@@ -52,8 +60,15 @@ class Pool : public std::enable_shared_from_this<Pool> {
     return bytes == 0 ? grain : (bytes + grain - 1) / grain * grain;
   }
 
+  void give_back(Key key, void* block) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (key.first == 0 || live_captures_.count(key.first)) spare_.emplace(key, block);
+    else release(block);
+  }
+
   void* take_spare(Key& key) {
     const std::lock_guard<std::mutex> lock(mutex_);
+    if (key.first != 0) live_captures_.insert(key.first);
     const auto found = spare_.lower_bound(key);
     if (found == spare_.end() || found->first.first != key.first || found->first.second / 2 > key.second)
       return nullptr;
@@ -95,6 +110,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void* const context_;
   std::mutex mutex_;
   std::multimap<Key, void*> spare_;
+  std::set<uint64_t> live_captures_;
 };
 
 }  // namespace tenon::detail
