@@ -15,13 +15,26 @@
 #define TENON_IN_PLACE const
 #endif
 
+// In a graph, a kernel may start before the one in front of it has ended; see `Gpu::launch`.
+TENON_DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#define TENON_BOUNDED_KERNEL(name, Params, ...)                                             \
+  TENON_DEVICE void name##_body(const Params& p);                                           \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(TENON_IN_PLACE Params p) { \
+    follow_previous_kernel();                                                               \
+    name##_body(p);                                                                         \
+  }                                                                                         \
+  TENON_DEVICE void name##_body(const Params& p)
+
 // Declares a kernel whose one argument, `p`, is a struct generated from Rust.
-#define TENON_KERNEL(name, Params) \
-  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(TENON_IN_PLACE Params p)
+#define TENON_KERNEL(name, Params) TENON_BOUNDED_KERNEL(name, Params, BLOCK_THREADS)
 
 // The same, with registers capped so that a multiprocessor holds `blocks` blocks.
-#define TENON_RESIDENT_KERNEL(name, Params, blocks) \
-  extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, blocks) name(TENON_IN_PLACE Params p)
+#define TENON_RESIDENT_KERNEL(name, Params, blocks) TENON_BOUNDED_KERNEL(name, Params, BLOCK_THREADS, blocks)
 
 // Kernel names end in these.
 using f16 = __half;
@@ -105,6 +118,13 @@ TENON_DEVICE bool aligned_for(const void* address) {
 // For memory that no thread of this kernel writes.
 TENON_DEVICE Chunk load_chunk(const void* address) {
   return bit_cast<Chunk>(__ldg(static_cast<const uint4*>(address)));
+}
+
+// `index * bytes` past `first`, in the one instruction that the compiler would otherwise rearrange into several.
+template <class T>
+TENON_DEVICE T* advanced(T* first, uint32_t index, uint32_t bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(bytes));
+  return first;
 }
 
 // `count` elements that lie `stride` apart, and zeros after them. `first` is not read if `count` is not positive.
@@ -198,12 +218,20 @@ TENON_DEVICE int64_t weight_offset(const WeightParams& w, uint32_t group, uint32
   return offset;
 }
 
+// A channel's place at one tap, in a row that is [run of channels][tap][channel of the run].
+TENON_DEVICE uint32_t column_in_runs(const Divisor& run, uint32_t taps, uint32_t tap, uint32_t channel) {
+  return channel + (channel / run * (taps - 1) + tap) * run.value;
+}
+
 // Takes `divisor` off the low end of an index, without a 64-bit division where a 32-bit one will do.
 TENON_DEVICE uint32_t take(int64_t& index, uint32_t divisor) {
   const int64_t before = index;
   index = index >> 32 ? index / divisor : uint32_t(index) / divisor;
   return before - index * divisor;
 }
+
+// Lane 0's value, which the compiler then knows to be the same across the warp, and does not compute again.
+TENON_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
 template <class T, class Combine>
 TENON_DEVICE T across_warp(T value, Combine combine) {

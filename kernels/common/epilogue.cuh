@@ -61,12 +61,18 @@ TENON_DEVICE void finish(const EpilogueParams& p, const OutputRow (&rows)[kRows]
   using Run = Vector<T, N>;
   const auto per_channel = [&](const Strided& operand, auto combine) {
     if (!operand.data) return;
+    Vector<Sum<T>, N> run;
+    const Sum<T>* first = element<Sum<T>>(operand, channel);
+    if ((sizeof(T) > 2 || operand.float32) && operand.strides[0] == 1 && count >= N &&
+        aligned_for<decltype(run)>(first)) {
+      run = *reinterpret_cast<const decltype(run)*>(first);
+    } else {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Sum<T> value = i < count ? load_mixed<T>(operand, (channel + i) * operand.strides[0]) : 0;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) combine(values[r * N + i], value);
+      for (int i = 0; i < N; ++i)
+        run.at[i] = i < count ? load_mixed<T>(operand, (channel + i) * operand.strides[0]) : 0;
     }
+#pragma unroll
+    for (int i = 0; i < kRows * N; ++i) combine(values[i], run.at[i % N]);
   };
   per_channel(p.scale, [](Sum<T>& sum, Sum<T> scale) { sum *= scale; });
   per_channel(p.bias, [](Sum<T>& sum, Sum<T> bias) { sum += bias; });

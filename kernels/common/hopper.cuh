@@ -15,8 +15,12 @@ TENON_DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
 // Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
 TENON_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A warp arrives once.
 TENON_DEVICE void barrier_arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+  asm volatile(
+      "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
+      "@one mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier)
+      : "memory");
 }
 
 TENON_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
@@ -28,11 +32,12 @@ TENON_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-// Arrives at `barrier`, whose phase then ends when the bytes are in shared memory.
+// A warp arrives once at `barrier`, whose phase then ends when the bytes are in shared memory.
 TENON_DEVICE void bulk_copy(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier) {
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+      "{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\n"
+      "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+      "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];\n}" ::"r"(target),
       "l"(source), "r"(bytes), "r"(barrier)
       : "memory");
 }
@@ -46,22 +51,27 @@ TENON_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); 
 TENON_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // An unswizzled operand: blocks of 8 columns by 16 bytes, adjacent across columns and `depth_stride` bytes
-// apart along the reduction. Adding n to the result moves it n chunks on.
-TENON_DEVICE uint64_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride) {
-  return (shared_address(start) & 0x3ffff) >> 4 | (depth_stride >> 4) << 16 | uint64_t{128 >> 4} << 32;
+// apart along the reduction. This is the descriptor's low word; adding n to it moves the operand n chunks on.
+TENON_DEVICE uint32_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride) {
+  return (shared_address(start) & 0x3ffff) >> 4 | (depth_stride >> 4) << 16;
 }
 
 #define TENON_SUMS_8(i)                                                                                       \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
       "+f"(d[i + 7])
 #define TENON_SUMS_16(i) TENON_SUMS_8(i), TENON_SUMS_8(i + 8)
+#define TENON_SUMS_32(i) TENON_SUMS_16(i), TENON_SUMS_16(i + 16)
 #define TENON_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define TENON_FIRST_16 TENON_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TENON_FIRST_32 TENON_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TENON_FIRST_64                                                               \
+  TENON_FIRST_32                                                                     \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TENON_WGMMA_TYPED(shape_and_types, operands, tail, ...)                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64" shape_and_types " " operands ", 1, 1, 1" tail ";" \
                : __VA_ARGS__                                                                        \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(uint64_t{128 >> 4} << 32 | b))
 #define TENON_WGMMA(columns, operands, ...)                                                                      \
   if constexpr (kSame<Operand, f16>) TENON_WGMMA_TYPED(columns "k16.f32.f16.f16", operands, ", 0", __VA_ARGS__); \
   else if constexpr (kSame<Operand, bf16>)                                                                       \
@@ -69,14 +79,15 @@ TENON_DEVICE uint64_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride
   else TENON_WGMMA_TYPED(columns "k8.f32.tf32.tf32", operands, "", __VA_ARGS__)
 
 // d += a (64 rows by 8 words, in the warpgroup's registers) times b (8 words by kColumns, in shared memory).
-// With `a` in registers, 64 columns already run at the full rate.
 template <class Operand, int kColumns>
-TENON_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kColumns == 32 || kColumns == 64);
+TENON_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint32_t b) {
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
   if constexpr (kColumns == 32) {
     TENON_WGMMA("n32", "{" TENON_FIRST_16 "}, {%16, %17, %18, %19}, %20", TENON_SUMS_16(0));
+  } else if constexpr (kColumns == 64) {
+    TENON_WGMMA("n64", "{" TENON_FIRST_32 "}, {%32, %33, %34, %35}, %36", TENON_SUMS_32(0));
   } else {
-    TENON_WGMMA("n64", "{" TENON_FIRST_32 "}, {%32, %33, %34, %35}, %36", TENON_SUMS_16(0), TENON_SUMS_16(16));
+    TENON_WGMMA("n128", "{" TENON_FIRST_64 "}, {%64, %65, %66, %67}, %68", TENON_SUMS_32(0), TENON_SUMS_32(32));
   }
 }
 

@@ -28,6 +28,11 @@ TENON_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
+// What a float32's TF32 part leaves out, and the float32 itself, in bfloat16; see product.cuh.
+TENON_DEVICE uint32_t remainder_and_whole(uint32_t bits, uint32_t tf32_part) {
+  return pack_pair<bf16>(__uint_as_float(bits) - __uint_as_float(tf32_part), __uint_as_float(bits));
+}
+
 // Four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8, and receives word i % 4 of
 // row i / 4 of each.
 TENON_DEVICE Chunk load_matrices(const Chunk* row) {
@@ -83,14 +88,16 @@ TENON_DEVICE void copy_chunk(Chunk* target, const Chunk* source) {
 #endif
 }
 
-// The same, or zeros without reading `source`.
-TENON_DEVICE void copy_chunk_if(bool present, Chunk* target, const void* source) {
+// The same for 8 or 16 bytes, or zeros without reading `source`.
+template <class V>
+TENON_DEVICE void copy_if(bool present, V* target, const void* source) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(present ? 16 : 0)
-               : "memory");
+  const uint32_t address = shared_address(target), bytes = present ? sizeof(V) : 0;
+  if constexpr (sizeof(V) == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(source), "r"(bytes) : "memory");
 #else
-  *target = present ? load_chunk(source) : Chunk{};
+  *target = present ? *static_cast<const V*>(source) : V{};
 #endif
 }
 

@@ -15,15 +15,27 @@ class Product {
   // Sum 4j + 2r + e is that of row r and column 8j + 2 * quad_lane() + e.
   static constexpr int kSums = kWidth / 2;
 
-  // Starts to add `rows` times kSteps steps of `weights`. Shared memory is in use until `wait` returns.
-  TENON_DEVICE void start(const Chunk (&rows)[kSteps][2], const Chunk* weights) {
+  // Takes the rows of kSteps steps, which are then free to be fetched anew.
+  TENON_DEVICE void take(const Chunk (&rows)[kSteps][2]) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if constexpr (kTensorCores) arrange(rows[step], step);
-      else multiply_plainly(rows[step], weights + step * kStepChunks<Math, kWidth>);
+      else plain_rows_[step][0] = rows[step][0], plain_rows_[step][1] = rows[step][1];
     }
-    if constexpr (kTensorCores) multiply_on_tensor_cores(weights);
   }
+
+  // Starts to add those rows times `weights`. Shared memory is in use until `wait` returns.
+  TENON_DEVICE void start(const Chunk* weights) {
+    if constexpr (kTensorCores) {
+      multiply_on_tensor_cores(weights);
+    } else {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        multiply_plainly(plain_rows_[step], weights + step * kStepChunks<Math, kWidth>);
+    }
+  }
+
+  TENON_DEVICE void start(const Chunk (&rows)[kSteps][2], const Chunk* weights) { take(rows), start(weights); }
 
   TENON_DEVICE void wait() {
 #ifdef TENON_HOPPER
@@ -65,10 +77,7 @@ class Product {
       const uint32_t bits = rows[i % 2].at[i / 2];
       const uint32_t main = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
       operands_[0][2 * step + i / 4][i % 4] = main;
-      if constexpr (kPasses<Math> == 2) {
-        operands_[1][2 * step + i / 4][i % 4] =
-            pack_pair<bf16>(__uint_as_float(bits) - __uint_as_float(main), __uint_as_float(bits));
-      }
+      if constexpr (kPasses<Math> == 2) operands_[1][2 * step + i / 4][i % 4] = remainder_and_whole(bits, main);
     }
   }
 
@@ -90,8 +99,8 @@ class Product {
 #ifdef TENON_HOPPER
   template <class Operand>
   TENON_DEVICE void pass(const uint32_t (&a)[2 * kSteps][4], const Chunk* weights) {
-    constexpr int kColumns = kWidth < 64 ? kWidth : 64;
-    const uint64_t descriptor = wgmma_descriptor(weights, kWidth * CHUNK_BYTES);
+    constexpr int kColumns = kWidth < 128 ? kWidth : 128;
+    const uint32_t descriptor = wgmma_descriptor(weights, kWidth * CHUNK_BYTES);
     wgmma_fence();
 #pragma unroll
     for (int half = 0; half < 2 * kSteps; ++half) {
@@ -151,6 +160,7 @@ class Product {
   float sums_[kSums] = {};
   float carried_[kSums] = {};
   uint32_t operands_[kPasses<Math>][2 * kSteps][4];
+  Chunk plain_rows_[kSteps][2];
   uint32_t steps_ = 0;
 };
 

@@ -7,7 +7,7 @@
 //
 // That fixes an order of the reduction and of the columns, which the packed weights follow:
 //  - One step of a tile is [pass][word][column] chunks. Each holds that word of the four lanes' weight chunks.
-//  - Within a patch of 32 columns, the columns are permuted so that a lane's sums are adjacent channels.
+//  - The columns are permuted so that a lane's sums are runs of adjacent channels, and a quad's four runs adjacent too.
 #pragma once
 
 #include "hopper.cuh"
@@ -50,16 +50,21 @@ TENON_DEVICE uint32_t quad_lane() { return threadIdx.x % 4; }
 // The first of this thread's two rows within the tile.
 TENON_DEVICE uint32_t first_tile_row() { return threadIdx.x / 4 * 2; }
 
-// The channel, counted within the tile, whose weights go to `column`.
-TENON_DEVICE uint32_t channel_of_column(uint32_t column) {
-  const uint32_t within = column % PATCH_COLUMNS;
-  return column - within + within % 8 / 2 * kLaneChannels + within / 8 * 2 + within % 2;
+// The channel, counted within the tile, whose weights go to `column`, for runs of 4 or 8 channels.
+TENON_DEVICE uint32_t channel_of_column(uint32_t column, uint32_t run = kLaneChannels) {
+  const uint32_t within = column & (4 * run - 1);
+  return column - within + within % 8 / 2 * run + within / 8 * 2 + within % 2;
+}
+
+TENON_DEVICE uint32_t column_of_channel(uint32_t channel, uint32_t run) {
+  const uint32_t within = channel % (4 * run);
+  return channel - within + within % run / 2 * 8 + within / run * 2 + within % 2;
 }
 
 // Which of a Product's sums is that of row r and of the lane's channel `index`, counted across the patches.
 TENON_DEVICE constexpr int sum_index(int r, int index) { return index / 2 * 4 + 2 * r + index % 2; }
 
-// That channel, counted within the tile.
+// That channel, counted within the tile, for runs of kLaneChannels.
 TENON_DEVICE uint32_t lane_channel(uint32_t index, uint32_t lane = quad_lane()) {
   return index / kLaneChannels * PATCH_COLUMNS + lane * kLaneChannels + index % kLaneChannels;
 }
@@ -84,6 +89,7 @@ struct Tile {
 
 // This block's share, as [x, y), of `count` pieces of a split reduction.
 TENON_DEVICE uint2 split_range(const TileParams& p, uint32_t count) {
+  if (p.splits == 1) return {0, count};
   return {count * blockIdx.y / p.splits, count * (blockIdx.y + 1) / p.splits};
 }
 

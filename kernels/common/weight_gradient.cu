@@ -134,7 +134,7 @@ TENON_DEVICE void weight_gradient(const OuterParams& p) {
       };
       if (stage * kRows < pairs && whole_chunks) {
         each([&](Chunk* target, int s, uint32_t row, int count) {
-          copy_chunk_if(count > 0, target, columns[s] + uint64_t{row} * uint32_t(p.sides[s].values.strides[0]));
+          copy_if(count > 0, target, columns[s] + uint64_t{row} * uint32_t(p.sides[s].values.strides[0]));
         });
       } else if (stage * kRows < pairs) {
         each([&](Chunk* target, int s, uint32_t row, int count) {
@@ -163,26 +163,35 @@ TENON_DEVICE void weight_gradient(const OuterParams& p) {
   flush();
 }
 
-// An item is one weight, with the channels fastest.
-template <class Real>
+// An item is one weight of kOutputs adjacent outputs. Items run along the channels or the taps, as the weights do.
+template <class Real, int kOutputs>
 TENON_DEVICE void merge_weights(const OuterParams& p) {
   const WeightParams& w = p.weight;
   const size_t band_sums = size_t{p.sides[0].tiles} * p.sides[1].tiles * p.side * p.side,
                split_sums = band_sums * p.bands * p.table_taps;
-  for_each_item(int64_t{w.groups} * w.group_outputs * w.taps * w.group_channels, [&](int64_t group) {
-    const uint32_t channel = take(group, w.group_channels), tap = take(group, w.taps),
-                   output = take(group, w.group_outputs);
+  const uint32_t runs = w.group_outputs / kOutputs, shift = __ffs(p.side) - 1;
+  const bool taps_first = w.values.strides[2] != 1 && !p.table;
+  for_each_item(int64_t{w.groups} * runs * w.taps * w.group_channels, [&](int64_t group) {
+    const uint32_t fast = take(group, taps_first ? w.taps : w.group_channels),
+                   slow = take(group, taps_first ? w.group_channels : w.taps);
+    const uint32_t channel = taps_first ? slow : fast, tap = taps_first ? fast : slow,
+                   output = take(group, runs) * kOutputs;
     int64_t band = group;
     const uint32_t in_band = take(band, p.band_groups), row = in_band * w.group_outputs + output;
-    const uint32_t column = ((p.table ? 0 : tap * p.band_groups) + in_band) * w.group_channels + channel,
-                   shift = __ffs(p.side) - 1;
+    const uint32_t in_row = in_band * w.group_channels + channel,
+                   column = p.table ? in_row : column_in_runs(p.run_channels, w.taps, tap, in_row);
     const size_t tile = size_t{row >> shift} * p.sides[1].tiles + (column >> shift);
     const Real* sums = static_cast<const Real*>(p.partial) + ((p.table ? tap : 0) * p.bands + band) * band_sums +
                        (tile * p.side + (row & (p.side - 1))) * p.side + (column & (p.side - 1));
-    Real total = 0;
-#pragma unroll 8
-    for (uint32_t split = 0; split < p.splits; ++split) total += __ldg(sums + split * split_sums);
-    store_any(w.values, weight_offset(w, group, output, tap) + channel * w.values.strides[2], total);
+    Real totals[kOutputs] = {};
+#pragma unroll(8 / kOutputs)
+    for (uint32_t split = 0; split < p.splits; ++split) {
+#pragma unroll
+      for (uint32_t i = 0; i < kOutputs; ++i) totals[i] += __ldg(sums + split * split_sums + i * p.side);
+    }
+    const int64_t first = weight_offset(w, group, output, tap) + channel * w.values.strides[2];
+#pragma unroll
+    for (uint32_t i = 0; i < kOutputs; ++i) store_any(w.values, first + i * w.values.strides[1], totals[i]);
   });
 }
 
@@ -219,8 +228,12 @@ TENON_ALL_SIDES(f32, 1)
 TENON_OUTER(f64, 32, 2)
 TENON_OUTER(f64, 64, 2)
 
-TENON_KERNEL(weight_gradient_merge_f32, OuterParams) { tenon::merge_weights<f32>(p); }
-TENON_KERNEL(weight_gradient_merge_f64, OuterParams) { tenon::merge_weights<f64>(p); }
+#define TENON_MERGE(Real, outputs) \
+  TENON_KERNEL(weight_gradient_merge_##outputs##_##Real, OuterParams) { tenon::merge_weights<Real, outputs>(p); }
+TENON_MERGE(f32, 1)
+TENON_MERGE(f32, 4)
+TENON_MERGE(f64, 1)
+TENON_MERGE(f64, 4)
 
 #define TENON_BIAS(T) \
   TENON_KERNEL(bias_gradient_##T, OuterParams) { tenon::sum_bias_parts<T>(p); }

@@ -21,7 +21,7 @@ TENON_DEVICE void store_weights(Chunk* target, size_t pass_chunks, const Chunk& 
 
 // Packs PACK_SPAN steps of PACK_SPAN columns. `chunk_of(group, channel, step, lane)` returns the weights of an
 // output channel that meet the chunk which that lane of a quad gathers in that step.
-template <class Math, class ChunkOf>
+template <class Math, int kRun = kChunkElements<Element<Math>>, class ChunkOf>
 TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chunk_of) {
   static_assert(PACK_SPAN * PACK_SPAN * STEP_CHUNKS == BLOCK_THREADS);
   __shared__ Chunk staged[PACK_SPAN][PACK_SPAN * STEP_CHUNKS + 1];
@@ -31,8 +31,10 @@ TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chun
   const Tile tile(p, block / step_blocks / column_blocks);
   const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
+  for (uint32_t i = threadIdx.x; block == 0 && i < p.arrival_counts; i += BLOCK_THREADS) p.arrivals[i] = 0;
+
   // A warp reads along one channel's weights...
-  const uint32_t channel = channel_of_column(first_column + warp);
+  const uint32_t channel = channel_of_column(first_column + warp, kRun);
   const bool present = channel < tile.channels && first_step + lane / 4 < p.steps;
   staged[warp][lane] =
       present ? chunk_of(tile.group, tile.first_channel + channel, first_step + lane / 4, lane % 4) : Chunk{};

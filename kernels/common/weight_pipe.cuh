@@ -1,111 +1,132 @@
 // Streams a tile's packed weights through a ring of slots in shared memory, a stage at a time.
 //
-// Every thread calls `acquire` and then `release` once for each of the `stages` stages. `source(i)` is the
-// address of the i-th stage's weights, and is called for each i in turn.
+// Each call of the source returns the next stage's weights, or null after the last. For each stage, every thread calls
+// `acquire`, then `refill` while the product runs, and `release` once it has ended.
 #pragma once
 
 #include "tile.cuh"
 
 namespace tenon {
 
-TENON_DEVICE Chunk* weight_slots() { return dynamic_shared() + PIPE_HEADER_BYTES / CHUNK_BYTES; }
+template <int kChunks>
+struct AdjacentStages {
+  const Chunk* next;
+  uint32_t left;
+
+  TENON_DEVICE const Chunk* operator()() {
+    if (left == 0) return nullptr;
+    --left, next += kChunks;
+    return next - kChunks;
+  }
+};
 
 #ifdef TENON_HOPPER
 
-// One thread feeds the copy engine. Barriers for each slot, rather than one for the block, let the two
+// The first warp feeds the copy engine. Barriers for each slot, rather than one for the block, let the two
 // warpgroups drift apart, so that one gathers while the other multiplies.
-template <int kChunks, class Source>
+template <int kChunks, class Source = AdjacentStages<kChunks>>
 class WeightPipe {
  public:
-  TENON_DEVICE WeightPipe(const TileParams& p, uint32_t stages, Source source)
-      : source_(source), slots_(p.slots), stages_(stages) {
-    static_assert(2 * PIPE_MAX_SLOTS * sizeof(uint64_t) <= PIPE_HEADER_BYTES && kLag < PIPE_MIN_SLOTS);
-    if (threadIdx.x == 0) {
-#pragma unroll 1
-      for (uint32_t slot = 0; slot < slots_; ++slot) {
-        barrier_init(filled(slot), 1);
-        barrier_init(drained(slot), BLOCK_THREADS / 32);
-      }
+  // The block must meet before the first `acquire`.
+  TENON_DEVICE WeightPipe() : base_(uniform(shared_address(dynamic_shared()))), feeds_(uniform(threadIdx.x) == 0) {
+    static_assert(2 * kSlots * sizeof(uint64_t) <= PIPE_HEADER_BYTES);
+    if (threadIdx.x < 2 * kSlots) {
+      barrier_init(filled(threadIdx.x), threadIdx.x < kSlots ? 1 : BLOCK_THREADS / 32);
       fence_async_proxy();
-#pragma unroll 1
-      for (uint32_t stage = 0; stage < min(slots_, stages_); ++stage) fill(stage, stage);
     }
-    __syncthreads();
+    __syncwarp();
+  }
+
+  // Once any earlier source has run out, and the block has met since.
+  TENON_DEVICE void start(const Source& source) {
+    source_ = source;
+#pragma unroll 1
+    for (uint32_t stage = 0; stage + 1 < kSlots && feeds_; ++stage) refill();
   }
 
   TENON_DEVICE const Chunk* acquire() {
-    barrier_wait(filled(slot_), parity_);
-    return weight_slots() + slot_ * kChunks;
+    barrier_wait(filled(read_ % kSlots), read_ / kSlots % 2);
+    return static_cast<const Chunk*>(__cvta_shared_to_generic(weights(read_ % kSlots)));
   }
 
-  TENON_DEVICE void release() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(drained(slot_));
-    if (threadIdx.x == 0 && stage_ >= kLag && stage_ - kLag + slots_ < stages_) {
-      const bool wrapped = slot_ < kLag;
-      const uint32_t slot = slot_ - kLag + (wrapped ? slots_ : 0);
-      barrier_wait(drained(slot), parity_ ^ wrapped);
-      fill(slot, stage_ - kLag + slots_);
-    }
-    __syncwarp();
-    ++stage_;
-    if (++slot_ == slots_) slot_ = 0, parity_ ^= 1;
+  // Into the slot of the stage before, which the slower warpgroup has mostly left by now.
+  TENON_DEVICE void refill() {
+    if (!feeds_) return;
+    const Chunk* stage = source_();
+    if (!stage) return;
+    const uint32_t slot = written_ % kSlots, lap = written_++ / kSlots;
+    if (lap > 0) barrier_wait(drained(slot), (lap - 1) % 2);
+    bulk_copy(weights(slot), stage, kChunks * CHUNK_BYTES, filled(slot));
   }
+
+  TENON_DEVICE void release() { barrier_arrive(drained(read_++ % kSlots)); }
 
  private:
-  // A slot is refilled this many stages after its use, by when the slower warpgroup has mostly left it.
-  static constexpr uint32_t kLag = 1;
+  static constexpr uint32_t kSlots = HOPPER_PIPE_SLOTS;
 
-  static TENON_DEVICE uint32_t filled(uint32_t slot) { return shared_address(dynamic_shared()) + 8 * slot; }
-  static TENON_DEVICE uint32_t drained(uint32_t slot) { return filled(PIPE_MAX_SLOTS + slot); }
-
-  TENON_DEVICE void fill(uint32_t slot, uint32_t stage) {
-    bulk_copy(shared_address(weight_slots() + slot * kChunks), source_(stage), kChunks * CHUNK_BYTES, filled(slot));
+  TENON_DEVICE uint32_t filled(uint32_t slot) const { return base_ + 8 * slot; }
+  TENON_DEVICE uint32_t drained(uint32_t slot) const { return filled(kSlots + slot); }
+  TENON_DEVICE uint32_t weights(uint32_t slot) const {
+    return base_ + PIPE_HEADER_BYTES + slot * kChunks * CHUNK_BYTES;
   }
 
   Source source_;
-  const uint32_t slots_, stages_;
-  uint32_t stage_ = 0, slot_ = 0, parity_ = 0;
+  const uint32_t base_;
+  const bool feeds_;
+  uint32_t read_ = 0, written_ = 0;
 };
 
 #else
 
 // All threads copy, two stages ahead, and meet once a stage.
-template <int kChunks, class Source>
+template <int kChunks, class Source = AdjacentStages<kChunks>>
 class WeightPipe {
  public:
-  TENON_DEVICE WeightPipe(const TileParams&, uint32_t stages, Source source) : source_(source), stages_(stages) {
-    for (uint32_t stage = 0; stage + 1 < PIPE_MIN_SLOTS; ++stage) fill(stage);
+  TENON_DEVICE void start(const Source& source) {
+    source_ = source;
+    for (uint32_t stage = 0; stage + 1 < PIPE_SLOTS; ++stage) fill();
   }
 
   TENON_DEVICE const Chunk* acquire() {
-    wait_for_copies<PIPE_MIN_SLOTS - 2>();
+    wait_for_copies<PIPE_SLOTS - 2>();
     __syncthreads();
-    fill(stage_ + PIPE_MIN_SLOTS - 1);
-    return slot(stage_);
+    fill();
+    return slot(read_);
   }
 
-  TENON_DEVICE void release() { ++stage_; }
+  TENON_DEVICE void refill() {}
+
+  TENON_DEVICE void release() { ++read_; }
 
  private:
-  static TENON_DEVICE Chunk* slot(uint32_t stage) { return weight_slots() + stage % PIPE_MIN_SLOTS * kChunks; }
+  static TENON_DEVICE Chunk* slot(uint32_t stage) {
+    return dynamic_shared() + PIPE_HEADER_BYTES / CHUNK_BYTES + stage % PIPE_SLOTS * kChunks;
+  }
 
-  TENON_DEVICE void fill(uint32_t stage) {
-    if (stage < stages_) {
-      const Chunk* source = source_(stage);
+  TENON_DEVICE void fill() {
+    if (const Chunk* source = source_()) {
+      Chunk* const target = slot(written_++);
 #pragma unroll
       for (uint32_t i = 0; i < kChunks; i += BLOCK_THREADS) {
-        if (i + threadIdx.x < kChunks) copy_chunk(slot(stage) + i + threadIdx.x, source + i + threadIdx.x);
+        if (i + threadIdx.x < kChunks) copy_chunk(target + i + threadIdx.x, source + i + threadIdx.x);
       }
     }
     commit_copies();
   }
 
   Source source_;
-  const uint32_t stages_;
-  uint32_t stage_ = 0;
+  uint32_t read_ = 0, written_ = 0;
 };
 
 #endif
+
+// A pipe that is ready for its first `acquire`.
+template <int kChunks, class Source>
+TENON_DEVICE WeightPipe<kChunks, Source> started_pipe(const Source& source) {
+  WeightPipe<kChunks, Source> pipe;
+  pipe.start(source);
+  __syncthreads();
+  return pipe;
+}
 
 }  // namespace tenon

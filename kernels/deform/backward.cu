@@ -2,7 +2,8 @@
 //
 // The images and the incoming gradient are turned channels-last. A product (backward_product.cu) fills the columns
 // with the samples' gradient. Each sample then spreads that over its corners and leaves its own value in its place,
-// for the weight's gradient. Wide offset groups take backward_cells.cu for that step, which needs far fewer atomics.
+// for the weight's gradient. That step needs far fewer atomics in backward_cells.cu, for wide offset groups, and in
+// backward_tiles.cu, for narrow ones.
 //
 // The deterministic mode adds in fixed point, where order does not matter. Terms that are not finite still go to the
 // float sums, where it does not matter either.
@@ -10,40 +11,71 @@
 
 namespace tenon {
 
-// Moves each channel of `count` pixels between `tensor` and rows with the channels last. `load` and `store` get the
-// channel, and the element's offset in the tensor or its row's in the rows. Lanes run along what is adjacent.
-template <class Value, bool kToRows, class Load, class Store>
+// Moves each channel of `count` pixels between `tensor` and rows with the channels last. `in_rows(pixel, channel, run)`
+// stores or loads N channels there. Lanes run along what is adjacent.
+template <class T, int N, bool kToRows, class InRows>
 TENON_DEVICE void turn(const Strided& tensor, const int64_t (&size)[2], int64_t first, int64_t count, uint32_t channels,
-                       Load load, Store store) {
-  constexpr int kEach = TURN_SIDE * TURN_SIDE / BLOCK_THREADS;
-  __shared__ Value tile[TURN_SIDE][TURN_SIDE + (sizeof(Value) == 2 ? 2 : 1)];
-  __shared__ int64_t starts[TURN_SIDE];
-  const uint32_t across = (channels + TURN_SIDE - 1) / TURN_SIDE;
+                       InRows in_rows) {
+  constexpr int kStep = BLOCK_THREADS / TURN_SIDE, kEach = TURN_SIDE / kStep;
+  __shared__ T tile[TURN_SIDE][TURN_SIDE + (sizeof(T) == 2 ? 2 : 1)];
+  __shared__ T* starts[TURN_SIDE];
+  const uint32_t across = (channels + TURN_SIDE - 1) / TURN_SIDE, fast = threadIdx.x % TURN_SIDE,
+                 slow = threadIdx.x / TURN_SIDE;
   for (int64_t index = blockIdx.x; index < (count + TURN_SIDE - 1) / TURN_SIDE * across; index += gridDim.x) {
     int64_t first_pixel = index;
     const uint32_t first_channel = take(first_pixel, across) * TURN_SIDE;
     first_pixel *= TURN_SIDE;
+    const uint32_t pixels = min(count - first_pixel, int64_t{TURN_SIDE}),
+                   width = min(channels - first_channel, TURN_SIDE);
     __syncthreads();
-    if (threadIdx.x < TURN_SIDE)
-      starts[threadIdx.x] = Position(size, first + first_pixel + threadIdx.x).in(tensor, first_channel);
+    if (slow == 0)
+      starts[fast] = element<T>(tensor, Position(size, first + first_pixel + fast).in(tensor, first_channel));
     __syncthreads();
-    const auto each = [&](bool in_tensor, auto visit) {
-      const bool along_pixels = in_tensor && tensor.strides[1] != 1;
+
+    // `place(i)` is this thread's i-th cell of the tile and its element; it has those with slow + i * kStep below
+    // `end`.
+    const auto copy = [&](uint32_t end, auto place) {
+      T values[kEach];
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        const uint32_t fast = threadIdx.x % TURN_SIDE, slow = threadIdx.x / TURN_SIDE + i * (BLOCK_THREADS / TURN_SIDE);
-        const uint32_t pixel = along_pixels ? fast : slow, c = along_pixels ? slow : fast;
-        if (first_pixel + pixel >= count || first_channel + c >= channels) continue;
-        visit(i, tile[pixel][c], in_tensor ? starts[pixel] + c * tensor.strides[1] : (first_pixel + pixel) * channels,
-              first_channel + c);
+        if (slow + i * kStep < end) values[i] = *place(i, !kToRows);
+      }
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (slow + i * kStep < end) *place(i, kToRows) = values[i];
       }
     };
-    Value values[kEach];
-    each(kToRows, [&](int i, Value&, int64_t at, uint32_t channel) { values[i] = load(at, channel); });
-    each(kToRows, [&](int i, Value& cell, int64_t, uint32_t) { cell = values[i]; });
-    __syncthreads();
-    each(!kToRows, [&](int, Value& cell, int64_t at, uint32_t channel) { store(at, channel, cell); });
+    const auto in_tensor = [&] {
+      const int64_t stride = tensor.strides[1];
+      T* const start = starts[fast] + slow * stride;
+      if (stride == 1) {
+        copy(fast < width ? pixels : 0,
+             [&](int i, bool cell) { return cell ? &tile[slow + i * kStep][fast] : starts[slow + i * kStep] + fast; });
+      } else {
+        copy(fast < pixels ? width : 0,
+             [&](int i, bool cell) { return cell ? &tile[fast][slow + i * kStep] : start + i * kStep * stride; });
+      }
+    };
+    if constexpr (kToRows) in_tensor(), __syncthreads();
+    const uint32_t c = threadIdx.x % (TURN_SIDE / N) * N;
+#pragma unroll 4
+    for (uint32_t i = 0; i < kEach / N; ++i) {
+      const uint32_t pixel = threadIdx.x / (TURN_SIDE / N) + i * kStep * N;
+      if (pixel >= pixels || c >= width) continue;
+      Vector<T, N> run;
+#pragma unroll
+      for (int e = 0; e < N && kToRows; ++e) run.at[e] = tile[pixel][c + e];
+      in_rows(first_pixel + pixel, first_channel + c, run);
+#pragma unroll
+      for (int e = 0; e < N && !kToRows; ++e) tile[pixel][c + e] = run.at[e];
+    }
+    if constexpr (!kToRows) __syncthreads(), in_tensor();
   }
+}
+
+template <class T, int N>
+TENON_DEVICE Vector<T, N>& run_at(void* values, int64_t offset) {
+  return *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(values) + offset);
 }
 
 // The power of two that makes the largest possible term fill its bits.
@@ -53,42 +85,48 @@ TENON_DEVICE int fixed_exponent(const BackwardParams& p) {
   return max(min(exponent, 1000), -1000);
 }
 
-template <class T>
+// Where the pixel starts in the channel's plane.
+TENON_DEVICE int64_t row_of(const BackwardParams& p, int64_t pixel, uint32_t channel) {
+  return channel / p.spread.plane_channels * plane_values(p) + pixel * p.spread.plane_channels.value;
+}
+
+template <class T, int N>
 TENON_DEVICE void turn_images(const BackwardParams& p) {
   const int64_t count = p.images * image_pixels(p);
-  turn<T, true>(
-      p.conv.input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
-      [&](int64_t at, uint32_t) { return *element<T>(p.conv.input, at); },
-      [&](int64_t row, uint32_t channel, T value) {
-        static_cast<T*>(p.image_rows)[row + channel] = value;
-        if (p.sums) static_cast<Sum<T>*>(p.sums)[row + channel] = 0;
-        for (uint32_t limb = 0; limb < p.limbs; ++limb) p.fixed_sums[limb * count * p.channels + row + channel] = 0;
-      });
+  turn<T, N, true>(p.conv.input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
+                   [&](int64_t pixel, uint32_t channel, const Vector<T, N>& run) {
+                     const int64_t at = row_of(p, pixel, channel) + channel % p.spread.plane_channels;
+                     run_at<T, N>(p.image_rows, at) = run;
+                     if (p.sums) run_at<Sum<T>, N>(p.sums, at) = {};
+                     for (uint32_t limb = 0; limb < 2 && limb < p.limbs; ++limb)
+                       run_at<uint64_t, N>(p.fixed_sums, limb * count * p.channels + at) = {};
+                   });
 }
 
-template <class T>
+template <class T, int N>
 TENON_DEVICE void turn_incoming(const BackwardParams& p) {
-  turn<T, true>(
-      p.incoming, p.conv.output_size, p.conv.first_pixel, p.conv.pixels, p.conv.output_channels,
-      [&](int64_t at, uint32_t) { return *element<T>(p.incoming, at); },
-      [&](int64_t row, uint32_t channel, T value) { static_cast<T*>(p.incoming_rows)[row + channel] = value; });
+  turn<T, N, true>(p.incoming, p.conv.output_size, p.conv.first_pixel, p.conv.pixels, p.conv.output_channels,
+                   [&](int64_t pixel, uint32_t channel, const Vector<T, N>& run) {
+                     run_at<T, N>(p.incoming_rows, pixel * p.conv.output_channels + channel) = run;
+                   });
 }
 
-template <class T>
+// Runs of several channels are only for sums that are neither interleaved nor in fixed point.
+template <class T, int N>
 TENON_DEVICE void finish_images(const BackwardParams& p) {
   const int64_t count = p.images * image_pixels(p);
-  const double unit = p.limbs ? ldexp(1.0, -fixed_exponent(p)) : 0, fine_unit = ldexp(1.0, -p.term_bits);
-  turn<T, false>(
-      p.grad_input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
-      [&](int64_t row, uint32_t channel) {
-        const int64_t at = row + place_of(p, channel);
-        Sum<T> sum = static_cast<const Sum<T>*>(p.sums)[at];
-        if (p.limbs)
-          sum += unit * (int64_t(p.fixed_sums[at]) +
-                         (p.limbs > 1 ? fine_unit * int64_t(p.fixed_sums[count * p.channels + at]) : 0));
-        return narrow<T>(sum);
-      },
-      [&](int64_t at, uint32_t, T value) { *element<T>(p.grad_input, at) = value; });
+  const bool fixed = N == 1 && p.limbs;
+  const double unit = fixed ? ldexp(1.0, -fixed_exponent(p)) : 0, fine_unit = ldexp(1.0, -p.term_bits);
+  turn<T, N, false>(p.grad_input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
+                    [&](int64_t pixel, uint32_t channel, Vector<T, N>& run) {
+                      const int64_t at = row_of(p, pixel, channel) + place_of(p, channel % p.spread.plane_channels);
+                      auto sums = run_at<Sum<T>, N>(p.sums, at);
+                      if (fixed)
+                        sums.at[0] +=
+                            unit * (int64_t(p.fixed_sums[at]) +
+                                    (p.limbs > 1 ? fine_unit * int64_t(p.fixed_sums[count * p.channels + at]) : 0));
+                      run = narrow_all<T, N>(sums.at, 1);
+                    });
 }
 
 // Over the whole batch, which `conv.pixels` is for this launch.
@@ -142,11 +180,12 @@ TENON_DEVICE void spread(const BackwardParams& p) {
   using Real = Sum<T>;
   using Run = Vector<T, N>;
   const ColumnParams& conv = p.conv;
-  const uint32_t taps = p.weight.taps, group_channels = conv.offset_group_channels, team_shift = __ffs(p.team) - 1;
+  const uint32_t taps = p.weight.taps, group_channels = conv.offset_group_channels,
+                 team_shift = __ffs(p.spread.team) - 1;
   int64_t block = blockIdx.x;
   const uint32_t group = take(block, conv.offset_groups), tap = take(block, taps), shift = group * taps + tap;
   const uint32_t pixel = (uint32_t(block) * BLOCK_THREADS + threadIdx.x) >> team_shift,
-                 lane = threadIdx.x & (p.team - 1);
+                 lane = threadIdx.x & (p.spread.team - 1);
   const bool present = pixel < conv.pixels;
   const Position at(conv, present ? pixel : 0);
   const auto [rows, columns, mask] = Tap<T>(conv, at, tap, shift);
@@ -154,7 +193,8 @@ TENON_DEVICE void spread(const BackwardParams& p) {
 
   bool inside[4];
   int64_t corners[4];
-  Real weights[4], products[4] = {};
+  Real weights[4];
+  Vector<Real, 4> products = {};
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     inside[k] = rows.inside[k / 2] && columns.inside[k % 2];
@@ -164,7 +204,7 @@ TENON_DEVICE void spread(const BackwardParams& p) {
   }
   T* const pixel_columns = static_cast<T*>(conv.columns) + size_t{pixel} * p.channels * taps;
   for (uint32_t channel = group * group_channels + N * lane; present && channel < (group + 1) * group_channels;
-       channel += N * p.team) {
+       channel += N * p.spread.team) {
     Run& column = *reinterpret_cast<Run*>(pixel_columns + column_of(p, tap, channel));
     const Run gradient = p.has_column_gradient ? column : Run{};
     Run values[4] = {};
@@ -180,13 +220,13 @@ TENON_DEVICE void spread(const BackwardParams& p) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         samples[i] += weights[k] * widen(values[k].at[i]),
-            products[k] += widen(gradient.at[i]) * widen(values[k].at[i]);
+            products.at[k] += widen(gradient.at[i]) * widen(values[k].at[i]);
         terms[i] = weights[k] * widen(gradient.at[i]);
       }
       if (!p.sums || !inside[k] || weights[k] == 0) continue;
       if constexpr (N == 4 && kSame<Real, float>) {
         if (p.limbs == 0) {
-          add_four(p, corners[k], channel, terms);
+          add_four(p, static_cast<float*>(p.sums) + corners[k], channel, terms);
           continue;
         }
       }
@@ -196,21 +236,21 @@ TENON_DEVICE void spread(const BackwardParams& p) {
     if (p.keeps_samples) column = narrow_all<T, N>(samples, 1);
   }
 
-  const auto slopes = team_slopes(p, products, rows.weights[1], columns.weights[1], kAllLanes);
+  const auto slopes = across_team(p, slopes_of(products, rows.weights[1], columns.weights[1]));
   if (present && lane == 0) store_slopes<T>(p, at, shift, mask, slopes);
 }
 
 }  // namespace tenon
 
-#define TENON_BACKWARD_STAGE(stage, T) \
-  TENON_KERNEL(deform_##stage##_##T, BackwardParams) { tenon::stage<T>(p); }
-#define TENON_SPREAD(vector, T) \
-  TENON_KERNEL(deform_spread_##vector##_##T, BackwardParams) { tenon::spread<T, vector>(p); }
-#define TENON_BACKWARD(T)                \
-  TENON_BACKWARD_STAGE(turn_images, T)   \
-  TENON_BACKWARD_STAGE(turn_incoming, T) \
-  TENON_BACKWARD_STAGE(finish_images, T) \
-  TENON_BACKWARD_STAGE(find_largest, T) TENON_SPREAD(1, T) TENON_SPREAD(4, T)
+#define TENON_STAGE(stage, T)                                                     \
+  TENON_KERNEL(deform_##stage##_1_##T, BackwardParams) { tenon::stage<T, 1>(p); } \
+  TENON_KERNEL(deform_##stage##_4_##T, BackwardParams) { tenon::stage<T, 4>(p); }
+#define TENON_BACKWARD(T)       \
+  TENON_STAGE(turn_images, T)   \
+  TENON_STAGE(turn_incoming, T) \
+  TENON_STAGE(finish_images, T) \
+  TENON_STAGE(spread, T)        \
+  TENON_KERNEL(deform_find_largest_##T, BackwardParams) { tenon::find_largest<T>(p); }
 TENON_FOR_EACH_FLOAT(TENON_BACKWARD)
 
 TENON_KERNEL(deform_clear_largest, BackwardParams) {

@@ -8,14 +8,18 @@ namespace tenon {
 
 TENON_DEVICE int64_t image_pixels(const BackwardParams& p) { return p.conv.input_size[0] * p.conv.input_size[1]; }
 
-// Among a pixel's sums.
+TENON_DEVICE int64_t plane_values(const BackwardParams& p) {
+  return p.images * image_pixels(p) * p.spread.plane_channels.value;
+}
+
+// Among a pixel's sums in one plane.
 TENON_DEVICE uint32_t place_of(const BackwardParams& p, uint32_t channel) {
-  return p.interleaved ? channel % 4 * (p.channels / 4) + channel / 4 : channel;
+  return p.spread.interleaved ? channel % 4 * (p.spread.plane_channels.value / 4) + channel / 4 : channel;
 }
 
 // Among a pixel's columns.
 TENON_DEVICE uint32_t column_of(const BackwardParams& p, uint32_t tap, uint32_t channel) {
-  return channel + (channel / p.band_channels * (p.weight.taps - 1) + tap) * p.band_channels.value;
+  return column_in_runs(p.spread.run_channels, p.weight.taps, tap, channel);
 }
 
 template <class T>
@@ -24,8 +28,7 @@ TENON_DEVICE Vector<T, 4>& four_columns(const BackwardParams& p, uint32_t pixel,
                                           size_t{pixel} * (p.channels * p.weight.taps) + column_of(p, tap, channel));
 }
 
-TENON_DEVICE void add_four(const BackwardParams& p, int64_t row, uint32_t channel, const float (&terms)[4]) {
-  float* sums = static_cast<float*>(p.sums) + row;
+TENON_DEVICE void add_four(const BackwardParams& p, float* sums, uint32_t channel, const float (&terms)[4]) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + channel), "f"(terms[0]), "f"(terms[1]),
                "f"(terms[2]), "f"(terms[3]));
@@ -35,18 +38,57 @@ TENON_DEVICE void add_four(const BackwardParams& p, int64_t row, uint32_t channe
 #endif
 }
 
-// An unmasked sample's slope down and across, and its value, each times its gradient and summed over a team's
-// channels. `products` are this lane's gradient times each corner.
-template <class Real>
-TENON_DEVICE Vector<Real, 4> team_slopes(const BackwardParams& p, const Real (&products)[4], Real down, Real across,
-                                         uint32_t lanes) {
-  const Real upper = (1 - across) * products[0] + across * products[1],
-             lower = (1 - across) * products[2] + across * products[3];
-  Vector<Real, 4> slopes{{lower - upper, (1 - down) * (products[1] - products[0]) + down * (products[3] - products[2]),
-                          (1 - down) * upper + down * lower}};
-  for (uint32_t distance = p.team / 2; distance > 0; distance /= 2) {
+// For memory that no thread of this kernel writes.
+template <class T>
+TENON_DEVICE Vector<T, 4> load_four(const T* first) {
+  if constexpr (sizeof(T) == 2) return bit_cast<Vector<T, 4>>(__ldg(reinterpret_cast<const uint2*>(first)));
+  else return bit_cast<Vector<T, 4>>(load_chunk(first));
+}
+
+using PerCorner = Vector<float, 4>;
+
+TENON_DEVICE PerCorner corner_weights(float down, float across, float mask) {
+  const float upper = mask * (1 - down), lower = mask * down;
+  return {{upper * (1 - across), upper * across, lower * (1 - across), lower * across}};
+}
+
+template <class T>
+TENON_DEVICE void add_to_corners(float (&sums)[4][4], const Vector<T, 4>& gradient, const PerCorner& weights) {
 #pragma unroll
-    for (int i = 0; i < 3; ++i) slopes.at[i] += __shfl_xor_sync(lanes, slopes.at[i], distance);
+  for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] += weights.at[i / 4] * widen(gradient.at[i % 4]);
+}
+
+template <class T>
+TENON_DEVICE Vector<T, 4> blend_four(const Vector<T, 4> (&corners)[4], const PerCorner& weights) {
+  float blended[4] = {};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) blended[i % 4] += weights.at[i / 4] * widen(corners[i / 4].at[i % 4]);
+  return narrow_all<T, 4>(blended, 1);
+}
+
+template <class T>
+TENON_DEVICE PerCorner corner_products(const Vector<T, 4> (&corners)[4], const Vector<T, 4>& gradient) {
+  PerCorner products = {};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) products.at[i / 4] += widen(gradient.at[i % 4]) * widen(corners[i / 4].at[i % 4]);
+  return products;
+}
+
+// An unmasked sample's slope down and across, and its value, each times its gradient. `products` are the gradient times
+// each corner.
+template <class Real>
+TENON_DEVICE Vector<Real, 4> slopes_of(const Vector<Real, 4>& products, Real down, Real across) {
+  const Real* at = products.at;
+  const Real upper = (1 - across) * at[0] + across * at[1], lower = (1 - across) * at[2] + across * at[3];
+  return {{lower - upper, (1 - down) * (at[1] - at[0]) + down * (at[3] - at[2]), (1 - down) * upper + down * lower}};
+}
+
+template <class Real>
+TENON_DEVICE Vector<Real, 4> across_team(const BackwardParams& p, Vector<Real, 4> slopes) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32 && distance < p.spread.team; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) slopes.at[i] += __shfl_xor_sync(kAllLanes, slopes.at[i], distance);
   }
   return slopes;
 }

@@ -1,6 +1,6 @@
-// The samples' gradient: each pixel's incoming gradient times the weights, whose columns are [band][tap][channel].
+// The samples' gradient: each pixel's incoming gradient times the weights, whose columns are [run][tap][channel].
+#include "common/epilogue.cuh"
 #include "common/product.cuh"
-#include "common/tile_output.cuh"
 #include "common/weight_pack.cuh"
 #include "common/weight_pipe.cuh"
 #include "deform_params.h"
@@ -13,70 +13,144 @@ constexpr int kBackwardWidth = BACKWARD_WIDTH;
 constexpr int kBackwardWidth = NARROW_BACKWARD_WIDTH;
 #endif
 
-// The weight between a band's output and one of its columns.
+// The weights between a band's outputs and one of its columns.
 template <class T>
-TENON_DEVICE T band_weight(const BackwardParams& p, uint32_t band, uint32_t output, uint32_t column) {
-  const WeightParams& w = p.weight;
-  const uint32_t channel = column % p.band_channels, group = p.band_groups > 1 ? channel / w.group_channels : 0;
-  const uint32_t own_output = output - group * w.group_outputs;
-  if (own_output >= w.group_outputs) return narrow<T>(0);
-  const int64_t offset = weight_offset(w, band * p.band_groups + group, own_output, column / p.band_channels);
-  return static_cast<const T*>(w.values.data)[offset + (channel - group * w.group_channels) * w.values.strides[2]];
-}
+class ColumnWeights {
+ public:
+  TENON_DEVICE ColumnWeights(const BackwardParams& p, uint32_t band, uint32_t tap, uint32_t channel) : w_(p.weight) {
+    const uint32_t group = p.band_groups > 1 ? channel / w_.group_channels : 0;
+    first_output_ = group * w_.group_outputs;
+    first_ = static_cast<const T*>(w_.values.data) + weight_offset(w_, band * p.band_groups + group, 0, tap) +
+             (channel - group * w_.group_channels) * w_.values.strides[2];
+  }
 
+  TENON_DEVICE T operator[](uint32_t output) const {
+    return output - first_output_ < w_.group_outputs ? first_[(output - first_output_) * w_.values.strides[1]]
+                                                     : narrow<T>(0);
+  }
+
+ private:
+  const WeightParams& w_;
+  const T* first_;
+  uint32_t first_output_;
+};
+
+// An item is one packed chunk. Items run through the taps and then the channels, as the weights usually do.
 template <class Math>
 TENON_DEVICE void pack_bands(const BackwardParams& p) {
   using T = Element<Math>;
-  pack_weights<Math>(p.tiles, blockIdx.x, [&](uint32_t band, uint32_t column, uint32_t step, uint32_t lane) {
-    Vector<T, kChunkElements<T>> values;
+  constexpr int N = kChunkElements<T>, kPassChunks = STEP_CHUNKS * kBackwardWidth;
+  const TileParams& tiles = p.tiles;
+  const uint32_t columns = tiles.column_tiles.value * kBackwardWidth;
+  for_each_item(int64_t{tiles.groups} * tiles.steps * STEP_CHUNKS * columns, [&](int64_t band) {
+    const uint32_t index = take(band, columns), word = take(band, STEP_CHUNKS), step = take(band, tiles.steps);
+    uint32_t column = index;
+    Vector<T, N> values = {};
+    if (index < tiles.group_columns) {
+      const ColumnWeights<T> weights(p, band, index % p.taps, index / p.taps);
+      column = column_in_runs(p.spread.run_channels, p.taps.value, index % p.taps, index / p.taps);
 #pragma unroll
-    for (int i = 0; i < kChunkElements<T>; ++i)
-      values.at[i] = band_weight<T>(p, band, (step * STEP_CHUNKS + lane) * kChunkElements<T> + i,
-                                    column - band * p.tiles.group_columns);
-    return bit_cast<Chunk>(values);
+      for (int i = 0; i < N; ++i)
+        values.at[i] = weights[(step * STEP_CHUNKS + i / (N / 4)) * N + word * (N / 4) + i % (N / 4)];
+    }
+    const int64_t tile_step = (band * tiles.column_tiles.value + column / kBackwardWidth) * tiles.steps + step;
+    store_weights<Math>(static_cast<Chunk*>(tiles.weights) + tile_step * kStepChunks<Math, kBackwardWidth> +
+                            word * kBackwardWidth + column_of_channel(column % kBackwardWidth, N),
+                        kPassChunks, bit_cast<Chunk>(values));
   });
 }
 
+// Every tile's stages in turn, and then again for the next rows.
+template <int kChunks>
+struct CyclingStages {
+  const Chunk* weights;
+  uint32_t stage, cycle, left;
+
+  TENON_DEVICE const Chunk* operator()() {
+    if (left == 0) return nullptr;
+    const Chunk* const current = weights + size_t{stage} * kChunks;
+    --left, stage = stage + 1 == cycle ? 0 : stage + 1;
+    return current;
+  }
+};
+
+template <class T>
+TENON_DEVICE void fetch_incoming(const BackwardParams& p, const Tile& tile, uint32_t stage,
+                                 Chunk (&values)[STAGE_STEPS][2]) {
+  constexpr int N = kChunkElements<T>;
+  const uint32_t row = tile.row_tile * TILE_ROWS + first_tile_row(), outputs = p.conv.output_channels,
+                 output = (stage * STAGE_STEPS * STEP_CHUNKS + quad_lane()) * N;
+  const T* const first =
+      static_cast<const T*>(p.incoming_rows) + size_t{row} * outputs + (tile.group * p.band_outputs + output);
+  const auto each = [&](auto load) {
+#pragma unroll
+    for (int i = 0; i < 2 * STAGE_STEPS; ++i) {
+      const int beyond = i / 2 * STEP_CHUNKS * N;
+      values[i / 2][i % 2] = load(first + i % 2 * outputs + beyond,
+                                  row + i % 2 < uint32_t(p.conv.pixels) ? int(p.band_outputs - output) - beyond : 0);
+    }
+  };
+  if (p.band_outputs % N == 0) each([](const T* from, int count) { return count > 0 ? load_chunk(from) : Chunk{}; });
+  else each([](const T* from, int count) { return gather_elements(from, 1, count); });
+}
+
+template <class T>
+TENON_DEVICE void store_columns(const BackwardParams& p, const Tile& tile, const float (&sums)[kBackwardWidth / 2]) {
+  constexpr int N = kChunkElements<T>;
+  const uint32_t row = tile.row_tile * TILE_ROWS + first_tile_row(), pitch = p.channels * p.weight.taps;
+  T* const first = static_cast<T*>(p.conv.columns) + size_t{row} * pitch + (tile.first_channel + quad_lane() * N);
+  const auto each = [&](auto store) {
+#pragma unroll
+    for (int i = 0; i < kBackwardWidth / 2 / N; ++i) {
+      float values[N];
+#pragma unroll
+      for (int e = 0; e < N; ++e) values[e] = sums[sum_index(i % 2, i / 2 * N + e)];
+      const int count = row + i % 2 < uint32_t(p.conv.pixels) ? int(tile.channels - quad_lane() * N) : 0;
+      store(first + i % 2 * pitch + i / 2 * 4 * N, count - i / 2 * 4 * N, narrow_all<T, N>(values, 1));
+    }
+  };
+  if (p.tiles.group_columns % N == 0) {
+    each([](T* target, int count, const Vector<T, N>& run) {
+      if (count > 0) *reinterpret_cast<Vector<T, N>*>(target) = run;
+    });
+  } else {
+    each([](T* target, int count, const Vector<T, N>& run) {
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        if (e < count) target[e] = run.at[e];
+      }
+    });
+  }
+}
+
+// The sums are short, so a block takes a run of tiles, and fetches for the next while it stores one.
 template <class Math>
 TENON_DEVICE void column_gradient(const BackwardParams& p) {
   using T = Element<Math>;
-  constexpr int N = kChunkElements<T>, kChunks = STAGE_STEPS * kStepChunks<Math, kBackwardWidth>;
-  const Tile tile(p.tiles, blockIdx.x);
-  const uint32_t stages = p.tiles.steps / STAGE_STEPS, row = tile.row_tile * TILE_ROWS + first_tile_row();
-  const OutputRow rows[2] = {OutputRow::at(p.conv.epilogue, row < p.conv.pixels, row),
-                             OutputRow::at(p.conv.epilogue, row + 1 < p.conv.pixels, row + 1)};
-  const T* incoming =
-      static_cast<const T*>(p.incoming_rows) + row * p.conv.output_channels + tile.group * p.band_outputs;
+  constexpr int kChunks = STAGE_STEPS * kStepChunks<Math, kBackwardWidth>;
+  const uint32_t stages = p.tiles.steps / STAGE_STEPS, across = p.tiles.all_column_tiles.value;
+  const uint32_t tiles = (uint32_t(p.conv.pixels) + TILE_ROWS - 1) / TILE_ROWS * across;
+  const uint32_t each = tiles / gridDim.x, longer = tiles % gridDim.x;
+  const uint32_t first = blockIdx.x * each + min(blockIdx.x, longer), end = first + each + (blockIdx.x < longer);
   Chunk next[STAGE_STEPS][2];
-  const auto fetch = [&](uint32_t stage) {
-    const auto each = [&](auto load) {
-#pragma unroll
-      for (int i = 0; i < 2 * STAGE_STEPS; ++i) {
-        const uint32_t output = ((stage * STAGE_STEPS + i / 2) * STEP_CHUNKS + quad_lane()) * N;
-        next[i / 2][i % 2] = load(incoming + i % 2 * p.conv.output_channels + output,
-                                  rows[i % 2].present ? int(p.band_outputs - output) : 0);
-      }
-    };
-    if (p.band_outputs % N == 0)
-      each([](const T* first, int count) { return count > 0 ? load_chunk(first) : Chunk{}; });
-    else each([](const T* first, int count) { return gather_elements(first, 1, count); });
-  };
-  fetch(0);
-
-  const Chunk* weights = static_cast<const Chunk*>(p.tiles.weights) + size_t{tile.column_tile} * stages * kChunks;
-  const auto source = [weights](uint32_t stage) { return weights + size_t{stage} * kChunks; };
-  WeightPipe<kChunks, decltype(source)> pipe(p.tiles, stages, source);
-  Product<Math, kBackwardWidth, STAGE_STEPS> product;
+  fetch_incoming<T>(p, Tile(p.tiles, first), 0, next);
+  auto pipe = started_pipe<kChunks>(CyclingStages<kChunks>{static_cast<const Chunk*>(p.tiles.weights),
+                                                           first % p.tiles.all_column_tiles * stages, across * stages,
+                                                           (end - first) * stages});
 #pragma unroll 1
-  for (uint32_t stage = 0; stage < stages; ++stage) {
-    Chunk current[STAGE_STEPS][2];
-    memcpy(current, next, sizeof current);
-    if (stage + 1 < stages) fetch(stage + 1);
-    product.start(current, pipe.acquire());
-    product.wait();
-    pipe.release();
+  for (uint32_t index = first; index < end; ++index) {
+    Product<Math, kBackwardWidth, STAGE_STEPS> product;
+#pragma unroll 1
+    for (uint32_t stage = 1; stage <= stages; ++stage) {
+      product.take(next);
+      fetch_incoming<T>(p, Tile(p.tiles, index + (stage == stages)), stage == stages ? 0 : stage, next);
+      product.start(pipe.acquire());
+      pipe.refill();
+      product.wait();
+      pipe.release();
+    }
+    store_columns<T>(p, Tile(p.tiles, index), product.totals());
   }
-  output_tile<T, kBackwardWidth>(p.tiles, p.conv.epilogue, tile, rows, product.totals());
 }
 
 }  // namespace tenon
@@ -95,6 +169,7 @@ TENON_KERNEL(deform_pack_bands_f64, BackwardParams) {
   tenon::for_each_item(p.conv.output_channels * columns, [&](int64_t item) {
     int64_t band = item;
     const uint32_t column = tenon::take(band, columns), output = tenon::take(band, p.band_outputs);
-    static_cast<f64*>(p.conv.weights)[item] = tenon::band_weight<f64>(p, band, output, column);
+    static_cast<f64*>(p.conv.weights)[item] = tenon::ColumnWeights<f64>(
+        p, band, tenon::operator/(column, p.band_channels), tenon::operator%(column, p.band_channels))[output];
   });
 }

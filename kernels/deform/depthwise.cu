@@ -22,9 +22,8 @@ TENON_DEVICE void depthwise(const ConvParams& p) {
     Corners corners[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      samples[r] = samplers[r].locate(p, shifts[r], slab, tap, threadIdx.x / 4, true);
-      samples[r].first += chunk, samples[r].second += chunk;
-      corners[r] = fetch(p.planes, samples[r]);
+      samples[r] = samplers[r].locate(p, shifts[r], slab, tap, pair % 4, true);
+      corners[r] = fetch_corners(p.planes, static_cast<const Chunk*>(p.planes.data) + chunk, samples[r].pixels);
       shifts[r] = samplers[r].load_shift(p, first_shift + min(tap + 1, taps - 1));
     }
     const auto weight = widen_chunk<T>(load_chunk(weights + (tap << shift)));

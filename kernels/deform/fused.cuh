@@ -22,33 +22,31 @@ TENON_DEVICE void fused(const ConvParams& p) {
   const uint32_t steps = (range.y - range.x) * p.repeat.value;
   const Chunk* weights = static_cast<const Chunk*>(p.tiles.weights) +
                          (size_t{tile.column_tile} * p.tiles.steps + range.x * p.repeat.value) * kChunks;
-  const auto source = [weights](uint32_t stage) { return weights + size_t{stage} * STAGE_STEPS * kChunks; };
-
-  WeightPipe<STAGE_STEPS * kChunks, decltype(source)> pipe(p.tiles, (steps + STAGE_STEPS - 1) / STAGE_STEPS, source);
   SampleStream<T> stream(p, tile, range.x);
+  constexpr int kStage = STAGE_STEPS * kChunks;
+  auto pipe = started_pipe<kStage>(AdjacentStages<kStage>{weights, (steps + STAGE_STEPS - 1) / STAGE_STEPS});
+  stream.start(p);
   Product<Math, kWidth, 1> product;
   Corners corners[2];
   CornerWeights<T> corner_weights[2];
-  const auto fetch_next = [&] {
+  const auto fetch = [&](int step) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const Sample<T> sample = stream.sample(p, r);
-      corners[r] = fetch(p.planes, sample), corner_weights[r] = sample.weights;
-    }
+    for (int r = 0; r < 2; ++r) corners[r] = stream.fetch(p, step, r), corner_weights[r] = stream.weights(r);
   };
 
-  fetch_next();
-  stream.advance(p);
+  fetch(0);
+  stream.advance(p, 0, steps > 1);
 #pragma unroll 1
-  for (uint32_t step = 0; step < steps;) {
+  for (int left = steps; left > 0; left -= STAGE_STEPS) {
     const Chunk* stage = nullptr;
 #pragma unroll
-    for (int i = 0; i < STAGE_STEPS && step < steps; ++i, ++step) {
+    for (int i = 0; i < STAGE_STEPS && i < left; ++i) {
       const Chunk rows[1][2] = {{blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])}};
-      if (step + 1 < steps) fetch_next();
+      fetch((i + 1) % STAGE_STEPS);
       if (i == 0) stage = pipe.acquire();
       product.start(rows, stage + i * kChunks);
-      if (step + 2 < steps) stream.advance(p);
+      if (i == STAGE_STEPS - 1) pipe.refill();
+      stream.advance(p, (i + 1) % STAGE_STEPS, i + 2 < left);
       product.wait();
     }
     pipe.release();

@@ -4,24 +4,27 @@
 
 namespace tenon {
 
-// A block packs BLOCK_THREADS pixels of one plane. A thread reads one pixel, which is coalesced when channels
-// come first, and shared memory turns that into coalesced writes.
+// A block packs BLOCK_THREADS pixels of as many planes as make STEP_CHUNKS chunks. A thread reads one pixel, which is
+// coalesced when channels come first, and shared memory turns that into coalesced writes.
 template <class T>
-TENON_DEVICE void pack_plane(const PackParams& p, uint32_t block) {
+TENON_DEVICE void pack_planes(const PackParams& p, uint32_t block) {
   __shared__ Chunk staged[STEP_CHUNKS][BLOCK_THREADS + 2];
   const PlaneParams& planes = p.conv.planes;
-  const uint32_t plane = block / p.plane_blocks, first_pixel = block % p.plane_blocks * BLOCK_THREADS;
-  const uint32_t pixel = first_pixel + threadIdx.x, slab_chunks = 1 << planes.slab_shift;
-  const uint32_t y = pixel / planes.pitch - BORDER_TOP, x = pixel % planes.pitch - 1;
+  const uint32_t shift = planes.slab_shift, in_slab = (1 << shift) - 1;
+  const uint32_t first_plane = block / p.plane_blocks * (STEP_CHUNKS >> shift),
+                 first_pixel = block % p.plane_blocks * BLOCK_THREADS;
+  const uint32_t pixel = first_pixel + threadIdx.x, y = pixel / planes.pitch - BORDER_TOP, x = pixel % planes.pitch - 1;
   const bool inside = y < planes.height && x < planes.width;
   const int64_t* strides = p.input.strides;
-  const T* source = element<T>(p.input, plane / planes.slabs * strides[0] + y * strides[2] + x * strides[3]);
+  const T* const in_first_image = element<T>(p.input, y * strides[2] + x * strides[3]);
 
   Chunk chunks[STEP_CHUNKS];
 #pragma unroll
   for (uint32_t c = 0; c < STEP_CHUNKS; ++c) {
-    const ChunkChannels channels = chunk_channels<T>(planes, plane % planes.slabs, c);
-    const int count = inside && c < slab_chunks ? channels.count : 0;
+    const uint32_t plane = first_plane + (c >> shift);
+    const T* const source = in_first_image + plane / planes.slabs * strides[0];
+    const ChunkChannels channels = chunk_channels<T>(planes, plane % planes.slabs, c & in_slab);
+    const int count = inside && plane < p.planes ? channels.count : 0;
     if (p.multiplier.value == 1) {
       chunks[c] = gather_chunk(source + channels.first * strides[1], strides[1], count);
     } else {
@@ -37,11 +40,13 @@ TENON_DEVICE void pack_plane(const PackParams& p, uint32_t block) {
   for (uint32_t c = 0; c < STEP_CHUNKS; ++c) staged[c][threadIdx.x] = chunks[c];
   __syncthreads();
 
-  const uint32_t first = first_pixel << planes.slab_shift;
-  Chunk* target = static_cast<Chunk*>(planes.data) + plane * planes.plane_chunks + first;
-  for (uint32_t i = threadIdx.x; i < min(BLOCK_THREADS * slab_chunks, planes.plane_chunks - first);
-       i += BLOCK_THREADS) {
-    target[i] = staged[i & (slab_chunks - 1)][i >> planes.slab_shift];
+#pragma unroll
+  for (uint32_t c = 0; c < STEP_CHUNKS; ++c) {
+    const uint32_t plane = first_plane + (c >> shift), within = (c & in_slab) * BLOCK_THREADS + threadIdx.x;
+    if (plane < p.planes && first_pixel + (within >> shift) < planes.plane_pixels) {
+      static_cast<Chunk*>(planes.data)[((plane * planes.plane_pixels + first_pixel) << shift) + within] =
+          staged[(c & ~in_slab) + (within & in_slab)][within >> shift];
+    }
   }
 }
 
@@ -54,7 +59,7 @@ TENON_DEVICE const T* tap_weights(const PackParams& p, uint32_t tap) {
 template <class Math>
 TENON_DEVICE void pack_for_fused(const PackParams& p) {
   using T = Element<Math>;
-  if (blockIdx.x >= p.weight_blocks) return pack_plane<T>(p, blockIdx.x - p.weight_blocks);
+  if (blockIdx.x >= p.weight_blocks) return pack_planes<T>(p, blockIdx.x - p.weight_blocks);
   const ConvParams& conv = p.conv;
   pack_weights<Math>(conv.tiles, blockIdx.x, [&](uint32_t, uint32_t output_channel, uint32_t step, uint32_t lane) {
     const Unit unit(conv, step / conv.repeat, lane);
@@ -69,7 +74,7 @@ TENON_DEVICE void pack_for_fused(const PackParams& p) {
 // Depthwise weights become [slab][tap][chunk].
 template <class T>
 TENON_DEVICE void pack_for_depthwise(const PackParams& p) {
-  if (blockIdx.x >= p.weight_blocks) return pack_plane<T>(p, blockIdx.x - p.weight_blocks);
+  if (blockIdx.x >= p.weight_blocks) return pack_planes<T>(p, blockIdx.x - p.weight_blocks);
   const uint32_t index = blockIdx.x * BLOCK_THREADS + threadIdx.x;
   const Unit unit(p.conv, 0, index);
   if (unit.run >= p.conv.planes.slabs.value) return;

@@ -3,7 +3,8 @@
 // Channels are cut into slabs of 1, 2 or 4 chunks, none of which crosses a weight group or an offset group. A
 // plane is one slab of one image, as [row][column][chunk] inside a border of zeros: BORDER_TOP rows above, one
 // row below and at least one column on each side. So a sample's four corners need no bounds checks, the two
-// corners of a row are adjacent, and a sample far outside reads the zeros at the plane's start.
+// corners of a row are adjacent, and a sample far outside reads the zeros at the plane's start. The pitch is 2
+// modulo 4, which puts the four corners in different banks.
 #pragma once
 
 #include "common/tile.cuh"

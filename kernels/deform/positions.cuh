@@ -23,6 +23,18 @@ struct Position {
   }
 };
 
+// The whole part of an offset, apart from its fraction so that a large pixel index cannot round that away.
+// For extents below MAX_PACKED_EXTENT: an offset beyond every image is outside whatever its sign, and NaN gives a NaN
+// fraction.
+TENON_DEVICE int split_offset(float offset, float& fraction) {
+  constexpr float kFar = 2.f * MAX_PACKED_EXTENT, kUnitPlace = 0x1.8p23f;
+  static_assert(kFar < 0x1p22f);
+  offset = fabsf(offset) > kFar ? kFar : offset;
+  const float shifted = __fadd_rd(offset, kUnitPlace);
+  fraction = offset - (shifted - kUnitPlace);
+  return __float_as_int(shifted) - __float_as_int(kUnitPlace);
+}
+
 // The two pixels around a position along one axis.
 template <class Real>
 struct Span {

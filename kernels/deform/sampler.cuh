@@ -6,6 +6,7 @@
 
 #include "common/epilogue.cuh"
 #include "planes.cuh"
+#include "positions.cuh"
 
 namespace tenon {
 
@@ -39,7 +40,7 @@ using CornerWeights = Vector<uint32_t, sizeof(T)>;
 
 template <class T>
 struct Sample {
-  uint32_t first, second;  // the chunks of the upper corners
+  Chunk pixels;  // the corners, counted across the planes
   CornerWeights<T> weights;
 };
 
@@ -86,12 +87,13 @@ TENON_DEVICE Chunk blend(const Corners& corners, const CornerWeights<T>& weights
   return blended;
 }
 
-template <class T>
-TENON_DEVICE Corners fetch(const PlaneParams& p, const Sample<T>& sample) {
-  const Chunk* planes = static_cast<const Chunk*>(p.data);
-  const uint32_t down = p.pitch.value << p.slab_shift;
-  return {{load_chunk(planes + sample.first), load_chunk(planes + sample.second),
-           load_chunk(planes + (sample.first + down)), load_chunk(planes + (sample.second + down))}};
+// `first` is the wanted chunk of the planes' first pixel.
+TENON_DEVICE Corners fetch_corners(const PlaneParams& p, const Chunk* first, const Chunk& pixels) {
+  Corners corners;
+#pragma unroll
+  for (int c = 0; c < 4; ++c)
+    corners.at[c] = load_chunk(reinterpret_cast<const char*>(first) + uint64_t{pixels.at[c]} * p.pixel_bytes);
+  return corners;
 }
 
 // Samples for one output pixel.
@@ -103,42 +105,48 @@ class Sampler {
         masks_(start(p.mask, pixel)),
         top_(pixel.y * p.window.stride[0] - p.window.pad[0]),
         left_(pixel.x * p.window.stride[1] - p.window.pad[1]),
-        image_(pixel.image * p.planes.slabs.value * p.planes.plane_chunks) {}
+        image_(pixel.image * p.planes.slabs.value * p.planes.plane_pixels) {}
 
-  // `index` is offset group * taps + tap.
+  // `index` is offset group * taps + tap. Unless `kMixed`, the offset and the mask have type T.
+  template <bool kMixed = true>
   TENON_DEVICE Shift load_shift(const ConvParams& p, uint32_t index) const {
-    const int64_t step = bytes(p.offset, p.offset.strides[1]);
-    const char* dy = offsets_ + 2 * index * step;
-    return {load(p.offset, dy), load(p.offset, dy + step),
-            p.mask.data ? load(p.mask, masks_ + index * bytes(p.mask, p.mask.strides[1])) : 0};
+    const char* dy = offsets_ + 2 * index * p.offset_bytes;
+    return {load<kMixed>(p.offset, dy), load<kMixed>(p.offset, dy + p.offset_bytes),
+            p.mask.data ? load<kMixed>(p.mask, masks_ + index * p.mask_bytes) : kOne};
   }
 
-  // The sample of the slab's first chunk, for the lanes of `quad` to fetch. Where `present` is false, it is
-  // zero whatever the shift.
-  TENON_DEVICE Sample<T> locate(const ConvParams& p, const Shift& shift, uint32_t slab, uint32_t tap, uint32_t quad,
+  // Where `present` is false, the sample is outside. The corners' numbers all differ modulo 4, and the
+  // first is `turn`, so that lanes with different turns do not share L1 banks.
+  template <bool kMixed = true>
+  TENON_DEVICE Sample<T> locate(const ConvParams& p, const Shift& shift, uint32_t slab, uint32_t tap, uint32_t turn,
                                 bool present) const {
     const PlaneParams& planes = p.planes;
     float fy, fx;
     // Both count from the border's last row and column.
-    const uint32_t y =
-        top_ + tap / p.window.kernel_width * p.window.dilation[0] + 1 + split(decode(p.offset, shift.dy), fy);
-    const uint32_t x =
-        left_ + tap % p.window.kernel_width * p.window.dilation[1] + 1 + split(decode(p.offset, shift.dx), fx);
+    const uint32_t y = top_ + tap / p.window.kernel_width * p.window.dilation[0] + 1 +
+                       split_offset(decode<kMixed>(p.offset, shift.dy), fy);
+    const uint32_t x = left_ + tap % p.window.kernel_width * p.window.dilation[1] + 1 +
+                       split_offset(decode<kMixed>(p.offset, shift.dx), fx);
     const bool inside = present && y <= planes.height && x <= planes.width;
-    const uint32_t corner = inside ? (y + BORDER_TOP - 1) * planes.pitch.value + x : 0;
-    const float mask = p.mask.data ? decode(p.mask, shift.mask) : 1.f;
-
-    // Neighbouring quads start on opposite halves of a cache line, so that their loads do not share L1 banks.
-    const uint32_t swap = (corner ^ quad) & planes.stagger;
-    const float near = swap ? fx : 1 - fx, far = swap ? 1 - fx : fx;
-    const float lower = mask * fy, upper = mask * (1 - fy);
-    const float weights[4] = {upper * near, upper * far, lower * near, lower * far};
-    const uint32_t base = image_ + slab * planes.plane_chunks;
-    return {base + (corner + swap << planes.slab_shift), base + (corner + 1 - swap << planes.slab_shift),
-            present ? bit_cast<CornerWeights<T>>(narrow_all<T, 4>(weights, 1)) : CornerWeights<T>{}};
+    const uint32_t pitch = planes.pitch.value,
+                   corner = image_ + slab * planes.plane_pixels + (inside ? (y + BORDER_TOP - 1) * pitch + x : 0);
+    const float mask = decode<kMixed>(p.mask, shift.mask), rows[2] = {mask * (1 - fy), mask * fy};
+    Chunk pixels;
+    float weights[4];
+#pragma unroll
+    for (uint32_t c = 0; c < 2; ++c) {
+      const uint32_t right = (corner ^ turn ^ c) & 1, upper = corner + right;
+      const bool down = (upper ^ turn) & 2;
+      const float across = right ? fx : 1 - fx;
+      pixels.at[c] = down ? upper + pitch : upper, pixels.at[c + 2] = down ? upper : upper + pitch;
+      weights[c] = (down ? rows[1] : rows[0]) * across, weights[c + 2] = (down ? rows[0] : rows[1]) * across;
+    }
+    return {pixels, bit_cast<CornerWeights<T>>(narrow_all<T, 4>(weights, 1))};
   }
 
  private:
+  static constexpr uint32_t kOne = sizeof(T) == 4 ? 0x3f800000 : kSame<T, f16> ? 0x3c00 : 0x3f80;
+
   static TENON_DEVICE int64_t bytes(const Strided& t, int64_t elements) {
     return elements * (sizeof(T) == 4 || t.float32 ? 4 : 2);
   }
@@ -148,25 +156,16 @@ class Sampler {
            bytes(t, pixel.image * t.strides[0] + pixel.y * t.strides[2] + pixel.x * t.strides[3]);
   }
 
+  template <bool kMixed>
   static TENON_DEVICE uint32_t load(const Strided& t, const void* address) {
-    return sizeof(T) == 4 || t.float32 ? __ldg(static_cast<const uint32_t*>(address))
-                                       : __ldg(static_cast<const uint16_t*>(address));
+    return sizeof(T) == 4 || (kMixed && t.float32) ? __ldg(static_cast<const uint32_t*>(address))
+                                                   : __ldg(static_cast<const uint16_t*>(address));
   }
 
+  template <bool kMixed>
   static TENON_DEVICE float decode(const Strided& t, uint32_t bits) {
     if constexpr (sizeof(T) == 4) return __uint_as_float(bits);
-    else return t.float32 ? __uint_as_float(bits) : unpack_pair<T>(bits).x;
-  }
-
-  // The whole part of an offset, apart from its fraction so that a large pixel index cannot round that away.
-  // An offset beyond every image is outside whatever its sign, and NaN gives a NaN fraction.
-  static TENON_DEVICE int split(float offset, float& fraction) {
-    constexpr float kFar = 2.f * MAX_PACKED_EXTENT, kUnitPlace = 0x1.8p23f;
-    static_assert(kFar < 0x1p22f);
-    offset = fabsf(offset) > kFar ? kFar : offset;
-    const float shifted = __fadd_rd(offset, kUnitPlace);
-    fraction = offset - (shifted - kUnitPlace);
-    return __float_as_int(shifted) - __float_as_int(kUnitPlace);
+    else return kMixed && t.float32 ? __uint_as_float(bits) : unpack_pair<T>(bits).x;
   }
 
   const char *offsets_, *masks_;

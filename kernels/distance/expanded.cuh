@@ -19,12 +19,10 @@ template <class Math>
 using PairProduct = Product<Math, PAIR_TILE, STAGE_STEPS, STAGE_STEPS>;
 
 template <class Math>
-TENON_DEVICE auto pipe_of(const TileParams& p, const void* weights, size_t first_stage, uint32_t stages) {
+TENON_DEVICE auto pipe_of(const void* weights, size_t first_stage, uint32_t stages) {
   constexpr int kChunks = STAGE_STEPS * kStepChunks<Math, PAIR_TILE>;
-  const auto source = [=](uint32_t stage) {
-    return static_cast<const Chunk*>(weights) + (first_stage + stage) * kChunks;
-  };
-  return WeightPipe<kChunks, decltype(source)>(p, stages, source);
+  const Chunk* first = static_cast<const Chunk*>(weights) + first_stage * kChunks;
+  return started_pipe<kChunks>(AdjacentStages<kChunks>{first, stages});
 }
 
 // Multiplies this thread's two rows, from `row` on, by the next tile in the pipe.
@@ -42,6 +40,7 @@ TENON_DEVICE void multiply_tile(PairProduct<Math>& product, Pipe& pipe, const Si
   for (uint32_t first = 0; first < side.pitch; first += kStageWords) {
     product.start(next, pipe.acquire());
     if (first + kStageWords < side.pitch) fetch(first + kStageWords);
+    pipe.refill();
     product.wait();
     pipe.release();
   }

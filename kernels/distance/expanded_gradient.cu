@@ -70,7 +70,7 @@ TENON_DEVICE void expanded_gradient(const GradientParams& p) {
     else each([](const float* first, int64_t stride, int) { return gather_elements(first, stride, 4); });
   };
   fetch(begin);
-  auto pipe = pipe_of<f32>(p.tiles, p.tiles.weights, (base.at[0] * across + column_tile) * stages + begin, end - begin);
+  auto pipe = pipe_of<f32>(p.tiles.weights, (base.at[0] * across + column_tile) * stages + begin, end - begin);
   PairProduct<f32> product;
   const float squares[2] = {own.squares[own_row], own.squares[own_row + 1]};
   double totals[2] = {};
@@ -95,6 +95,7 @@ TENON_DEVICE void expanded_gradient(const GradientParams& p) {
     totals[0] += sums[0], totals[1] += sums[1];
     product.start(weights, pipe.acquire());
     if (stage + 1 < end) fetch(stage + 1);
+    pipe.refill();
     product.wait();
     pipe.release();
 
@@ -134,11 +135,13 @@ TENON_DEVICE void expanded_gradient(const GradientParams& p) {
 // The other side's columns become output channels, its batch entries groups, and its rows the reduction.
 TENON_KERNEL(distance_gradient_weights, GradientParams) {
   const Side& other = p.sides[1];
-  tenon::pack_weights<f32>(p.tiles, blockIdx.x, [&](uint32_t entry, uint32_t channel, uint32_t step, uint32_t lane) {
-    const size_t row = size_t{entry} * other.padded_rows + (step * STEP_CHUNKS + lane) * 4;
-    return tenon::gather_elements(
-        static_cast<const float*>(other.packed) + row * other.width + channel - entry * other.width, other.width, 4);
-  });
+  tenon::pack_weights<f32, tenon::kLaneChannels>(
+      p.tiles, blockIdx.x, [&](uint32_t entry, uint32_t channel, uint32_t step, uint32_t lane) {
+        const size_t row = size_t{entry} * other.padded_rows + (step * STEP_CHUNKS + lane) * 4;
+        return tenon::gather_elements(
+            static_cast<const float*>(other.packed) + row * other.width + channel - entry * other.width, other.width,
+            4);
+      });
 }
 
 TENON_RESIDENT_KERNEL(distance_expanded_gradient, GradientParams, 1) { tenon::expanded_gradient(p); }

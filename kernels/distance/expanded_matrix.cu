@@ -13,7 +13,7 @@ TENON_DEVICE void expanded_matrix(const PairParams& p) {
                  row = take(entry, a.padded_rows / PAIR_TILE) * PAIR_TILE + first_tile_row();
   const Offsets offsets(p.axes, entry);
   const size_t own = offsets.at[0] * a.padded_rows + row, others = offsets.at[1] * b.padded_rows + first_column;
-  auto pipe = pipe_of<f32>(p.tiles, b.weights, others / PAIR_TILE * (b.pitch / kStageWords), b.pitch / kStageWords);
+  auto pipe = pipe_of<f32>(b.weights, others / PAIR_TILE * (b.pitch / kStageWords), b.pitch / kStageWords);
   PairProduct<f32> product;
   multiply_tile<f32>(product, pipe, a, own);
 

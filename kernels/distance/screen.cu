@@ -28,7 +28,7 @@ TENON_DEVICE void screen(const PairParams& p) {
   const uint2 range = share_tiles(p, share);
   const Offsets offsets(p.axes, entry);
   const size_t own = offsets.at[0] * a.padded_rows + row, others = offsets.at[1] * b.padded_rows + range.x * PAIR_TILE;
-  auto pipe = pipe_of<tf32>(p.tiles, b.weights, others / PAIR_TILE * stages, (range.y - range.x) * stages);
+  auto pipe = pipe_of<tf32>(b.weights, others / PAIR_TILE * stages, (range.y - range.x) * stages);
 
   const float squares[2] = {kSurelyLeft * a.squares[own], kSurelyLeft * a.squares[own + 1]};
   uint32_t lowest[2][3] = {{kNoBound, kNoBound, kNoBound}, {kNoBound, kNoBound, kNoBound}};

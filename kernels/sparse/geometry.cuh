@@ -14,17 +14,21 @@ struct Site {
   int64_t at[kAxes];
 };
 
+TENON_DEVICE bool is_inside(const Grid& grid, const Site& site) {
+  bool inside = uint64_t(site.batch) < uint64_t(grid.batch_size);
+#pragma unroll
+  for (int axis = 0; axis < kAxes; ++axis)
+    inside &= uint64_t(site.at[axis] - grid.lower[axis]) < uint64_t(grid.extent[axis]);
+  return inside;
+}
+
 // kNoKey outside the grid.
 TENON_DEVICE uint64_t key_of(const Grid& grid, const Site& site) {
   uint64_t key = site.batch;
-  bool inside = key < uint64_t(grid.batch_size);
 #pragma unroll
-  for (int axis = 0; axis < kAxes; ++axis) {
-    const uint64_t index = site.at[axis] - grid.lower[axis];
-    inside &= index < uint64_t(grid.extent[axis]);
-    key = key * uint32_t(grid.extent[axis]) + index;
-  }
-  return inside ? key : kNoKey;
+  for (int axis = 0; axis < kAxes; ++axis)
+    key = key * uint32_t(grid.extent[axis]) + uint32_t(site.at[axis] - grid.lower[axis]);
+  return is_inside(grid, site) ? key : kNoKey;
 }
 
 TENON_DEVICE Site site_of(const Grid& grid, uint64_t key) {
@@ -46,6 +50,10 @@ TENON_DEVICE int32_t& coordinate(const SiteList& list, int64_t row, int column) 
 }
 
 TENON_DEVICE Site load_site(const SiteList& list, int64_t row) {
+  if (list.rows_are_chunks) {
+    const int4 columns = static_cast<const int4*>(list.coordinates.data)[row];
+    return {columns.x, {0, columns.y, columns.z, columns.w}};
+  }
   Site site{coordinate(list, row, 0), {}};
 #pragma unroll
   for (int axis = 0; axis < kAxes; ++axis) {
@@ -56,6 +64,10 @@ TENON_DEVICE Site load_site(const SiteList& list, int64_t row) {
 }
 
 TENON_DEVICE void store_site(const SiteList& list, int64_t row, const Site& site) {
+  if (list.rows_are_chunks) {
+    static_cast<int4*>(list.coordinates.data)[row] = make_int4(site.batch, site.at[1], site.at[2], site.at[3]);
+    return;
+  }
   coordinate(list, row, 0) = site.batch;
 #pragma unroll
   for (int axis = 0; axis < kAxes; ++axis) {
@@ -90,11 +102,11 @@ TENON_DEVICE uint64_t checked_key(const SiteList& list, int64_t row, const Site&
   return key;
 }
 
-// The coordinate that `x`, which is inside its grid, is joined to through tap k: an input's if x is an output's,
-// or the reverse. False if the stride leaves none.
-TENON_DEVICE bool across(const Window& w, int axis, int32_t x, int32_t k, bool x_is_output, int64_t& joined) {
+// The coordinate that `x`, which is inside its grid, is joined to through tap k: on the finer side of the stride
+// or on the coarser. False if the stride leaves none.
+TENON_DEVICE bool across(const Window& w, int axis, int32_t x, int32_t k, bool to_finer, int64_t& joined) {
   const int32_t shift = k * w.dilation[axis] - w.padding[axis], stride = w.stride[axis];
-  if (x_is_output != w.transposed) {
+  if (to_finer) {
     joined = int64_t{x} * stride + shift;
     return true;
   }

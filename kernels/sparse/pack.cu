@@ -27,16 +27,38 @@ TENON_DEVICE void copy_features(const PackParams& p) {
   }
 }
 
+// The weights of an output channel that meet the chunk which this lane of a quad gathers in this step.
+template <class T>
+TENON_DEVICE Chunk weight_chunk(const PackParams& p, uint32_t group, uint32_t output, uint32_t step, uint32_t lane) {
+  const uint32_t chunk = step * STEP_CHUNKS + lane, tap = chunk / p.conv.group_chunks;
+  const uint32_t channel = chunk % p.conv.group_chunks * kChunkElements<T>;
+  return gather_chunk(weight_at<T>(p.weight, group, output - group * p.weight.group_outputs, tap, channel),
+                      p.weight.values.strides[2], tap < p.conv.map.taps ? p.weight.group_channels - channel : 0);
+}
+
 template <class Math>
 TENON_DEVICE void pack_for_tiled(const PackParams& p) {
   using T = Element<Math>;
   if (blockIdx.x >= p.weight_blocks) return copy_features<T>(p);
-  pack_weights<Math>(p.conv.tiles, blockIdx.x, [&](uint32_t group, uint32_t output, uint32_t step, uint32_t lane) {
-    const uint32_t chunk = step * STEP_CHUNKS + lane, tap = chunk / p.conv.group_chunks;
-    const uint32_t channel = chunk % p.conv.group_chunks * kChunkElements<T>;
-    return gather_chunk(weight_at<T>(p.weight, group, output - group * p.weight.group_outputs, tap, channel),
-                        p.weight.values.strides[2], tap < p.conv.map.taps ? p.weight.group_channels - channel : 0);
-  });
+  pack_weights<Math>(p.conv.tiles, blockIdx.x, [&](auto... place) { return weight_chunk<T>(p, place...); });
+}
+
+// To [column tile][step][pass][column][lane].
+template <class Math>
+TENON_DEVICE void pack_for_narrow(const PackParams& p) {
+  using T = Element<Math>;
+  if (blockIdx.x >= p.weight_blocks) return copy_features<T>(p);
+  const TileParams& tiles = p.conv.tiles;
+  const uint32_t pass_chunks = STEP_CHUNKS * tiles.width, item = blockIdx.x * BLOCK_THREADS + threadIdx.x;
+  const uint32_t within = item & (pass_chunks - 1), stride = item >> (__ffs(pass_chunks) - 1);
+  const Tile tile(tiles, stride / tiles.steps);
+  if (tile.row_tile > 0) return;
+  const uint32_t channel = channel_of_column(within / STEP_CHUNKS, min(tiles.width / 4, kChunkElements<T>));
+  const Chunk chunk = channel < tile.channels ? weight_chunk<T>(p, tile.group, tile.first_channel + channel,
+                                                                stride % tiles.steps, within % STEP_CHUNKS)
+                                              : Chunk{};
+  store_weights<Math>(static_cast<Chunk*>(tiles.weights) + size_t{stride} * kPasses<Math> * pass_chunks + within,
+                      pass_chunks, chunk);
 }
 
 // To [tap][input channel of the group][group][chunk of output channels].
@@ -62,6 +84,10 @@ TENON_PACK(tiled, f16)
 TENON_PACK(tiled, bf16)
 TENON_PACK(tiled, tf32)
 TENON_PACK(tiled, f32)
+TENON_PACK(narrow, f16)
+TENON_PACK(narrow, bf16)
+TENON_PACK(narrow, tf32)
+TENON_PACK(narrow, f32)
 TENON_PACK(direct, f16)
 TENON_PACK(direct, bf16)
 TENON_PACK(direct, f32)

@@ -1,8 +1,10 @@
 // A stable radix sort of 64-bit keys with 32-bit values, and a fill.
 //
 // A pass is two launches of the same shape. Each block counts the digits of `span` adjacent items, and then
-// moves them to where the counts of all blocks say. Thread d of a block looks after digit d.
-#include "compact.cuh"
+// moves them to where the counts of all blocks say, most of which it reads summed by group.
+// Thread d of a block looks after digit d.
+#include "common/scan.cuh"
+#include "sparse_params.h"
 
 namespace tenon {
 
@@ -23,28 +25,23 @@ TENON_DEVICE void count_digits(const SortParams& p) {
   for (uint32_t i = blockIdx.x * p.span + threadIdx.x; i < span_end(p); i += BLOCK_THREADS)
     atomicAdd(counts + digit_of(p, __ldg(p.keys + i)), 1);
   __syncthreads();
-  p.histograms[blockIdx.x * kDigits + threadIdx.x] = counts[threadIdx.x];
+  const uint32_t count = counts[threadIdx.x];
+  p.histograms[blockIdx.x * kDigits + threadIdx.x] = count;
+  if (count != 0) atomicAdd(p.group_histograms + blockIdx.x / SORT_GROUP * kDigits + threadIdx.x, count);
 }
 
 // Where this block's first item with digit threadIdx.x goes.
 TENON_DEVICE uint32_t first_position(const SortParams& p) {
-  __shared__ uint32_t of_warp[kWarps];
+  const uint32_t own_group = blockIdx.x / SORT_GROUP;
   uint32_t before = 0, total = 0;
-#pragma unroll 32
-  for (uint32_t block = 0; block < gridDim.x; ++block) {
-    const uint32_t count = __ldg(p.histograms + block * kDigits + threadIdx.x);
-    total += count, before += block < blockIdx.x ? count : 0;
-  }
-  uint32_t running = total;
 #pragma unroll
-  for (uint32_t distance = 1; distance < 32; distance *= 2) {
-    const uint32_t lower = __shfl_up_sync(kAllLanes, running, distance);
-    if (threadIdx.x % 32 >= distance) running += lower;
+  for (uint32_t i = 0; i < SORT_GROUP; ++i) {
+    const uint32_t of_group = i * SORT_GROUP < gridDim.x ? __ldg(p.group_histograms + i * kDigits + threadIdx.x) : 0;
+    const uint32_t block = own_group * SORT_GROUP + i;
+    total += of_group, before += i < own_group ? of_group : 0;
+    before += block < blockIdx.x ? __ldg(p.histograms + block * kDigits + threadIdx.x) : 0;
   }
-  if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = running;
-  __syncthreads();
-  for (uint32_t warp = 0; warp < threadIdx.x / 32; ++warp) running += of_warp[warp];
-  return running - total + before;
+  return block_scan(total).before + before;
 }
 
 TENON_DEVICE uint32_t lanes_with_the_same(uint32_t digit, bool present) {
@@ -61,7 +58,7 @@ TENON_DEVICE void move_items(const SortParams& p) {
   constexpr int kEach = SORT_ROUND / BLOCK_THREADS;
   __shared__ uint32_t starts[kWarps][kDigits];
   const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, end = span_end(p);
-  uint32_t next = first_position(p);
+  uint32_t next = 0;
   for (uint32_t round = blockIdx.x * p.span; round < end; round += SORT_ROUND) {
     const uint32_t first = round + warp * 32 * kEach + lane;
     uint64_t keys[kEach];
@@ -71,9 +68,10 @@ TENON_DEVICE void move_items(const SortParams& p) {
       const uint32_t item = min(first + 32 * i, end - 1);
       keys[i] = __ldg(p.keys + item), values[i] = p.values ? __ldg(p.values + item) : item;
     }
+    if (round == blockIdx.x * p.span) next = first_position(p);
     __syncthreads();
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) starts[w][threadIdx.x] = 0;
+    for (uint32_t w = 0; w < kWarps; ++w) starts[w][threadIdx.x] = 0;
     __syncthreads();
 
     // Each warp ranks its own items...
@@ -90,7 +88,7 @@ TENON_DEVICE void move_items(const SortParams& p) {
 
     // ...and the warps' counts become their starting positions.
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
+    for (uint32_t w = 0; w < kWarps; ++w) {
       const uint32_t count = starts[w][threadIdx.x];
       starts[w][threadIdx.x] = next, next += count;
     }
@@ -98,7 +96,9 @@ TENON_DEVICE void move_items(const SortParams& p) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const uint32_t position = starts[warp][digit_of(p, keys[i])] + ranks[i];
-      if (first + 32 * i < end) p.sorted_keys[position] = keys[i], p.sorted_values[position] = values[i];
+      if (first + 32 * i >= end) continue;
+      p.sorted_values[position] = values[i];
+      if (p.sorted_keys) p.sorted_keys[position] = keys[i];
     }
   }
 }

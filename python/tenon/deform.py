@@ -36,9 +36,11 @@ def deform_conv2d(
     "silu". Beside half features, ``offset``, ``mask``, ``scale`` and ``bias`` may be float32. The result has the
     input's memory format.
     """
-    window = _sizes(stride), _sizes(padding), _sizes(dilation)
-    result: Tensor = _deform_conv2d(
-        input, offset, weight, bias, *window, mask, scale, residual, activation, negative_slope
+    plain = input, offset, weight, bias, _sizes(stride), _sizes(padding), _sizes(dilation), mask
+    # Each argument costs the dispatcher time, which shows on small layers.
+    finished = scale is not None or residual is not None or activation != "none"
+    result: Tensor = (
+        _deform_conv2d(*plain, scale, residual, activation, negative_slope) if finished else _deform_conv2d(*plain)
     )
     return result
 

@@ -57,19 +57,21 @@ bool is_allocated(const void* address) {
 
 void a_capture_frees_its_tensors_whichever_goes_first(const Context& context) {
   const Layer layer(context, DType::float32);
+  // Large, since the driver keeps small blocks together.
+  const auto make = [&] { return layer(context), context.empty({1 << 22}, DType::float32); };
   Tensor output;
-  context.capture([&] { output = layer(context); });
+  context.capture([&] { output = make(); });
   const void* address = output.data();
   CHECK_THAT(is_allocated(address));
   output = Tensor();
   CHECK_THAT(!is_allocated(address));
 
-  std::optional graph = context.capture([&] { address = layer(context).data(); });
+  std::optional graph = context.capture([&] { address = make().data(); });
   CHECK_THAT(is_allocated(address));
   graph.reset();
   CHECK_THAT(!is_allocated(address));
 
-  const auto fail = [&] { address = layer(context).data(), throw std::runtime_error("given up"); };
+  const auto fail = [&] { address = make().data(), throw std::runtime_error("given up"); };
   CHECK_THAT(throws<std::runtime_error>("given up", [&] { context.capture(fail); }));
   CHECK_THAT(!is_allocated(address));
 }

@@ -195,7 +195,7 @@ def test_launches_fit_the_shared_memory_unless_kernels_grow():
         pytest.skip("needs a build with kernels for 90a")
     kernels = static_shared_bytes(folder, 90)
     assert max(kernels.values()) > 10_000 and re.fullmatch(r"sm_90: \d{3,} calls.*", check(folder, 90, kernels, 20))
-    with pytest.raises(SystemExit, match="cuLaunchKernel failed"):
+    with pytest.raises(SystemExit, match="cuLaunchKernelEx failed"):
         check(folder, 90, kernels | {"deform_column_gradient_f32": 200_000}, 20)
 
 

@@ -174,9 +174,13 @@ int cuFuncSetAttribute(void) {
   const int code = kernel_failed();
   return asked->used |= !code, code;
 }
-CALL(cuLaunchKernel,
-     (uintptr_t function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned b, unsigned c, unsigned shared,
-      uintptr_t stream),
-     if (function % 256 != contexts[depth] || (stream && stream != contexts[depth] + 16)) return INVALID_HANDLE;
-     if (!x || !y || !z || threads > 1024 || function / 256 + shared > (unsigned)shared_limit()) return INVALID_VALUE;
+
+struct Launch {
+  unsigned x, y, z, threads, unused[2], shared;
+  uintptr_t stream;
+};
+CALL(cuLaunchKernelEx, (const struct Launch* l, uintptr_t function),
+     if (function % 256 != contexts[depth] || (l->stream && l->stream != contexts[depth] + 16)) return INVALID_HANDLE;
+     if (!l->x || !l->y || !l->z || l->threads > 1024 ||
+         function / 256 + l->shared > (unsigned)shared_limit()) return INVALID_VALUE;
      ++work, last_gpu = (int)contexts[depth] - 16)

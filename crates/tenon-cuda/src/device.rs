@@ -56,6 +56,8 @@ pub(crate) struct DeviceInfo {
     pub handle: CUdevice,
     pub limits: Limits,
     pub reads_pageable_memory: bool,
+    /// Whether a kernel in a graph may start before the one in front of it ends.
+    pub overlaps_launches: bool,
 }
 
 impl DeviceInfo {
@@ -73,7 +75,9 @@ impl DeviceInfo {
 
     fn query(ordinal: i32) -> Result<Self> {
         let driver = Driver::get()?;
-        let (mut count, mut handle) = (0, 0);
+        let (mut count, mut handle, mut version) = (0, 0, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver, cuDriverGetVersion(&mut version)) }?;
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
         require!(ordinal < count, "device_id is {ordinal}, but this process sees {count} GPUs, numbered from 0");
@@ -102,6 +106,7 @@ impl DeviceInfo {
             ordinal,
             handle,
             limits,
+            overlaps_launches: image_arch >= 90 && version >= 12030,
             reads_pageable_memory: attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0,
         })
     }

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUfunction, CUfunction_attribute, CUkernel, CUlibrary,
-    CUpointer_attribute, CUresult, CUstream,
+    CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUfunction, CUfunction_attribute, CUkernel, CUlaunchConfig,
+    CUlibrary, CUpointer_attribute, CUresult, CUstream,
 };
 use once_cell::sync::OnceCell;
 use tenon_core::{Error, Result};
@@ -18,6 +18,7 @@ function_table!(Probe {
 });
 
 function_table!(Driver {
+    cuDriverGetVersion(*mut c_int);
     cuInit(c_uint);
     cuGetErrorString(c_int, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
@@ -45,7 +46,7 @@ function_table!(Driver {
     cuKernelGetFunction(*mut CUfunction, CUkernel);
     cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
     cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
-    cuLaunchKernel(CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *const *const c_void, *mut c_void);
+    cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *const *const c_void, *mut c_void);
 });
 
 /// Calls a driver function and turns its code into a [`Result`].

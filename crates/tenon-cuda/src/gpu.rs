@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::sys::{CUcontext, CUmemorytype, CUpointer_attribute::*, CUstream};
+use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION as OVERLAP;
+use cudarc::driver::sys::{
+    CUcontext, CUlaunchAttribute, CUlaunchAttributeValue, CUlaunchConfig, CUmemorytype, CUpointer_attribute::*,
+    CUstream,
+};
 use tenon_core::exec::CublasUse;
 use tenon_core::ffi::{catch, fault_point};
 use tenon_core::{Error, Exec, Result, Tensor, require};
@@ -157,6 +161,9 @@ impl Gpu {
 
     /// Queues the kernel `name`, whose one argument is `params`. An empty launch does nothing.
     ///
+    /// In a graph, the kernel's start overlaps the end of the one before it, for which every kernel first waits. Outside
+    /// one, the host is the slower side.
+    ///
     /// `P` must be the kernel's parameter struct, and the memory it points at must have been admitted.
     pub fn launch<P: Copy>(&self, module: &Module, name: &str, launch: Launch, params: &P) -> Result<()> {
         fault_point();
@@ -167,26 +174,23 @@ impl Gpu {
             return Err(Error::Internal(format!("{name} was planned with {:?} blocks", launch.blocks)));
         }
         let (function, [x, y, z]) = (module.function(self, name)?, launch.blocks.map(|blocks| blocks as u32));
-        let (arguments, shared) = ([std::ptr::from_ref(params).cast()], launch.shared_bytes as u32);
+        let value = CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 };
+        let mut overlap = CUlaunchAttribute { id: OVERLAP, pad: [0; 4], value };
+        let config = CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes as u32,
+            hStream: self.stream,
+            attrs: &mut overlap,
+            numAttrs: (self.device.overlaps_launches && self.is_capturing()?).into(),
+        };
+        let arguments = [std::ptr::from_ref(params).cast()];
         // SAFETY: every kernel takes one struct generated from its Rust twin; the driver copies it before returning.
-        unsafe {
-            call!(
-                self.driver,
-                cuLaunchKernel(
-                    function,
-                    x,
-                    y,
-                    z,
-                    launch.threads,
-                    1,
-                    1,
-                    shared,
-                    self.stream,
-                    arguments.as_ptr(),
-                    null_mut()
-                )
-            )
-        }
+        unsafe { call!(self.driver, cuLaunchKernelEx(&config, function, arguments.as_ptr(), null_mut())) }
     }
 }
 

@@ -16,12 +16,15 @@ pub const STEP_CHUNKS: u32 = 4;
 pub const STAGE_STEPS: u32 = 2;
 /// Output channels that the four lanes of a quad finish together.
 pub const PATCH_COLUMNS: u32 = 32;
+/// The widest tile whose blocks can add up a split reduction themselves.
+pub const SELF_MERGING_WIDTH: u32 = 64;
 /// A block packs this many steps of this many weight columns.
 pub const PACK_SPAN: u32 = 8;
 /// Shared memory in front of the weight slots, for their barriers.
 pub const PIPE_HEADER_BYTES: u32 = 128;
-pub const PIPE_MIN_SLOTS: u32 = 3;
-pub const PIPE_MAX_SLOTS: u32 = 8;
+/// Enough slots to cover the latency of L2; any more would come out of the L1 cache that the gather needs.
+pub const PIPE_SLOTS: u32 = 3;
+pub const HOPPER_PIPE_SLOTS: u32 = 4;
 
 /// The side of the plain product's square tile.
 pub const PLAIN_TILE: u32 = 64;
@@ -129,6 +132,9 @@ pub struct TileParams {
     pub weights: *mut c_void,
     /// Null unless the reduction is split.
     pub partial_sums: *mut c_void,
+    /// How many blocks of each tile have ended; null unless the last of them merges. Packing the weights clears them.
+    pub arrivals: *mut u32,
+    pub arrival_counts: u32,
     pub groups: u32,
     pub group_columns: u32,
     /// Output channels of a tile.
@@ -139,8 +145,6 @@ pub struct TileParams {
     pub all_column_tiles: Divisor,
     pub steps: u32,
     pub splits: u32,
-    /// How many stages of weights shared memory holds.
-    pub slots: u32,
 }
 
 #[repr(C)]
@@ -236,10 +240,13 @@ pub struct OuterParams {
     pub table_taps: u32,
     pub bands: u32,
     pub band_groups: u32,
+    /// Without a table, an input row is [run][tap][channel of the run].
+    pub run_channels: Divisor,
     pub side: u32,
     pub splits: u32,
     /// [split][table tap][band][tile down][tile across][output][channel].
     pub partial: *mut c_void,
+
     /// Whether the partial sums already hold earlier rows.
     pub accumulate: bool,
     pub weight: WeightParams,

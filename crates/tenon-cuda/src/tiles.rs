@@ -7,9 +7,6 @@ use tenon_core::{DType, Layout, Region, Result, Workspace};
 use crate::params::*;
 use crate::{Launch, Limits};
 
-/// The most static shared memory that an operator's kernel adds to the weight slots.
-const OPERATOR_SHARED_BYTES: usize = 15 << 10;
-
 /// How the tiled kernels multiply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Math {
@@ -52,26 +49,28 @@ impl Math {
     /// The tile widths that have kernels and that the device has the shared memory for. Float32 keeps two sets
     /// of sums, so half as many fit in registers.
     pub fn widths(self, limits: &Limits) -> impl Iterator<Item = usize> + use<> {
-        let (slots, room) = (slots(limits), limits.shared_bytes - OPERATOR_SHARED_BYTES - PIPE_HEADER_BYTES as usize);
-        [32, 64, 128, 256]
-            .into_iter()
-            .filter(move |width| width * self.passes() <= 256 && slots * self.slot_bytes(*width) <= room)
+        let limits = *limits;
+        [32, 64, 128, 256].into_iter().filter(move |&width| {
+            width * self.passes() <= 256
+                && self.pipe_bytes(&limits, width) + self.operator_shared_bytes() <= limits.shared_bytes
+        })
     }
 
-    /// The slots and the shared memory of a ring of weights.
-    pub fn pipe(self, limits: &Limits, width: usize) -> (u32, usize) {
-        (slots(limits) as u32, PIPE_HEADER_BYTES as usize + slots(limits) * self.slot_bytes(width))
+    /// The most static shared memory that an operator's kernel adds to the weight slots.
+    pub fn operator_shared_bytes(self) -> usize {
+        if self.dtype().is_half() { 15 << 10 } else { 17 << 10 }
+    }
+
+    /// The shared memory of a ring of weights.
+    pub fn pipe_bytes(self, limits: &Limits, width: usize) -> usize {
+        let slots = if limits.image_arch == 90 { HOPPER_PIPE_SLOTS } else { PIPE_SLOTS };
+        PIPE_HEADER_BYTES as usize + slots as usize * self.slot_bytes(width)
     }
 
     /// The bytes of one stage of one tile's weights.
-    fn slot_bytes(self, width: usize) -> usize {
+    pub(crate) fn slot_bytes(self, width: usize) -> usize {
         self.passes() * width * (STAGE_STEPS * STEP_CHUNKS * CHUNK_BYTES) as usize
     }
-}
-
-/// Enough slots to cover the latency of L2; any more would come out of the L1 cache that the gather needs.
-fn slots(limits: &Limits) -> usize {
-    PIPE_MIN_SLOTS as usize + usize::from(limits.image_arch == 90)
 }
 
 /// A product of gathered rows with `groups` matrices of `steps` steps by `group_columns` columns.
@@ -83,15 +82,16 @@ pub struct Tiling {
     pub steps: usize,
     /// Output channels of a tile.
     pub width: usize,
-    /// How many blocks share a tile's reduction. A second kernel adds their sums in order.
+    /// How many blocks share a tile's reduction. Their sums are added in order.
     pub splits: usize,
 }
 
 /// The workspace of a [`Tiling`].
 #[derive(Clone, Copy, Debug)]
 pub struct TileRegions {
-    weights: Region,
+    pub weights: Region,
     partial_sums: Region,
+    arrivals: Region,
 }
 
 impl Tiling {
@@ -101,6 +101,20 @@ impl Tiling {
 
     pub fn tiles(&self, rows: usize) -> usize {
         rows.div_ceil(TILE_ROWS as usize) * self.all_column_tiles()
+    }
+
+    /// This product in each width, and with each number of splits from `fewest` to `most`, that could be the fastest.
+    pub fn candidates(self, rows: usize, fewest: usize, most: usize, limits: &Limits) -> impl Iterator<Item = Self> {
+        let widths = self.math.widths(limits).filter(move |&width| width == 32 || width / 2 < self.group_columns);
+        widths.flat_map(move |width| {
+            let enough = (4 * limits.multiprocessors).div_ceil(Self { width, ..self }.tiles(rows).max(1));
+            (fewest..=enough.max(fewest).min(most).min(16)).map(move |splits| Self { width, splits, ..self })
+        })
+    }
+
+    /// Whether one block reads a tile's partial sums in less time than another launch takes.
+    fn merges_itself(&self) -> bool {
+        self.splits > 1 && self.width <= SELF_MERGING_WIDTH as usize && (self.width == 32 || self.splits == 2)
     }
 
     /// Roughly what splitting the reduction adds, as measured on an H100.
@@ -117,6 +131,7 @@ impl Tiling {
                 self.all_column_tiles() * self.steps / STAGE_STEPS as usize + 1,
                 self.math.slot_bytes(self.width),
             ])?,
+            arrivals: layout.reserve(&[self.merges_itself().into(), self.tiles(rows), size_of::<u32>()])?,
             partial_sums: layout.reserve(&[
                 partial_copies,
                 self.tiles(rows),
@@ -127,10 +142,12 @@ impl Tiling {
         })
     }
 
-    pub fn params(&self, limits: &Limits, workspace: &Workspace, regions: &TileRegions) -> TileParams {
+    pub fn params(&self, workspace: &Workspace, regions: &TileRegions) -> TileParams {
         TileParams {
             weights: workspace.address(regions.weights) as *mut c_void,
-            partial_sums: if self.splits > 1 { workspace.address(regions.partial_sums) } else { 0 } as *mut c_void,
+            partial_sums: workspace.pointer(regions.partial_sums),
+            arrivals: workspace.pointer(regions.arrivals),
+            arrival_counts: (regions.arrivals.bytes / size_of::<u32>()) as u32,
             groups: self.groups as u32,
             group_columns: self.group_columns as u32,
             width: self.width as u32,
@@ -138,7 +155,6 @@ impl Tiling {
             all_column_tiles: Divisor::new(self.all_column_tiles()),
             steps: self.steps as u32,
             splits: self.splits as u32,
-            slots: slots(limits) as u32,
         }
     }
 
@@ -147,13 +163,14 @@ impl Tiling {
     }
 
     pub fn product_launch(&self, limits: &Limits, rows: usize) -> Launch {
-        let shared_bytes = self.math.pipe(limits, self.width).1;
+        let shared_bytes = self.math.pipe_bytes(limits, self.width);
         Launch { blocks: [self.tiles(rows), self.splits, 1], threads: BLOCK_THREADS, shared_bytes }
     }
 
-    /// The launch that adds up a split reduction; empty if there is none.
+    /// The launch that adds up a split reduction; empty if none is needed.
     pub fn merge_launch(&self, rows: usize) -> Launch {
-        let patches = if self.splits > 1 { self.width.div_ceil(PATCH_COLUMNS as usize) } else { 0 };
+        let patches =
+            if self.splits > 1 && !self.merges_itself() { self.width.div_ceil(PATCH_COLUMNS as usize) } else { 0 };
         Launch { blocks: [self.tiles(rows), patches, 1], threads: BLOCK_THREADS, shared_bytes: 0 }
     }
 }

@@ -2,7 +2,7 @@
 
 use tenon_core::{DType, Layout, Region, Result, Tensor, Weights, Workspace, supported};
 
-use crate::kernels::WEIGHT_GRADIENT;
+use crate::kernels::{WEIGHT_GRADIENT, WIDE_WEIGHT_GRADIENT};
 use crate::params::*;
 use crate::tiles::Math;
 use crate::{Gpu, Launch, Limits};
@@ -19,8 +19,8 @@ pub struct Request {
     pub bias: Option<Tensor>,
     /// How many groups make a band.
     pub band_groups: usize,
-    /// Whether a table joins the rows. Otherwise an input row is [band][tap][channel].
-    pub gathers: bool,
+    /// An input row is [run][tap][channel], with runs of this length that divide a band. Without them, a table joins the rows.
+    pub run_channels: Option<usize>,
     /// About how many come at a time.
     pub rows: usize,
     pub allow_tf32: bool,
@@ -50,7 +50,7 @@ impl Request {
     }
 
     fn table_taps(&self) -> usize {
-        if self.gathers { self.layer.taps() } else { 1 }
+        if self.run_channels.is_none() { self.layer.taps() } else { 1 }
     }
 
     /// Of one group, on each side.
@@ -69,7 +69,7 @@ impl Request {
 
 impl WeightGradient {
     pub fn load(gpu: &Gpu) -> Result<()> {
-        gpu.load(&[&WEIGHT_GRADIENT])
+        gpu.load(&[&WEIGHT_GRADIENT, &WIDE_WEIGHT_GRADIENT])
     }
 
     pub fn plan(request: Request, limits: &Limits, layout: &mut Layout) -> Result<Self> {
@@ -90,7 +90,11 @@ impl WeightGradient {
             (blocks * splits).div_ceil(limits.multiprocessors).max(resident) * block + splits * split_bytes / 800
         };
         // Taps differ in how many rows have them, so a table needs several waves of blocks to even out.
-        let splits = if request.gathers { wanted(3) } else { (wanted(1)..=wanted(5)).min_by_key(cost).unwrap_or(1) };
+        let splits = if request.run_channels.is_none() {
+            wanted(3)
+        } else {
+            (wanted(1)..=wanted(5)).min_by_key(cost).unwrap_or(1)
+        };
         let bias_parts = (request.rows / 32).min((1 << 17) / outputs.max(1)).clamp(1, 1024);
         Ok(Self {
             request,
@@ -116,7 +120,7 @@ impl WeightGradient {
                 span: span as u32,
                 tiles: request.tiles(self.side)[index] as u32,
                 whole_chunks: values.strides[1] == 1
-                    && u32::try_from(values.strides[0]).is_ok()
+                    && (0..1 << 30).contains(&values.strides[0])
                     && (values.data as usize).is_multiple_of(CHUNK_BYTES as usize)
                     && sizes.iter().all(|size| size.is_multiple_of(chunk)),
             }
@@ -131,6 +135,7 @@ impl WeightGradient {
             side: self.side as u32,
             splits: self.splits as u32,
             partial: workspace.pointer(self.partial),
+            run_channels: Divisor::new(request.run_channels.unwrap_or(1)),
             accumulate: false,
             weight: request.weight.as_ref().map(WeightParams::new).unwrap_or_default(),
             bias: AnyFloats::optional(&request.bias),
@@ -139,24 +144,42 @@ impl WeightGradient {
         }
     }
 
+    fn multiply(&self, gpu: &Gpu, params: &OuterParams) -> Result<()> {
+        let (request, arch) = (&self.request, gpu.limits().image_arch);
+        let dtype = request.layer.tensor.dtype;
+        let (math, blocks) =
+            (Math::of(dtype, request.allow_tf32), Launch::blocks(request.blocks(self.side) * self.splits));
+        let plain_rows = params.table.is_null() && params.sides.iter().all(|side| side.whole_chunks);
+        if let Some(math) =
+            math.filter(|_| arch == 90 && dtype == DType::F32 && self.side == TILE_ROWS as usize && plain_rows)
+        {
+            let launch = Launch { shared_bytes: 2 * math.slot_bytes(self.side), ..blocks };
+            return gpu.launch(&WIDE_WEIGHT_GRADIENT, &format!("wide_weight_gradient_{}", math.tag()), launch, params);
+        }
+        let slots = if arch >= 80 { 3 } else { 2 };
+        let shared_bytes = slots * 2 * (OUTER_STAGE_BYTES as usize / self.side) * (self.side + OUTER_PADDING as usize);
+        let name = format!("weight_gradient_{}_{}", math.map_or(dtype.tag(), Math::tag), self.side);
+        gpu.launch(&WEIGHT_GRADIENT, &name, Launch { shared_bytes, ..blocks }, params)
+    }
+
     /// Takes in a batch, which may be empty. After the `last`, the gradients are written.
     pub fn add(&self, gpu: &Gpu, workspace: &Workspace, batch: &Batch, first: bool, last: bool) -> Result<()> {
         let (request, params) = (&self.request, OuterParams { accumulate: !first, ..self.params(workspace, batch) });
         let dtype = request.layer.tensor.dtype;
         let launch = |name: &str, launch| gpu.launch(&WEIGHT_GRADIENT, name, launch, &params);
         if let Some(weight) = &request.weight {
-            let slots = if gpu.limits().image_arch >= 80 { 3 } else { 2 };
-            let shared_bytes =
-                slots * 2 * (OUTER_STAGE_BYTES as usize / self.side) * (self.side + OUTER_PADDING as usize);
-            let tag = Math::of(dtype, request.allow_tf32).map_or(dtype.tag(), Math::tag);
-            launch(
-                &format!("weight_gradient_{tag}_{}", self.side),
-                Launch { shared_bytes, ..Launch::blocks(request.blocks(self.side) * self.splits) },
-            )?;
+            self.multiply(gpu, &params)?;
             if last {
+                // Outputs share their index arithmetic, if that is most of the work and there are enough of them.
+                let count = weight.tensor.count();
+                let outputs = if request.layer.group_outputs.is_multiple_of(4) && count >= 1 << 18 && self.splits <= 8 {
+                    4
+                } else {
+                    1
+                };
                 launch(
-                    &format!("weight_gradient_merge_{}", dtype.sum_type().tag()),
-                    Launch::striding(weight.tensor.count()),
+                    &format!("weight_gradient_merge_{outputs}_{}", dtype.sum_type().tag()),
+                    Launch::striding(count / outputs),
                 )?;
             }
         }

@@ -42,10 +42,8 @@ impl Route {
             return Self::Columns;
         }
         let pixels = planes.images_at_once(shape) * shape.image_pixels();
-        let most_splits = (planes.steps(shape) / planes.repeat).min(16);
-        let tilings = math
-            .widths(limits)
-            .flat_map(|width| (1..=most_splits).map(move |splits| planes.tiling(shape, math, width, splits)));
+        let whole = planes.tiling(shape, math, 32, 1);
+        let tilings = whole.candidates(pixels, 1, whole.steps / planes.repeat, limits);
         let best = tilings.min_by_key(|tiling| fused_cycles(tiling, pixels, limits));
         best.map_or(Self::Columns, |Tiling { width, splits, .. }| Self::Fused { width, splits })
     }
@@ -102,7 +100,7 @@ impl Planes {
             repeat: 1,
             multiplier,
             rows: shape.input[0] + BORDER_TOP as usize + 1,
-            pitch: (shape.input[1] + 2).next_multiple_of(2),
+            pitch: shape.input[1].next_multiple_of(4) + 2,
         }
     }
 
@@ -122,14 +120,10 @@ impl Planes {
 
     /// Whether one image is within the packed kernels' indices.
     fn fit(&self, shape: &Shape) -> bool {
-        let extents = (0..2).flat_map(|axis| {
-            let reach = shape.output[axis] * shape.stride[axis] + shape.kernel[axis] * shape.dilation[axis];
-            [shape.input[axis] + shape.pad[axis], reach]
-        });
         let weights = (shape.output_channels + 256 * shape.groups).saturating_mul(self.steps(shape)) / 64;
         let indices =
             [self.image_chunks() / 4, self.image_items(shape), weights, (self.slabs * 4).saturating_mul(shape.taps())];
-        extents.max() < Some(MAX_PACKED_EXTENT as usize) && indices.iter().all(|&index| index < MAX_PACKED_INDEX)
+        shape.largest_extent() < MAX_PACKED_EXTENT as usize && indices.iter().all(|&index| index < MAX_PACKED_INDEX)
     }
 
     /// Evenly sized pieces of the batch.

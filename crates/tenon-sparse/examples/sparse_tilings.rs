@@ -38,6 +38,9 @@ fn main() {
             };
             let chosen = Route::choose(&conv, allow_tf32, &limits);
             print!("{rows} x {channels} {precision:?}: {chosen:?} {:.1};", time(chosen));
+            for width in [16, 32].into_iter().filter(|_| channels <= 32 && Route::narrow_serves(&conv, &limits)) {
+                print!(" narrow {width}={:.1}", time(Route::Narrow { width }));
+            }
             for width in Math::of(precision.dtype(), allow_tf32)
                 .unwrap()
                 .widths(&limits)

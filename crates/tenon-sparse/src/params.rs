@@ -5,13 +5,16 @@
 use tenon_cuda::params::{AnyFloats, Divisor, EpilogueParams, Strided, TileParams, WeightParams};
 
 pub const MAX_TAPS: u32 = 8192;
-/// The most stages of the reduction that one block can list.
-pub const MAX_BLOCK_STAGES: u32 = 2048;
+/// The most taps and steps of a narrow layer; see `kernels/sparse/narrow.cu`.
+pub const NARROW_TAPS: u32 = 32;
+pub const NARROW_STEPS: u32 = 256;
 /// Rows are sorted by which of this many taps they have. More would cost a pass and save 2% of the work.
 pub const SORT_TAPS: u32 = 24;
 pub const RADIX_BITS: u32 = 8;
 /// Items that a block ranks at a time while sorting.
 pub const SORT_ROUND: u32 = 1024;
+/// A sort has up to this many groups of this many blocks.
+pub const SORT_GROUP: u32 = 20;
 
 pub const FAULT_OUTSIDE: i64 = 1;
 pub const FAULT_DUPLICATE: i64 = 2;
@@ -80,6 +83,8 @@ pub struct Window {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SiteList {
     pub coordinates: Strided,
+    /// Whether the coordinates are four columns without gaps, and aligned.
+    pub rows_are_chunks: bool,
     /// Null means that every row is a site.
     pub count: *mut i32,
     pub capacity: u32,
@@ -94,7 +99,14 @@ pub struct SiteList {
 pub struct HashParams {
     pub keys: *mut u64,
     pub rows: *mut u32,
-    pub slots: u64,
+    pub slots: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct IndexParams {
+    pub lists: [SiteList; 2],
+    pub hashes: [HashParams; 2],
 }
 
 #[repr(C)]
@@ -112,6 +124,7 @@ pub struct Compaction {
     pub marks: *mut u32,
     pub totals: *mut u32,
     pub items: i64,
+
     /// Items for each block.
     pub span: i64,
 }
@@ -123,9 +136,12 @@ pub struct SortParams {
     pub keys: *const u64,
     /// Null in the first pass, where an item's value is its index.
     pub values: *const u32,
+    /// May be null.
     pub sorted_keys: *mut u64,
     pub sorted_values: *mut u32,
     pub histograms: *mut u32,
+    /// Zero before the pass.
+    pub group_histograms: *mut u32,
     pub items: u32,
     pub span: u32,
     pub shift: u32,
@@ -154,6 +170,8 @@ pub struct MapParams {
     pub hash: HashParams,
     pub map: MapView,
     pub compaction: Compaction,
+    /// The most outputs that an input reaches.
+    pub row_claims: u32,
     pub sort_keys: *mut u64,
     pub sort_taps: [u16; 24],
     pub sort_tap_count: u32,
@@ -170,8 +188,8 @@ pub struct ConvParams {
     pub group_channels: u32,
     /// Chunks of a group's channels: input channels when tiled, output channels when direct.
     pub group_chunks: Divisor,
-    /// Whether every chunk of `features` is whole, adjacent and aligned.
-    pub whole_chunks: bool,
+    /// When tiled, the rows of `features` are whole, adjacent and aligned chunks, this far apart.
+    pub row_bytes: u32,
     pub reduction: i32,
     pub winners: Strided,
     pub selects: bool,

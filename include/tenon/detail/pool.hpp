@@ -27,8 +27,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
     void* block = take_spare(key);
     if (!block) block = allocate(key.second);
     return {block, [pool = shared_from_this(), key](void* returned) {
-              ignoring_errors([&] {
-                pool->give_back(key, returned); });
+              ignoring_errors([&] { pool->give_back(key, returned); });
             }};
   }
 

@@ -47,6 +47,12 @@ class BasicFrame {
 
   // Internal: the rest serves the layers.
 
+  // For a frame that will not be checked, which then saves the launch that clears its report.
+  const BasicFrame& ignoring_faults() const {
+    state_->report = backend().empty({TENON_SPARSE_REPORT_SIZE}, DType::int64);
+    return *this;
+  }
+
   const Tensor& report() const {
     if (!state_->report.defined()) {
       const Tensor report = backend().empty({TENON_SPARSE_REPORT_SIZE}, DType::int64);

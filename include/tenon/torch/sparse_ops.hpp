@@ -34,6 +34,7 @@ struct SparseOps {
   static std::tuple<Tensor, Shape> map(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window,
                                        const Optional& output_coordinates, Ints output_shape, bool check, bool reused) {
     const B::Frame frame(coordinates.device());
+    if (!check) frame.ignoring_faults();
     const B::Sites output{or_absent(output_coordinates), batch_size, output_shape.vec()};
     const Map built = tenon::sparse::detail::build_map(frame, {coordinates, batch_size, shape.vec()}, window_of(window),
                                                        output.coordinates.defined() ? &output : nullptr, reused);
@@ -85,9 +86,9 @@ struct SparseOps {
                                                          int64_t batch_size, int64_t depth, int64_t full_depth,
                                                          bool nempty) {
     using Occupied = tenon::sparse::detail::Occupied<Tensor>;
-    const auto level = tenon::sparse::detail::find_level(B::Frame(occupied.device()), Occupied{occupied, Tensor()},
-                                                         Occupied{or_absent(parents), Tensor()},
-                                                         {depth, full_depth, batch_size}, nempty);
+    const auto level = tenon::sparse::detail::find_level(
+        B::Frame(occupied.device()).ignoring_faults(), Occupied{occupied, Tensor()},
+        Occupied{or_absent(parents), Tensor()}, {depth, full_depth, batch_size}, nempty);
     return {level.sites.coordinates, level.keys, level.children};
   }
 

@@ -33,6 +33,15 @@ impl Shape {
         self.kernel[0] * self.kernel[1]
     }
 
+    /// The farthest row or column that the padded input has, or that a window reaches.
+    pub fn largest_extent(&self) -> usize {
+        let along = |axis: usize| {
+            let reach = self.output[axis] * self.stride[axis] + self.kernel[axis] * self.dilation[axis];
+            reach.max(self.input[axis] + self.pad[axis])
+        };
+        along(0).max(along(1))
+    }
+
     pub fn image_pixels(&self) -> usize {
         self.output[0] * self.output[1]
     }

@@ -5,6 +5,7 @@ mod columns;
 mod packed;
 pub mod params;
 mod points;
+mod spread;
 
 use tenon_core::{Exec, Layout, Result, Workspace};
 use tenon_cuda::operation::OnGpu;
@@ -13,6 +14,7 @@ use tenon_cuda::{Gpu, Limits};
 use crate::check::Conv;
 use crate::plan::{Route, Work};
 pub use backward::BackwardWork;
+pub use spread::SpreadRoute;
 
 pub(crate) mod kernels {
     use tenon_cuda::{Image, Module};

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use tenon_core::{Result, Tensor, Workspace};
-use tenon_cuda::params::{Divisor, EpilogueParams, Strided, TileParams};
+use tenon_cuda::params::{CHUNK_BYTES, Divisor, EpilogueParams, STEP_CHUNKS, Strided, TileParams};
 use tenon_cuda::{Gpu, Launch};
 
 use super::kernels::{DEPTHWISE, FUSED_FLOAT, FUSED_HALF, PACK};
@@ -20,7 +20,7 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
     let (shape, planes, dtype) = (&conv.shape, &work.planes, conv.input.dtype);
     let (tiles, pack_name, mut weight_blocks) = match &work.kernel {
         PackedKernel::Fused(tiling, regions) => (
-            tiling.params(&gpu.limits(), workspace, regions),
+            tiling.params(workspace, regions),
             format!("deform_pack_fused_{}", tiling.math.tag()),
             tiling.weight_pack_blocks(),
         ),
@@ -31,6 +31,8 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
         ),
     };
     let plane_blocks = planes.plane_pixels().div_ceil(THREADS);
+    let channel_bytes = |tensor: &Tensor| tensor.strides()[1] as i64 * tensor.dtype.size() as i64;
+    let step_slabs = STEP_CHUNKS as usize / planes.slab_chunks;
 
     for first in (0..shape.batch).step_by(work.images) {
         let images = work.images.min(shape.batch - first);
@@ -41,8 +43,14 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
             window: window_params(shape, pixels),
             offset: from_first(Some(&conv.offset)),
             mask: from_first(conv.mask.as_ref()),
+            offset_bytes: channel_bytes(&conv.offset),
+            mask_bytes: conv.mask.as_ref().map_or(0, channel_bytes),
+            mixed_types: conv.mask.iter().chain([&conv.offset]).any(|tensor| tensor.dtype != dtype),
             tiles,
             repeat: Divisor::new(planes.repeat),
+            repeat_chunks: ((planes.repeat - 1) * planes.plane_pixels() * planes.slab_chunks) as u32,
+            table_steps: (planes.slab_chunks * planes.repeat) as u32,
+            step_units: [step_slabs / planes.repeat, step_slabs].map(|units| units as u32),
             runs: (planes.slabs / planes.repeat / shape.groups) as u32,
             offset_group_runs: Divisor::new(planes.slabs / planes.repeat / shape.offset_groups),
             epilogue: EpilogueParams {
@@ -56,9 +64,15 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
             weight: Strided::new(&conv.weight),
             multiplier: Divisor::new(planes.multiplier),
             weight_blocks: weight_blocks as u32,
+            planes: (images * planes.slabs) as u32,
             plane_blocks: Divisor::new(plane_blocks),
         };
-        gpu.launch(&PACK, &pack_name, Launch::blocks(weight_blocks + images * planes.slabs * plane_blocks), &pack)?;
+        gpu.launch(
+            &PACK,
+            &pack_name,
+            Launch::blocks(weight_blocks + (images * planes.slabs).div_ceil(step_slabs) * plane_blocks),
+            &pack,
+        )?;
         weight_blocks = 0;
 
         if let PackedKernel::Fused(tiling, _) = &work.kernel {
@@ -81,12 +95,12 @@ fn plane_params(shape: &Shape, work: &PackedWork, workspace: &Workspace) -> Plan
         height: shape.input[0] as u32,
         width: shape.input[1] as u32,
         pitch: Divisor::new(planes.pitch),
-        plane_chunks: (planes.plane_pixels() * planes.slab_chunks) as u32,
+        plane_pixels: planes.plane_pixels() as u32,
+        pixel_bytes: planes.slab_chunks as u32 * CHUNK_BYTES,
         slab_shift: planes.slab_chunks.ilog2(),
         slabs: Divisor::new(planes.slabs),
         segment_channels: planes.segment_channels as u32,
         segment_slabs: Divisor::new(planes.segment_slabs),
-        stagger: (planes.slab_chunks == 4).into(),
     }
 }
 

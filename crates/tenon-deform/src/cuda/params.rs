@@ -19,17 +19,16 @@ pub struct PlaneParams {
     /// Of the input, without the border.
     pub height: u32,
     pub width: u32,
-    /// Pixels in a row, border included. Even.
+    /// Pixels in a row, border included.
     pub pitch: Divisor,
-    pub plane_chunks: u32,
+    pub plane_pixels: u32,
+    pub pixel_bytes: u32,
     /// A slab has `1 << slab_shift` chunks.
     pub slab_shift: u32,
     /// In an image.
     pub slabs: Divisor,
     pub segment_channels: u32,
     pub segment_slabs: Divisor,
-    /// 1 if a pixel of a plane is half a cache line, else 0.
-    pub stagger: u32,
 }
 
 /// The output pixels of one launch, and the window that each reads.
@@ -57,10 +56,20 @@ pub struct ConvParams {
     pub window: WindowParams,
     pub offset: Strided,
     pub mask: Strided,
+    /// From one of their channels to the next.
+    pub offset_bytes: i64,
+    pub mask_bytes: i64,
+    /// Whether either is float32 beside a half type.
+    pub mixed_types: bool,
     /// The depthwise kernel uses only `weights`.
     pub tiles: TileParams,
     /// Slabs in a run.
     pub repeat: Divisor,
+    /// From a run's first slab to its last.
+    pub repeat_chunks: u32,
+    /// The steps that four units take, and the units that each step of a stage finishes.
+    pub table_steps: u32,
+    pub step_units: [u32; 2],
     /// Runs in a weight group.
     pub runs: u32,
     pub offset_group_runs: Divisor,
@@ -76,6 +85,7 @@ pub struct PackParams {
     /// Each input channel is packed this many times, once for each output of a depthwise layer.
     pub multiplier: Divisor,
     pub weight_blocks: u32,
+    pub planes: u32,
     pub plane_blocks: Divisor,
 }
 
@@ -111,12 +121,35 @@ pub const BACKWARD_WIDTH: u32 = 128;
 pub const NARROW_BACKWARD_WIDTH: u32 = 32;
 /// Pixels and channels of a tile that changes layout.
 pub const TURN_SIDE: u32 = 64;
+/// The most taps whose samples a block sorts, and its shared memory beside their gradients.
+pub const SPREAD_TAPS: u32 = 9;
+pub const SPREAD_FIXED_BYTES: u32 = 27136;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct SpreadParams {
+    /// The lanes that share a sample.
+    pub team: u32,
+    /// The images and their sums are [plane][pixel][channel], and the columns [pixel][run][tap][channel].
+    pub plane_channels: Divisor,
+    pub run_channels: Divisor,
+    /// Whether a pixel's sums are [element of a vector][vector], which makes scalar atomics adjacent.
+    pub interleaved: bool,
+    /// See `kernels/deform/backward_tiles.cu`: the first output pixel's column, and the pixels across a tile.
+    pub first_column: u32,
+    pub tile_width: Divisor,
+    /// See `kernels/deform/backward_cells.cu`. The heads are [image][cell][offset group], and the slopes [slice][link].
+    pub heads: *mut u32,
+    pub lists: u32,
+    pub links: *mut c_void,
+    pub slopes: *mut c_void,
+    pub slices: u32,
+}
 
 /// See `kernels/deform/backward.cu`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct BackwardParams {
-    /// Its `columns` are [pixel][band][tap][channel], and its epilogue stores there.
     pub conv: ColumnParams,
     pub weight: WeightParams,
     pub incoming: Strided,
@@ -141,18 +174,9 @@ pub struct BackwardParams {
     pub term_bits: i32,
     /// The bits of the largest finite incoming gradient, weight and mask.
     pub largest: *mut u64,
-    /// The lanes that share a sample.
-    pub team: u32,
-    /// Whether a pixel's sums are [element of a vector][vector], which makes scalar atomics adjacent.
-    pub interleaved: bool,
+    pub spread: SpreadParams,
     pub has_column_gradient: bool,
     pub keeps_samples: bool,
-    /// See `kernels/deform/backward_cells.cu`. The heads are [image][cell][offset group], and the slopes [slice][link].
-    pub heads: *mut u32,
-    pub lists: u32,
-    pub links: *mut c_void,
-    pub slopes: *mut c_void,
-    pub slices: u32,
     pub taps: Divisor,
     pub tiles: TileParams,
 }

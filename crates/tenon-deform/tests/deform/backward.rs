@@ -7,7 +7,7 @@ use tenon_core::{DType, Device, Layout};
 use tenon_cuda::Limits;
 use tenon_cuda::operation::{OnCpu, OnGpu, Problem};
 use tenon_deform::check::Backward;
-use tenon_deform::cuda::BackwardWork;
+use tenon_deform::cuda::{BackwardWork, SpreadRoute};
 use tenon_deform::ffi::*;
 use tenon_testkit::Arrangement::{self, Contiguous};
 use tenon_testkit::deform::{Case, TABLE, Values, gradients};
@@ -17,6 +17,7 @@ use crate::fixture::Fixture;
 
 on_both_devices!(
     narrow_and_wide_offset_groups_match,
+    wide_layers_match,
     the_table_matches_the_reference,
     random_cases_and_subsets_match_the_reference,
     a_hundred_deterministic_runs_give_the_same_bits,
@@ -169,13 +170,44 @@ fn the_table_matches_the_reference(device: Device) {
     }
 }
 
+/// Channels of an offset group, the kernel's side, the stride, and what multiplies the offsets.
+const SPREADS: [(usize, usize, usize, f64, SpreadRoute); 8] = [
+    (4, 3, 1, 1.0, SpreadRoute::Tiles),
+    (8, 3, 1, 16.0, SpreadRoute::Tiles),
+    (8, 3, 3, 1.0, SpreadRoute::Tiles),
+    (12, 5, 1, 1.0, SpreadRoute::Tiles),
+    (28, 1, 2, 0.0, SpreadRoute::Tiles),
+    (32, 3, 1, 1.0, SpreadRoute::Cells),
+    (72, 3, 2, 16.0, SpreadRoute::Cells),
+    (6, 3, 1, 1.0, SpreadRoute::Direct),
+];
+
 fn narrow_and_wide_offset_groups_match(device: Device) {
-    for (precision, (channels, stride)) in
-        [Precision::F32, Precision::F16].into_iter().flat_map(|p| [(p, (8, 1)), (p, (64, 1)), (p, (16, 3))])
+    for (precision, (channels, side, stride, scale, route)) in
+        [Precision::F32, Precision::F16].into_iter().flat_map(|precision| SPREADS.map(|spread| (precision, spread)))
     {
-        let case = Case { offset_groups: 2, stride: [stride; 2], ..Case::new("narrow", [3, channels, 8, 37, 55]) };
-        let values = case.values(&mut Rng::with_seed(3), precision.dtype());
-        check(&case, &values, &incoming(&case, precision.dtype()), precision, device, [Contiguous; 2], ALL);
+        let case = Case {
+            offset_groups: 2,
+            kernel: [side; 2],
+            stride: [stride; 2],
+            ..Case::new("spread", [2, 2 * channels, 8, 37, 55])
+        };
+        let (mut values, incoming) =
+            (case.values(&mut Rng::with_seed(3), precision.dtype()), incoming(&case, precision.dtype()));
+        values.offset = values.offset.map(|offset| offset * scale);
+        let pass = Pass::new(&case, &values, &incoming, precision, device, [Contiguous; 2], ALL);
+        let plan = OnGpu::plan(&pass.problem(), &pass.forward.runner.exec(), &Limits::H100, &mut Layout::default());
+        assert_eq!(plan.unwrap().spread_route(), route, "{case:?}");
+        check(&case, &values, &incoming, precision, device, [Contiguous; 2], ALL);
+    }
+}
+
+/// Several of the largest tiles of the weight's gradient, in two bands, with the last ones part full.
+fn wide_layers_match(device: Device) {
+    let case = Case { groups: 2, ..Case::new("wide", [2, 2 * 108, 2 * 244, 11, 13]) };
+    for precision in [Precision::F32, Precision::Tf32] {
+        let values = case.values(&mut Rng::with_seed(8), DType::F32);
+        check(&case, &values, &incoming(&case, DType::F32), precision, device, [Contiguous; 2], ALL);
     }
 }
 
@@ -327,8 +359,8 @@ fn workspace_does_not_grow_with_the_batch() {
 }
 
 pub fn run_every_kernel() {
-    for (index, precision) in Precision::ALL.into_iter().enumerate() {
-        let case = Case::new("small", [2, [64, 6, 128, 8, 4][index], [130, 8, 64, 8, 8][index], 5, 9]);
+    for (index, precision) in Precision::ALL.into_iter().chain([Precision::F32; 2]).enumerate() {
+        let case = Case::new("small", [2, [64, 6, 128, 8, 4, 12, 28][index], [130, 8, 64, 8, 8, 8, 128][index], 5, 9]);
         let values = case.values(&mut Rng::with_seed(7), precision.dtype());
         check(&case, &values, &incoming(&case, precision.dtype()), precision, Device::Cuda(0), [Contiguous; 2], ALL);
     }

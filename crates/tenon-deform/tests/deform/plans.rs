@@ -58,7 +58,10 @@ fn tiles_fit_a_small_gpu() {
                 panic!("not packed")
             };
             let tenon_deform::plan::PackedKernel::Fused(tiling, _) = work.kernel else { panic!("not fused") };
-            assert!(tiling.product_launch(&Limits::T4, 1).shared_bytes + (15 << 10) <= Limits::T4.shared_bytes);
+            assert!(
+                tiling.product_launch(&Limits::T4, 1).shared_bytes + tiling.math.operator_shared_bytes()
+                    <= Limits::T4.shared_bytes
+            );
         }
     }
 }

@@ -100,14 +100,14 @@ impl OnGpu for Backward {
                 ..GradientParams::default()
             };
             if let Some((tiling, regions)) = &products[gradient.side] {
-                params.tiles = tiling.params(&gpu.limits(), workspace, regions);
+                params.tiles = tiling.params(workspace, regions);
                 gpu.launch(
                     &EXPANDED_GRADIENT,
                     "distance_gradient_weights",
                     Launch::blocks(tiling.weight_pack_blocks()),
                     &params,
                 )?;
-                let shared_bytes = tiling.math.pipe(&gpu.limits(), TILE).1;
+                let shared_bytes = tiling.math.pipe_bytes(&gpu.limits(), TILE);
                 let launch = Launch { shared_bytes, ..Launch::blocks(self.expanded_tiles(&gradient) * shares) };
                 gpu.launch(&EXPANDED_GRADIENT, "distance_expanded_gradient", launch, &params)?;
             } else {

@@ -29,13 +29,13 @@ impl OnGpu for Cdist {
 
     fn run(&self, gpu: &Gpu, _: &Exec, (pack, redo): &Self::Plan, workspace: &Workspace) -> Result<()> {
         let pairs = &self.pairs;
-        let mut params = PairParams {
+        let params = PairParams {
             output: with_strides(&self.output, self.output.strides()),
             redo: workspace.pointer(*redo),
             ..pairs.pair_params(pack.run(gpu, pairs, workspace)?, &pairs.axes(Some(&self.output.tensor)))
         };
         let mut launch = Launch::blocks(redo.bytes);
-        (params.tiles.slots, launch.shared_bytes) = Math::F32.pipe(&gpu.limits(), TILE);
+        launch.shared_bytes = Math::F32.pipe_bytes(&gpu.limits(), TILE);
         gpu.launch(&EXPANDED_MATRIX, "distance_expanded_matrix", launch, &params)?;
         gpu.launch(&MATRIX, &format!("distance_matrix_{}", pairs.term()), tile_launch(self.tiles()), &params)
     }

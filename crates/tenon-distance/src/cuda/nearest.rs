@@ -129,7 +129,7 @@ impl Knn {
             (tile_launch(self.query_tiles() * plan.shares), Launch::striding(32 * self.queries()));
         if let Route::Screened { shares } = plan.route {
             let mut launch = Launch::blocks(self.query_tiles() * shares);
-            (search.tiles.slots, launch.shared_bytes) = Math::Tf32.pipe(&gpu.limits(), TILE);
+            launch.shared_bytes = Math::Tf32.pipe_bytes(&gpu.limits(), TILE);
             search.screen_shares = shares as u32;
             gpu.launch(&SCREEN, "distance_screen", launch, &search)?;
             gpu.launch(&SCREEN, "distance_confirm", each_query, &search)?;

@@ -43,7 +43,7 @@ impl OnGpu for ConvBackward {
             weight: self.weight,
             bias: self.bias,
             band_groups: (32 / layer.group_channels.max(layer.group_outputs)).clamp(1, layer.groups),
-            gathers: true,
+            run_channels: None,
             rows: self.conv.gather.map.expected_rows,
             allow_tf32: exec.allow_tf32,
         };

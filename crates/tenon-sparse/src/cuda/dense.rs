@@ -34,12 +34,12 @@ impl OnGpu for ToDense {
     type Plan = HashPlan;
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<HashPlan> {
-        HashPlan::for_index(layout, self.0.sites.capacity())
+        HashPlan::for_index(layout, self.0.sites.capacity(), 1)
     }
 
     fn run(&self, gpu: &Gpu, _: &Exec, hash: &HashPlan, workspace: &Workspace) -> Result<()> {
         let (dense, params) = (&self.0.dense, self.0.params(Some(self.1), Source::ToDense));
-        hash.index(gpu, workspace, &params.sites)?;
+        hash.index(gpu, workspace, params.sites, None)?;
         let bytes = dense.count() * dense.dtype.size();
         if dense.is_gapless() && dense.reach().start == 0 && (dense.address() | bytes).is_multiple_of(4) {
             fill(gpu, dense.address(), bytes, 0)?;

@@ -25,7 +25,7 @@ impl<const BACKWARD: bool> OnGpu for Interpolation<BACKWARD> {
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Plan> {
         let (corners, capacity) = (self.points.shape()[0] << self.shift, self.sites.capacity());
         Ok(Plan {
-            hash: HashPlan::for_index(layout, capacity)?,
+            hash: HashPlan::for_index(layout, capacity, 1)?,
             weights: layout.reserve(&[corners, size_of::<f64>()])?,
             sort: BACKWARD.then(|| SortPlan::up_to(layout, corners, capacity as u64)).transpose()?,
             rows: layout.reserve(&[(!BACKWARD).into(), corners, size_of::<u64>()])?,
@@ -40,7 +40,7 @@ impl<const BACKWARD: bool> OnGpu for Interpolation<BACKWARD> {
         );
         let mut params = InterpolateParams {
             sites,
-            hash: plan.hash.index(gpu, workspace, &sites)?,
+            hash: plan.hash.index(gpu, workspace, sites, None)?,
             points: AnyFloats::new(&self.points),
             batch_indices: Strided::optional(&self.batch_indices),
             point_rows: points as u32,

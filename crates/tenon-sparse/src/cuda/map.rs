@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use tenon_core::{Exec, Layout, Result, Workspace};
+use tenon_core::{Exec, Layout, Result, Workspace, supported};
 use tenon_cuda::operation::OnGpu;
 use tenon_cuda::params::Strided;
 use tenon_cuda::{Gpu, Launch, Limits};
@@ -19,6 +19,10 @@ impl OnGpu for FindSites {
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
         let claims = self.most_sites();
+        supported!(
+            claims <= HashPlan::MAX_KEYS,
+            "the inputs may reach {claims} sites, counting repeats; the limit on a GPU is 2^32 - 128"
+        );
         Ok((HashPlan::new(layout, claims + claims / 4)?, CompactionPlan::new(layout, claims)?))
     }
 
@@ -29,10 +33,12 @@ impl OnGpu for FindSites {
             window: self.geometry.window,
             hash: hash.clear(gpu, workspace)?,
             compaction: compaction.params(workspace),
+            row_claims: self.geometry.window.candidates() as u32,
             ..MapParams::default()
         };
         gpu.launch(&MAPS, "sparse_sites_claim", Launch::striding(self.most_sites()), &params)?;
-        gpu.launch(&MAPS, "sparse_sites_mark", compaction.launch(), &params)?;
+        gpu.launch(&MAPS, "sparse_sites_mark", Launch::striding(params.hash.slots as usize / 2), &params)?;
+        gpu.launch(&MAPS, "sparse_sites_count", compaction.launch(), &params)?;
         gpu.launch(&MAPS, "sparse_sites_list", compaction.launch(), &params)
     }
 }
@@ -41,28 +47,28 @@ impl OnGpu for MapBuild {
     type Plan = (HashPlan, OrderPlan);
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
-        Ok((HashPlan::for_index(layout, self.most_sites())?, OrderPlan::new(&self.map, layout)?))
+        Ok((
+            HashPlan::for_index(layout, self.most_sites(), 1 + usize::from(self.output.is_some()))?,
+            OrderPlan::new(&self.map, layout)?,
+        ))
     }
 
     fn run(&self, gpu: &Gpu, _: &Exec, (hash, order): &Self::Plan, workspace: &Workspace) -> Result<()> {
         let input = SiteList::new(&self.input, &self.report, Source::MapInput);
         let output = self.output.as_ref().map(|sites| SiteList::new(sites, &self.report, Source::MapOutput));
-        if let Some(output) = &output {
-            hash.index(gpu, workspace, output)?;
-        }
         let params = MapParams {
             input,
             output: output.unwrap_or(input),
             window: self.geometry.window,
-            hash: hash.index(gpu, workspace, &input)?,
+            hash: hash.index(gpu, workspace, input, output)?,
             map: MapView::new(&self.map),
             ..MapParams::default()
         };
-        let (rows, kernel) = (self.map.output_rows, self.map.kernel);
+
         gpu.launch(
             &MAPS,
             "sparse_map_table",
-            Launch::striding((rows * self.map.taps() / kernel[AXES - 1]).max(1)),
+            Launch::striding((self.map.output_rows * self.map.taps() / self.map.kernel[AXES - 1]).max(1)),
             &params,
         )?;
 

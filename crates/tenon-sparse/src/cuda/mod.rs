@@ -7,10 +7,11 @@ mod interpolate;
 mod map;
 mod octree;
 mod primitives;
+mod route;
 mod voxelize;
 
-pub use conv::{ConvPlan, Route};
 pub(crate) use primitives::fill;
+pub use route::{ConvPlan, Route};
 
 use tenon_cuda::params::{Strided, pointer};
 
@@ -25,8 +26,12 @@ pub(crate) mod kernels {
 
 impl SiteList {
     fn new(sites: &Sites, report: &Report, source: Source) -> Self {
+        let coordinates = &sites.coordinates;
         Self {
-            coordinates: Strided::new(&sites.coordinates),
+            coordinates: Strided::new(coordinates),
+            rows_are_chunks: sites.grid.dimensions == 3
+                && coordinates.strides() == [4, 1]
+                && coordinates.address().is_multiple_of(16),
             count: pointer(&sites.count),
             capacity: sites.capacity() as u32,
             grid: sites.grid,

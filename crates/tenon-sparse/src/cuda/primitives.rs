@@ -14,33 +14,57 @@ pub fn fill(gpu: &Gpu, address: usize, bytes: usize, value: u32) -> Result<()> {
     gpu.launch(&SORT, "sparse_fill", Launch::striding(bytes.div_ceil(16)), &params)
 }
 
-/// The keys and then the rows, in one region so that one launch clears both.
+/// One table or several. Each is its keys and then its rows, in one region so that one launch clears all.
 #[derive(Clone, Copy, Debug)]
-pub struct HashPlan(Region);
+pub struct HashPlan {
+    region: Region,
+    slots: usize,
+}
 
 impl HashPlan {
+    /// Slots are numbered in 32 bits, with room to wrap round.
+    pub const MAX_KEYS: usize = (1 << 32) - 128;
     const SLOT_BYTES: usize = size_of::<u64>() + size_of::<u32>();
 
     /// For about `slots` slots, which must be at least as many as there will be keys.
     pub fn new(layout: &mut Layout, slots: usize) -> Result<Self> {
-        layout.reserve(&[slots / 3 * 3 + 64, Self::SLOT_BYTES]).map(Self)
+        Self::side_by_side(layout, slots, 1)
     }
 
-    /// For an index of `sites`. Most look-ups miss, and a miss ends at the first free slot.
-    pub fn for_index(layout: &mut Layout, sites: usize) -> Result<Self> {
-        Self::new(layout, 4 * sites)
+    fn side_by_side(layout: &mut Layout, slots: usize, tables: usize) -> Result<Self> {
+        // An even number keeps the next table's keys aligned.
+        let slots = slots.min(Self::MAX_KEYS) / 6 * 6 + 64;
+        Ok(Self { region: layout.reserve(&[tables, slots, Self::SLOT_BYTES])?, slots })
     }
 
+    /// For an index of each of `lists` lists of `sites`. Most look-ups miss, and a miss ends at the first free slot.
+    pub fn for_index(layout: &mut Layout, sites: usize, lists: usize) -> Result<Self> {
+        Self::side_by_side(layout, 4 * sites, lists)
+    }
+
+    fn table(&self, workspace: &Workspace, index: usize) -> HashParams {
+        let start = workspace.address(self.region) + index * self.slots * Self::SLOT_BYTES;
+        HashParams { keys: start as _, rows: (start + self.slots * size_of::<u64>()) as _, slots: self.slots as u32 }
+    }
+
+    /// Returns the first table.
     pub fn clear(&self, gpu: &Gpu, workspace: &Workspace) -> Result<HashParams> {
-        let (start, slots) = (workspace.address(self.0), self.0.bytes / Self::SLOT_BYTES);
-        fill(gpu, start, self.0.bytes, u32::MAX)?;
-        Ok(HashParams { keys: start as _, rows: (start + slots * size_of::<u64>()) as _, slots: slots as u64 })
+        fill(gpu, workspace.address(self.region), self.region.bytes, u32::MAX).map(|()| self.table(workspace, 0))
     }
 
-    /// Replaces the contents by `sites`, and reports those that are outside or duplicated.
-    pub fn index(&self, gpu: &Gpu, workspace: &Workspace, sites: &SiteList) -> Result<HashParams> {
-        let params = MapParams { input: *sites, hash: self.clear(gpu, workspace)?, ..MapParams::default() };
-        gpu.launch(&MAPS, "sparse_index", Launch::striding(sites.capacity as usize), &params).map(|()| params.hash)
+    /// Fills a table with each list, reports the sites that are outside or duplicated, and returns the first table.
+    pub fn index(
+        &self,
+        gpu: &Gpu,
+        workspace: &Workspace,
+        first: SiteList,
+        second: Option<SiteList>,
+    ) -> Result<HashParams> {
+        let lists = [first, second.unwrap_or(first)];
+        let params = IndexParams { lists, hashes: [self.clear(gpu, workspace)?, self.table(workspace, 1)] };
+        let mut launch = Launch::striding(lists[0].capacity.max(lists[1].capacity) as usize);
+        launch.blocks[1] += usize::from(second.is_some());
+        gpu.launch(&MAPS, "sparse_index", launch, &params).map(|()| params.hashes[0])
     }
 }
 
@@ -92,11 +116,12 @@ pub struct SortPlan {
     keys: [Region; 2],
     indices: [Region; 2],
     histograms: Region,
+    /// For each pass.
+    group_histograms: Region,
 }
 
 impl SortPlan {
-    /// Every block reads every block's histogram, so there are few of them.
-    const BLOCKS: usize = 256;
+    const BLOCKS: usize = (SORT_GROUP * SORT_GROUP) as usize;
 
     /// Only the low `bits` of a key count.
     pub fn new(layout: &mut Layout, items: usize, bits: u32) -> Result<Self> {
@@ -105,7 +130,10 @@ impl SortPlan {
             |size: usize| -> Result<_> { Ok([layout.reserve(&[items, size])?, layout.reserve(&[items, size])?]) };
         let (keys, indices) = (pair(size_of::<u64>())?, pair(size_of::<u32>())?);
         let histograms = layout.reserve(&[items.div_ceil(span), 1 << RADIX_BITS, size_of::<u32>()])?;
-        Ok(Self { items, span, passes: bits.div_ceil(RADIX_BITS).max(1) as usize, keys, indices, histograms })
+        let passes = bits.div_ceil(RADIX_BITS).max(1) as usize;
+        let group_histograms =
+            layout.reserve(&[passes, items.div_ceil(span * SORT_GROUP as usize), 1 << RADIX_BITS, size_of::<u32>()])?;
+        Ok(Self { items, span, passes, keys, indices, histograms, group_histograms })
     }
 
     /// For keys up to `largest`.
@@ -118,21 +146,20 @@ impl SortPlan {
         workspace.address(self.keys[0]) as _
     }
 
-    /// Returns the sorted keys and their indices, which go to `target` unless that is null.
+    /// Returns the sorted keys and their indices, or with a `target` that is not null, writes only the indices there.
     pub fn run(&self, gpu: &Gpu, workspace: &Workspace, target: *mut u32) -> Result<(*const u64, *const u32)> {
         let (mut keys, mut values) = (self.keys(workspace).cast_const(), std::ptr::null());
+        let groups = workspace.address(self.group_histograms);
+        fill(gpu, groups, self.group_histograms.bytes, 0)?;
         for pass in 0..self.passes {
-            let (side, last) = ((pass + 1) % 2, pass + 1 == self.passes);
+            let (side, to_target) = ((pass + 1) % 2, pass + 1 == self.passes && !target.is_null());
             let params = SortParams {
                 keys,
                 values,
-                sorted_keys: workspace.address(self.keys[side]) as _,
-                sorted_values: if last && !target.is_null() {
-                    target
-                } else {
-                    workspace.address(self.indices[side]) as _
-                },
+                sorted_keys: if to_target { 0 } else { workspace.address(self.keys[side]) } as _,
+                sorted_values: if to_target { target } else { workspace.address(self.indices[side]) as _ },
                 histograms: workspace.address(self.histograms) as _,
+                group_histograms: (groups + pass * (self.group_histograms.bytes / self.passes)) as _,
                 items: self.items as u32,
                 span: self.span as u32,
                 shift: pass as u32 * RADIX_BITS,

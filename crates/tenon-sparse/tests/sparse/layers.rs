@@ -17,6 +17,7 @@ use crate::fixture::{Bench, Map, conv_args, padded, window};
 on_both_devices!(
     the_table_matches_the_reference,
     random_cases_match_the_reference,
+    features_may_start_inside_a_chunk,
     pooling_matches_the_reference,
     a_large_map_matches_the_reference_and_repeats_its_bits,
     an_unbounded_grid_is_a_shifted_bounded_one
@@ -83,8 +84,12 @@ fn check_every_route(case: &Case, values: &Values, precision: Precision, mut ben
         return planned;
     }
     let allow_tf32 = precision == Precision::Tf32;
-    let widths = Math::of(dtype, allow_tf32).into_iter().flat_map(|math| math.widths(&Limits::of(0).unwrap()));
-    for route in widths.flat_map(|width| [1, 3].map(|splits| Route::Tiled { width, splits })).chain([Route::Direct]) {
+    let limits = Limits::of(0).unwrap();
+    let widths = Math::of(dtype, allow_tf32).into_iter().flat_map(|math| math.widths(&limits));
+    let tiled = widths.flat_map(|width| [1, 3].map(|splits| Route::Tiled { width, splits }));
+    let narrow =
+        [16, 32].map(|width| Route::Narrow { width }).into_iter().filter(|_| Route::narrow_serves(&conv, &limits));
+    for route in tiled.chain(narrow).chain([Route::Direct]) {
         _ = bench.runner.run_plan(&conv, |layout| ConvPlan::new(&conv, allow_tf32, route, layout));
         check(&route);
     }
@@ -116,6 +121,26 @@ fn random_cases_match_the_reference(device: Device) {
             Bench::new(device, arrangement),
             rng.usize(0..3) * 70,
         );
+    }
+}
+
+/// Rows without gaps, and a slice of wider ones.
+fn features_may_start_inside_a_chunk(device: Device) {
+    let case = Case { channels: 16, output_channels: 24, epilogue: Default::default(), ..TABLE[0] };
+    let values = case.values(&mut Rng::with_seed(5), DType::F16);
+    let (expected, rows) = (convolve(&case, &values), values.inputs.len());
+    for pitch in [16, 24] {
+        let mut bench = Bench::new(device, Arrangement::Contiguous);
+        let shifted = |i: usize| i.checked_sub(1).filter(|i| i % pitch < 16 && i / pitch < rows);
+        let stored = Array::from_fn(&[rows + 1, pitch], |i| {
+            shifted(i).map_or(f64::NAN, |i| values.features.values[i / pitch * 16 + i % pitch])
+        });
+        let (map, mut features) = (map_of(&mut bench, &case, &values, 0), bench.place(&stored, DType::F16));
+        features.shape.copy_from_slice(&[rows as i64, 16]);
+        (features.raw.data, features.raw.strides) = (features.raw.data.wrapping_byte_add(2), features.strides.as_ptr());
+        let (weight, output) = (bench.place(&values.weight, DType::F16), bench.poisoned(&expected.shape, DType::F16));
+        bench.convolve(&conv_args(&map, [&features, &weight, &output], std::ptr::null(), 1)).unwrap();
+        output.read().assert_close(&expected, Precision::F16.tolerance(), &format!("pitch {pitch}"));
     }
 }
 

@@ -3,11 +3,11 @@
 use tenon_core::ffi::Growable;
 use tenon_core::{Device, Layout};
 use tenon_cuda::Limits;
-use tenon_cuda::operation::{OnCpu, OnGpu};
+use tenon_cuda::operation::{OnCpu, OnGpu, Problem};
 use tenon_sparse::check::{FindSites, MapBuild};
 use tenon_sparse::ffi::*;
 use tenon_testkit::Arrangement::Contiguous;
-use tenon_testkit::sparse::TABLE;
+use tenon_testkit::sparse::{Case, TABLE};
 
 use crate::fixture::{Bench, window};
 
@@ -42,4 +42,19 @@ fn ten_times_the_voxels_cost_at_most_twelve_times_the_memory() {
     for (small, large) in bytes(100_000, 1000).into_iter().zip(bytes(1_000_000, 1000)) {
         assert!(small > 0 && large <= 12 * small, "{small} and {large}");
     }
+}
+
+#[test]
+fn a_gpu_refuses_more_claims_than_it_can_number() {
+    let bench = Bench::new(Device::Cpu, Contiguous);
+    let window = &window(&Case { kernel: &[16, 16, 16], stride: [1; 4], padding: [0; 4], ..TABLE[1] });
+    let plan = |rows| {
+        let (input, output) = (bench.room(rows, 1, &[115; 3]), bench.room(1, 1, &[100; 3]));
+        let args = tenon_sparse_find_sites_args { input: &*input.raw, window, output: &*output.raw, ..Growable::new() };
+        // SAFETY: plans look only at the descriptors.
+        let problem = unsafe { FindSites::read(&args) }.unwrap();
+        OnGpu::plan(&problem, &bench.runner.exec(), &Limits::H100, &mut Layout::default()).map(drop)
+    };
+    plan((1 << 20) - 1).unwrap();
+    assert!(plan(1 << 20).unwrap_err().to_string().contains("may reach 4294967296 sites"));
 }

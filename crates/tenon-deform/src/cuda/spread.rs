@@ -1,0 +1,164 @@
+//! From the samples' gradient to those of the input, the offset and the mask; and the samples, for the weight's.
+
+use std::ptr::null_mut;
+
+use tenon_core::{DType, Layout, Region, Result, Workspace, gcd};
+use tenon_cuda::params::{BLOCK_THREADS, CHUNK_BYTES, Divisor};
+use tenon_cuda::{Gpu, Launch, Limits};
+
+use super::backward::PIECE_BYTES;
+use super::kernels::{BACKWARD, BACKWARD_CELLS, BACKWARD_TILES};
+use super::params::{BackwardParams, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams};
+use crate::check::{Backward, Bands, Shape};
+
+const THREADS: usize = BLOCK_THREADS as usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpreadRoute {
+    /// Every sample adds to its corners: for the deterministic mode, float64, odd channels and extreme sizes.
+    Direct,
+    /// For wide offset groups; see `kernels/deform/backward_cells.cu`.
+    Cells,
+    /// For narrow ones; see `kernels/deform/backward_tiles.cu`.
+    Tiles,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    pub route: SpreadRoute,
+    /// Channels that a lane takes at a time, and the lanes that share a sample.
+    pub vector: usize,
+    team: usize,
+    /// Whether the sums of the input's gradient are float32, and added to four at a time.
+    in_fours: bool,
+    /// Of the images and their sums, and of the columns.
+    plane_channels: usize,
+    pub run_channels: usize,
+    /// The teams that an offset group takes, and the cells' lists in an image.
+    slices: usize,
+    lists: usize,
+    heads: Region,
+    links: Region,
+    slopes: Region,
+}
+
+fn tile_shared_bytes(dtype: DType) -> usize {
+    SPREAD_FIXED_BYTES as usize + SPREAD_TAPS as usize * THREADS * 4 * dtype.size()
+}
+
+/// Whether a piece is several rows of tiles that are mostly full, within that kernel's 32-bit indices.
+fn suits_tiles(shape: &Shape, bands: &Bands, dtype: DType, limits: &Limits) -> bool {
+    let row_values = (shape.channels * shape.taps() + shape.output_channels).saturating_mul(shape.output[1]);
+    bands.channels.is_multiple_of(shape.offset_group_channels())
+        && shape.output[1] > 4
+        && row_values <= PIECE_BYTES[1] / 8 / dtype.size()
+        && shape.largest_extent() < MAX_PACKED_EXTENT as usize
+        && shape.input[0] * shape.input[1] < 1 << 26
+        && tile_shared_bytes(dtype) + 1024 <= limits.shared_bytes
+}
+
+impl Spread {
+    /// Without its workspace, which `reserve` adds.
+    pub fn choose(problem: &Backward, bands: &Bands, fixed_point: bool, limits: &Limits) -> Self {
+        let (shape, dtype) = (&problem.conv.shape, problem.conv.input.dtype);
+        let channels = shape.offset_group_channels();
+        let vector = if gcd(bands.channels, channels).is_multiple_of(4) { 4 } else { 1 };
+        let in_fours = vector == 4 && !fixed_point && dtype != DType::F64 && !shape.input.contains(&0);
+        let lists = (shape.input[0] + 1) * (shape.input[1] + 1) * shape.offset_groups;
+        // Every piece walks all the lists of its image, so an image of many pieces would take quadratic time.
+        let suits_cells = lists.saturating_mul(channels) < 1 << 31
+            && shape.image_pixels().saturating_mul(shape.channels * shape.taps() * dtype.size()) <= 16 * PIECE_BYTES[1];
+        let (route, lanes) = match channels {
+            32.. if in_fours && suits_cells => (SpreadRoute::Cells, [8, 16]),
+            ..32 if in_fours && suits_tiles(shape, bands, dtype, limits) => (SpreadRoute::Tiles, [2, 8]),
+            _ => (SpreadRoute::Direct, [1, 32 / vector]),
+        };
+        let team = (channels / vector).next_power_of_two().clamp(lanes[0], lanes[1]);
+        let [plane_channels, run_channels] =
+            if route == SpreadRoute::Tiles { [channels; 2] } else { [shape.channels, bands.channels] };
+        let [heads, links, slopes] = [Region::default(); 3];
+        let (slices, lists) =
+            if route == SpreadRoute::Cells { (channels.div_ceil(vector * team), lists) } else { (0, 0) };
+        Self { route, vector, team, in_fours, plane_channels, run_channels, slices, lists, heads, links, slopes }
+    }
+
+    /// The workspace for each image of a piece, and for each of its samples.
+    pub fn bytes(&self) -> [usize; 2] {
+        let chunks = if self.route == SpreadRoute::Cells { 1 + self.slices } else { 0 };
+        [self.lists * size_of::<u32>(), chunks * CHUNK_BYTES as usize]
+    }
+
+    pub fn reserve(self, problem: &Backward, images: usize, samples: usize, layout: &mut Layout) -> Result<Self> {
+        if self.route != SpreadRoute::Cells {
+            return Ok(self);
+        }
+        let has_slopes = problem.offset.is_some() || problem.mask.is_some();
+        Ok(Self {
+            heads: layout.reserve(&[images, self.lists, size_of::<u32>()])?,
+            links: layout.reserve(&[samples, CHUNK_BYTES as usize])?,
+            slopes: layout.reserve(&[has_slopes.into(), self.slices, samples, CHUNK_BYTES as usize])?,
+            ..self
+        })
+    }
+
+    pub fn params(&self, limits: &Limits, workspace: &Workspace) -> SpreadParams {
+        SpreadParams {
+            team: self.team as u32,
+            plane_channels: Divisor::new(self.plane_channels),
+            run_channels: Divisor::new(self.run_channels),
+            interleaved: self.vector == 4 && !(self.in_fours && limits.image_arch >= 90),
+            first_column: 0,
+            tile_width: Divisor::new(if self.team == 2 { 16 } else { 8 }),
+            heads: workspace.pointer(self.heads),
+            lists: (self.heads.bytes / size_of::<u32>()) as u32,
+            links: workspace.pointer(self.links),
+            slopes: workspace.pointer(self.slopes),
+            slices: self.slices as u32,
+        }
+    }
+
+    pub fn run(&self, problem: &Backward, gpu: &Gpu, params: &BackwardParams) -> Result<()> {
+        let (shape, dtype, pixels) = (&problem.conv.shape, problem.conv.input.dtype, params.conv.pixels as usize);
+        let (shifts, teams) = (shape.offset_groups * shape.taps(), THREADS / self.team);
+        let launch = |module, stage: &str, launch, spread: SpreadParams| {
+            gpu.launch(
+                module,
+                &format!("deform_{stage}_{}", dtype.tag()),
+                launch,
+                &BackwardParams { spread, ..*params },
+            )
+        };
+        let spread = params.spread;
+        match self.route {
+            SpreadRoute::Direct => launch(
+                &BACKWARD,
+                &format!("spread_{}", self.vector),
+                Launch::blocks(pixels.div_ceil(teams) * shifts),
+                spread,
+            ),
+            SpreadRoute::Tiles => {
+                let (width, across) = (shape.output[1], spread.tile_width.value as usize);
+                let first_column = params.conv.first_pixel as usize % width;
+                let tiles = (first_column + pixels).div_ceil(width * (teams / across)) * width.div_ceil(across);
+                let blocks = Launch::blocks(tiles * shape.taps().div_ceil(SPREAD_TAPS as usize) * shape.offset_groups);
+                let shape = Launch { shared_bytes: tile_shared_bytes(dtype), ..blocks };
+                launch(
+                    &BACKWARD_TILES,
+                    "spread_tile",
+                    shape,
+                    SpreadParams { first_column: first_column as u32, ..spread },
+                )
+            }
+            SpreadRoute::Cells => {
+                if params.conv.first_pixel == 0 {
+                    let only_heads = SpreadParams { slopes: null_mut(), ..spread };
+                    launch(&BACKWARD_CELLS, "unlink_samples", Launch::striding(spread.lists as usize), only_heads)?;
+                }
+                let walks = params.images as usize * self.lists * self.slices;
+                launch(&BACKWARD_CELLS, "link_samples", Launch::striding(pixels * shifts), spread)?;
+                launch(&BACKWARD_CELLS, "walk_cell", Launch::blocks(walks.div_ceil(teams)), spread)?;
+                launch(&BACKWARD_CELLS, "unlink_samples", Launch::striding(pixels * shifts), spread)
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+// A running sum across a block.
+#pragma once
+
+#include "elements.cuh"
+
+namespace tenon {
+
+constexpr uint32_t kWarps = BLOCK_THREADS / 32;
+
+struct Scanned {
+  uint32_t before;  // of the threads in front of this one
+  uint32_t total;
+};
+
+// The block must meet between two calls.
+TENON_DEVICE Scanned block_scan(uint32_t value) {
+  __shared__ Vector<uint32_t, kWarps> of_warp;
+  uint32_t running = value;
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    const uint32_t lower = __shfl_up_sync(kAllLanes, running, distance);
+    if (threadIdx.x % 32 >= distance) running += lower;
+  }
+  if (threadIdx.x % 32 == 31) of_warp.at[threadIdx.x / 32] = running;
+  __syncthreads();
+  Scanned sums{running - value, 0};
+#pragma unroll
+  for (uint32_t warp = 0; warp < kWarps; ++warp)
+    sums.before += warp < threadIdx.x / 32 ? of_warp.at[warp] : 0, sums.total += of_warp.at[warp];
+  return sums;
+}
+
+}  // namespace tenon
