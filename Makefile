@@ -33,6 +33,11 @@ consumer = cmake -S $(1) -B build/$(2) -DCMAKE_PREFIX_PATH=$(PREFIX) --log-level
 # Runs two commands at once, where one would leave a core free, and fails if either does.
 beside = ($(1)) & $(2); status=$$?; wait $$! && exit $$status
 
+# Keeps a command's output out of another's, and shows its end.
+reported = ($(2) > build/$(1).log 2>&1; status=$$?; tail -n 60 build/$(1).log; exit $$status)
+PYTEST := PYTHONPATH=$(SITE) pytest -p no:cacheprovider
+FUZZ_AND_PACKAGES = $(call beside,$(call reported,fuzz,$(MAKE) fuzz),$(call reported,package,$(PYTEST) tests/package))
+
 .PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench gpu-bundle fuzz aarch64 dist clean
 
 demo: examples
@@ -46,7 +51,7 @@ test: demo $(call conda,libtorch-oldest libtorch-current)
 	cargo build $(OPTIMISED)
 	cargo test --locked -p tenon-build $(if $(filter none,$(TENON_NVCC)),,-- --include-ignored)
 	ctest --test-dir build/cpp-tests --output-on-failure
-	$(call beside,$(MAKE) fuzz > build/fuzz.log 2>&1 || (tail -n 40 build/fuzz.log; false),PYTHONPATH=$(SITE) pytest)
+	$(call beside,$(FUZZ_AND_PACKAGES),$(PYTEST) tests/python)
 
 # The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
 FUZZ ?= -seed=1 -runs=30000

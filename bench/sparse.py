@@ -1,5 +1,6 @@
 """Sparse layers and encoders against spconv. It needs the scans in TENON_DATA, and encoder_bench on the PATH."""
 
+import copy
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -64,7 +65,11 @@ def checked_calls(
         return model(fresh(package, *inputs))
 
     own_call, peer_call = partial(call, own, models[0]), partial(call, peer, models[1])
-    expected = by_coordinate(peer_call())[1].double()
+    # In half precision spconv's own error would hide Tenon's.
+    scene, features, indices = inputs
+    expected = by_coordinate(copy.deepcopy(models[1]).float()(fresh(peer, scene, features.float(), indices)))[
+        1
+    ].double()
     run.check(name, by_coordinate(own_call())[1], expected, tolerances * TOLERANCES[run.precision])
     return own_call, peer_call
 
