@@ -15,7 +15,8 @@
 #define TENON_IN_PLACE const
 #endif
 
-// In a graph, a kernel may start before the one in front of it has ended; see `Gpu::launch`.
+// In a graph, a kernel may start before the one in front of it has ended; see `Gpu::launch`. Letting the next kernel
+// start explicitly, and so earlier, measures slower.
 TENON_DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -119,6 +120,15 @@ TENON_DEVICE bool aligned_for(const void* address) {
 TENON_DEVICE Chunk load_chunk(const void* address) {
   return bit_cast<Chunk>(__ldg(static_cast<const uint4*>(address)));
 }
+
+// Four elements of it.
+template <class T>
+TENON_DEVICE Vector<T, 4> load_four(const T* first) {
+  if constexpr (sizeof(T) == 2) return bit_cast<Vector<T, 4>>(__ldg(reinterpret_cast<const uint2*>(first)));
+  else return bit_cast<Vector<T, 4>>(load_chunk(first));
+}
+
+TENON_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // `index * bytes` past `first`, in the one instruction that the compiler would otherwise rearrange into several.
 template <class T>
@@ -241,11 +251,32 @@ TENON_DEVICE T across_warp(T value, Combine combine) {
   return value;
 }
 
+template <class T>
+TENON_DEVICE T warp_sum(T value) {
+  return across_warp(value, [](T a, T b) { return a + b; });
+}
+
+// This block's place among those of a launch that do the same job.
+struct Blocks {
+  uint32_t index = blockIdx.x, count = gridDim.x;
+
+  // Whether it is among the first `taken`, which these then become. Otherwise these become the rest.
+  TENON_DEVICE bool split_off(uint32_t taken) {
+    if (index < taken) return count = taken, true;
+    return index -= taken, count -= taken, false;
+  }
+};
+
 // Calls `body` for this thread's share of the items of a `Launch::striding`.
 template <class Body>
+TENON_DEVICE void for_each_item(Blocks blocks, int64_t items, Body body) {
+  const int64_t threads = int64_t{blocks.count} * BLOCK_THREADS;
+  for (int64_t item = int64_t{blocks.index} * BLOCK_THREADS + threadIdx.x; item < items; item += threads) body(item);
+}
+
+template <class Body>
 TENON_DEVICE void for_each_item(int64_t items, Body body) {
-  const int64_t threads = int64_t{gridDim.x} * BLOCK_THREADS;
-  for (int64_t item = int64_t{blockIdx.x} * BLOCK_THREADS + threadIdx.x; item < items; item += threads) body(item);
+  for_each_item(Blocks{}, items, body);
 }
 
 }  // namespace tenon

@@ -1,11 +1,9 @@
-// Inline PTX for sm_90a: warpgroup products, barriers in shared memory and bulk copies.
+// Inline PTX for Hopper: barriers in shared memory, bulk copies and clusters, and for sm_90a warpgroup products.
 #pragma once
 
 #include "instructions.cuh"
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define TENON_HOPPER 1
-
+#if __CUDA_ARCH__ >= 900
 namespace tenon {
 
 TENON_DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
@@ -41,6 +39,30 @@ TENON_DEVICE void bulk_copy(uint32_t target, const void* source, uint32_t bytes,
       "l"(source), "r"(bytes), "r"(barrier)
       : "memory");
 }
+
+// Every thread of the cluster meets, and then sees the others' shared memory.
+TENON_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same place in the shared memory of the cluster's `block`-th block.
+TENON_DEVICE float4 load_from_block(const float4* own, uint32_t block) {
+  float4 v;
+  asm volatile(
+      "{\n.reg .u32 there;\nmapa.shared::cluster.u32 there, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there];\n}"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(shared_address(own)), "r"(block));
+  return v;
+}
+
+}  // namespace tenon
+#endif
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define TENON_HOPPER 1
+
+namespace tenon {
 
 TENON_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TENON_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -67,7 +67,7 @@ class OuterProduct {
     for (int i = 0; i < 8; ++i) {
       const float value = outputs[first + i / 2 % 2 * 4 * kPitch + i / 4 * 16 + i % 2 * 8];
       a[i / 4][i % 4] = round_to_tf32(__float_as_uint(value));
-      a_rest[i / 4][i % 4] = pack_pair<bf16>(value - __uint_as_float(a[i / 4][i % 4]), value);
+      a_rest[i / 4][i % 4] = remainder_and_whole(__float_as_uint(value), a[i / 4][i % 4]);
     }
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {

@@ -1,4 +1,4 @@
-// The batched matrix product that stands in for cuBLAS: any strides, 64-bit sizes, a fixed order of sums.
+// The batched matrix product that stands in for cuBLAS: 64-bit sizes, a fixed order of sums.
 //
 // Blocks stride over square tiles. Thread (i, j) of 16 x 16 holds rows i + 16a and columns j + 16b.
 #include "elements.cuh"
@@ -30,16 +30,15 @@ TENON_DEVICE void plain_product(const ProductParams& p) {
     const int64_t batch = tile / across / down, row = tile / across % down * PLAIN_TILE,
                   column = tile % across * PLAIN_TILE;
     const auto at = [batch](const Matrix& m, int64_t r, int64_t c) {
-      return static_cast<T*>(m.data) + batch * m.batch_stride + r * m.row_stride + c * m.column_stride;
+      return static_cast<T*>(m.data) + batch * m.batch_stride + r * m.row_stride + c;
     };
     T totals[kEach * kEach] = {};
     for (int64_t block = 0; block < p.depth; block += kCarryDepth) {
       T sums[kEach * kEach] = {};
       for (int64_t depth = block; depth < min(p.depth, block + kCarryDepth); depth += kDepth) {
         __syncthreads();
-        stage(left, at(p.left, row, depth), p.left.row_stride, p.rows - row, p.left.column_stride, p.depth - depth);
-        stage(right, at(p.right, depth, column), p.right.column_stride, p.columns - column, p.right.row_stride,
-              p.depth - depth);
+        stage(left, at(p.left, row, depth), p.left.row_stride, p.rows - row, 1, p.depth - depth);
+        stage(right, at(p.right, depth, column), 1, p.columns - column, p.right.row_stride, p.depth - depth);
         __syncthreads();
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {
@@ -54,7 +53,7 @@ TENON_DEVICE void plain_product(const ProductParams& p) {
 #pragma unroll
     for (int s = 0; s < kEach * kEach; ++s) {
       const int64_t r = row + i + s / kEach * kSide, c = column + j + s % kEach * kSide;
-      if (r < p.rows && c < p.columns) *at(p.result, r, c) = totals[s] + (p.accumulate ? *at(p.result, r, c) : 0);
+      if (r < p.rows && c < p.columns) *at(p.result, r, c) = totals[s];
     }
   }
 }

@@ -9,6 +9,18 @@
 
 namespace tenon {
 
+// Turns a step's rows into the operands of two instructions: words 0 and 1 of each chunk, then words 2 and 3. Only
+// float32 has a `rest`.
+template <class Math>
+TENON_DEVICE void arrange(const Chunk (&rows)[2], uint32_t (*main)[4], uint32_t (*rest)[4]) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t bits = rows[i % 2].at[i / 2];
+    main[i / 4][i % 4] = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
+    if constexpr (kPasses<Math> == 2) rest[i / 4][i % 4] = remainder_and_whole(bits, main[i / 4][i % 4]);
+  }
+}
+
 template <class Math, int kWidth, int kSteps, uint32_t kCarrySteps = 8>
 class Product {
  public:
@@ -19,7 +31,8 @@ class Product {
   TENON_DEVICE void take(const Chunk (&rows)[kSteps][2]) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if constexpr (kTensorCores) arrange(rows[step], step);
+      if constexpr (kTensorCores)
+        arrange<Math>(rows[step], operands_[0] + 2 * step, operands_[kPasses<Math> - 1] + 2 * step);
       else plain_rows_[step][0] = rows[step][0], plain_rows_[step][1] = rows[step][1];
     }
   }
@@ -69,17 +82,6 @@ class Product {
   static constexpr bool kCarries = kSame<Math, f32>;
 
   static constexpr int kPassChunks = STEP_CHUNKS * kWidth;
-
-  // A step is two instructions deep: words 0 and 1 of each chunk, then words 2 and 3.
-  TENON_DEVICE void arrange(const Chunk (&rows)[2], int step) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t bits = rows[i % 2].at[i / 2];
-      const uint32_t main = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
-      operands_[0][2 * step + i / 4][i % 4] = main;
-      if constexpr (kPasses<Math> == 2) operands_[1][2 * step + i / 4][i % 4] = remainder_and_whole(bits, main);
-    }
-  }
 
   TENON_DEVICE void multiply_on_tensor_cores(const Chunk* weights) {
 #ifdef TENON_HOPPER

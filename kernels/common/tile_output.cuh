@@ -1,13 +1,17 @@
 // Where a tile's sums go: through the epilogue, or into the partial sums of a split reduction.
 //
-// Partial sums are [split][tile][quadruple][thread] float4, so the merging thread is the one with the same index.
-// If they are few, the last block of a tile to arrive merges them, which saves a launch. Either way the order is fixed.
+// Partial sums are [quadruple][thread] float4, so the merging thread is the one with the same index. The blocks of a
+// cluster keep them in shared memory and merge them themselves. Others leave them to a second kernel, as
+// [split][tile]. Either way the order is fixed.
 #pragma once
 
 #include "epilogue.cuh"
 #include "tile.cuh"
 
 namespace tenon {
+
+// That a lane has of a patch.
+constexpr int kPatchSums = 2 * kLaneChannels;
 
 TENON_DEVICE float4* partial_sums(const TileParams& p, uint32_t split) {
   return static_cast<float4*>(p.partial_sums) +
@@ -32,50 +36,63 @@ TENON_DEVICE void finish_patch(const EpilogueParams& epilogue, const Tile& tile,
 }
 
 template <int N>
-TENON_DEVICE void add_splits(const TileParams& p, uint32_t first_quadruple, float (&sums)[N]) {
-#pragma unroll(N <= 16 ? 4 : 1)
-  for (uint32_t split = 0; split < p.splits; ++split) {
+TENON_DEVICE void store_partial(float4* target, const float (&sums)[N]) {
 #pragma unroll
-    for (int i = 0; i < N; i += 4) {
-      const float4 part = __ldcg(partial_sums(p, split) + (first_quadruple + i / 4) * BLOCK_THREADS);
-      sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
-    }
+  for (int i = 0; i < N; i += 4) target[i / 4 * BLOCK_THREADS] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+}
+
+// `load(i)` gives this thread's i-th quadruple of a split.
+template <class Load>
+TENON_DEVICE void add_to_patch(float* sums, uint32_t patch, Load load) {
+#pragma unroll
+  for (int i = 0; i < kPatchSums; i += 4) {
+    const float4 part = load((patch * kPatchSums + i) / 4);
+    sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w;
   }
 }
 
-// After a block has stored its partial sums. The count starts again from zero.
-TENON_DEVICE bool arrives_last(const TileParams& p) {
-  __threadfence();
+// Replaces `sums` by the cluster's totals of every `p.splits`-th patch, and returns the first of those.
+template <int kWidth>
+TENON_DEVICE uint32_t merge_in_cluster(const TileParams& p, float (&sums)[kWidth / 2]) {
+  // Each warp starts at another block, so that narrow tiles are shared out too.
+  const uint32_t first = (blockIdx.y + threadIdx.x / 32) % p.splits;
+#if __CUDA_ARCH__ == 900
+  constexpr int kPatches = kWidth / PATCH_COLUMNS;
+  static_assert(HOPPER_PIPE_SLOTS * STAGE_STEPS * STEP_CHUNKS * CHUNK_BYTES >= TILE_ROWS * sizeof(float));
+  float4* const own = reinterpret_cast<float4*>(dynamic_shared()) + PIPE_HEADER_BYTES / sizeof(float4) + threadIdx.x;
+  // They take the place of the weights.
   __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(p.arrivals + blockIdx.x, p.splits - 1) == p.splits - 1;
-  if (last) __threadfence();
-  return __syncthreads_or(last);
+  store_partial(own, sums);
+  cluster_sync();
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+#pragma unroll(kPatches <= 2 ? 2 : 1)
+  for (uint32_t split = 0; split < p.splits; ++split) {
+#pragma unroll
+    for (int i = 0; i < (kPatches + 1) / 2; ++i) {
+      if (first + i * p.splits >= kPatches) break;
+      add_to_patch(sums + i * kPatchSums, first + i * p.splits,
+                   [&](uint32_t quadruple) { return load_from_block(own + quadruple * BLOCK_THREADS, split); });
+    }
+  }
+  cluster_sync();
+#endif
+  return first;
 }
 
 template <class T, int kWidth>
 TENON_DEVICE void output_tile(const TileParams& p, const EpilogueParams& epilogue, const Tile& tile,
                               const OutputRow (&rows)[2], float (&sums)[kWidth / 2]) {
-  if (p.splits > 1) {
-    float4* target = partial_sums(p, blockIdx.y);
-#pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i)
-      target[i * BLOCK_THREADS] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-    if constexpr (kWidth <= SELF_MERGING_WIDTH) {
-      if (!p.arrivals || !arrives_last(p)) return;
-#pragma unroll
-      for (float& sum : sums) sum = 0;
-      add_splits(p, 0, sums);
-    } else {
-      return;
-    }
-  }
+  if (p.partial_sums) return store_partial(partial_sums(p, blockIdx.y), sums);
   // Shifting the registers down keeps one copy of the epilogue's code, however wide the tile.
-  constexpr int N = kLaneChannels;
 #pragma unroll 1
-  for (uint32_t patch = 0; patch < kWidth / (4 * N); ++patch) {
+  for (uint32_t patch = p.splits > 1 ? merge_in_cluster<kWidth>(p, sums) : 0; patch < kWidth / PATCH_COLUMNS;
+       patch += p.splits) {
     finish_patch<T>(epilogue, tile, rows, patch, sums);
 #pragma unroll
-    for (int i = 2 * N; i < kWidth / 2; ++i) sums[i - 2 * N] = sums[i];
+    for (int i = 0; i + kPatchSums < kWidth / 2; ++i) sums[i] = sums[i + kPatchSums];
+    // Told that this is no loop, the compiler does not hoist the epilogue's addresses into spills.
+    if (kWidth == PATCH_COLUMNS) break;
   }
 }
 
@@ -83,8 +100,12 @@ TENON_DEVICE void output_tile(const TileParams& p, const EpilogueParams& epilogu
 template <class T>
 TENON_DEVICE void merge_patch(const TileParams& p, const EpilogueParams& epilogue, const Tile& tile,
                               const OutputRow (&rows)[2]) {
-  float sums[2 * kLaneChannels] = {};
-  add_splits(p, blockIdx.y * (kLaneChannels / 2), sums);
+  float sums[kPatchSums] = {};
+#pragma unroll 4
+  for (uint32_t split = 0; split < p.splits; ++split) {
+    add_to_patch(sums, blockIdx.y,
+                 [&](uint32_t quadruple) { return __ldcg(partial_sums(p, split) + quadruple * BLOCK_THREADS); });
+  }
   finish_patch<T>(epilogue, tile, rows, blockIdx.y, sums);
 }
 

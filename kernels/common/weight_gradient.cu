@@ -14,11 +14,10 @@ constexpr uint32_t kRoundRows = 2048;
 constexpr uint32_t kRoundRows = 1024;
 #endif
 constexpr uint32_t kFlushRounds = 16, kBlockWarps = BLOCK_THREADS / 32;
-// The host gives the shared memory for these.
 #if __CUDA_ARCH__ >= 800
-constexpr uint32_t kSlots = 3;
+constexpr uint32_t kSlots = OUTER_SLOTS;
 #else
-constexpr uint32_t kSlots = 2;
+constexpr uint32_t kSlots = OLD_OUTER_SLOTS;
 #endif
 
 struct PairList {
@@ -89,13 +88,24 @@ TENON_DEVICE void weight_gradient(const OuterParams& p) {
       __syncthreads();
     }
     Sum<T>* tile = static_cast<Sum<T>*>(p.partial) + (tile_index * kSide + first_output) * kSide + first_channel;
+    // A few loads at a time: one by one they would each wait, and there are no registers for all.
+    constexpr int kAtOnce = 8;
+    using Pair = Vector<Sum<T>, 2>;
+    const auto target = [&](int i) {
+      return reinterpret_cast<Pair*>(tile + Outer::output_of(i) * kSide + Outer::channel_of(i));
+    };
 #pragma unroll
-    for (int i = 0; i < Outer::kSums && slice == 0; i += 2) {
-      auto* target = reinterpret_cast<Vector<Sum<T>, 2>*>(tile + Outer::output_of(i) * kSide + Outer::channel_of(i));
-      auto pair = flushed ? *target : Vector<Sum<T>, 2>{};
+    for (int first = 0; first < Outer::kSums && slice == 0; first += 2 * kAtOnce) {
+      Pair pairs[kAtOnce] = {};
+      if (flushed) {
 #pragma unroll
-      for (int e = 0; e < 2; ++e) pair.at[e] += product.take_sum(i + e) + (kSlices > 1 ? passed[32 * (i + e)] : 0);
-      *target = pair;
+        for (int i = 0; i < kAtOnce; ++i) pairs[i] = *target(first + 2 * i);
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kAtOnce; ++i) {
+        pairs[i / 2].at[i % 2] += product.take_sum(first + i) + (kSlices > 1 ? passed[32 * (first + i)] : 0);
+        if (i % 2) *target(first + i - 1) = pairs[i / 2];
+      }
     }
     flushed = true;
     __syncthreads();
@@ -245,7 +255,7 @@ TENON_KERNEL(bias_gradient_merge, OuterParams) {
     double total = 0;
     for (size_t part = item % 32; part < p.bias_parts; part += 32)
       total += p.bias_partial[part * p.sides[0].channels + item / 32];
-    total = tenon::across_warp(total, [](double a, double b) { return a + b; });
+    total = tenon::warp_sum(total);
     if (item % 32 == 0) tenon::store_any(p.bias, item / 32 * p.bias.strides[0], total);
   });
 }

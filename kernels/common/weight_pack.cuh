@@ -31,8 +31,6 @@ TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chun
   const Tile tile(p, block / step_blocks / column_blocks);
   const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
-  for (uint32_t i = threadIdx.x; block == 0 && i < p.arrival_counts; i += BLOCK_THREADS) p.arrivals[i] = 0;
-
   // A warp reads along one channel's weights...
   const uint32_t channel = channel_of_column(first_column + warp, kRun);
   const bool present = channel < tile.channels && first_step + lane / 4 < p.steps;

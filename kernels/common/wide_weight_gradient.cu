@@ -1,12 +1,16 @@
 // The partial sums of weight_gradient.cu on warpgroups, for float32 rows of whole chunks without a table, and tiles of
 // TILE_ROWS a side. It is the product of tile.cuh turned round: the input's channels are its rows, and the outputs its
 // columns. Word w of lane t in a step is that step's row 4w + t.
+#include <type_traits>
+
 #include "product.cuh"
 #include "weight_pack.cuh"
 
+// The plan chooses these only on Hopper.
+#if __CUDA_ARCH__ == 900
 namespace tenon {
 
-enum : uint32_t { kSide = TILE_ROWS, kStageRows = STAGE_STEPS * 16 };
+constexpr uint32_t kSide = TILE_ROWS, kStageRows = STAGE_STEPS * 16;
 
 // N adjacent channels of one side, in the rows of one split.
 template <int N>
@@ -19,10 +23,15 @@ class SideReader {
     left_ = within < side.span && channel < side.channels ? int(end_row - first_row) : 0;
   }
 
+  // Not through the read-only path, whose loads the compiler would move in front of a fence.
   TENON_DEVICE Vector<uint32_t, N> load(int row) const {
+    using Words = typename std::conditional<N == 4, uint4, uint2>::type;
     if (row >= left_) return {};
-    if constexpr (N == 4) return load_chunk(advanced(next_, row, row_bytes_));
-    else return bit_cast<Vector<uint32_t, 2>>(__ldg(reinterpret_cast<const uint2*>(advanced(next_, row, row_bytes_))));
+    return bit_cast<Vector<uint32_t, N>>(__ldcg(reinterpret_cast<const Words*>(advanced(next_, row, row_bytes_))));
+  }
+
+  TENON_DEVICE void prefetch(int row) const {
+    if (row < left_) prefetch_to_l2(advanced(next_, row, row_bytes_));
   }
 
   TENON_DEVICE void next_stage() { next_ = advanced(next_, kStageRows, row_bytes_), left_ -= kStageRows; }
@@ -33,9 +42,43 @@ class SideReader {
   int left_;
 };
 
+// The stages' outputs in shared memory. Every warp writes its part of a stage before it multiplies the one before, so
+// the warpgroups may drift a stage apart, and a slot is free by the time that its turn comes again.
+template <int kChunks>
+struct OutputRing {
+  static constexpr uint32_t kSlots = HOPPER_PIPE_SLOTS;
+  static_assert(kSlots >= 4);
+
+  static TENON_DEVICE void start() {
+    if (threadIdx.x < kSlots) barrier_init(filled(threadIdx.x), BLOCK_THREADS / 32);
+    __syncthreads();
+  }
+
+  static TENON_DEVICE Chunk* slot(uint32_t stage) {
+    return dynamic_shared() + PIPE_HEADER_BYTES / CHUNK_BYTES + stage % kSlots * kChunks;
+  }
+
+  // The fence also waits for this thread's loads, so none should be on its way.
+  static TENON_DEVICE void publish(uint32_t stage) {
+    fence_async_proxy();
+    __syncwarp();
+    barrier_arrive(filled(stage));
+  }
+
+  static TENON_DEVICE const Chunk* acquire(uint32_t stage) {
+    barrier_wait(filled(stage), stage / kSlots % 2);
+    return slot(stage);
+  }
+
+  static TENON_DEVICE uint32_t filled(uint32_t stage) { return shared_address(dynamic_shared()) + stage % kSlots * 8; }
+};
+
 template <class Math>
 TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
   constexpr int kChunks = kStepChunks<Math, kSide>;
+  // Float32 has one block to a multiprocessor, so no other covers its waits for memory.
+  constexpr bool kAlone = kSame<Math, f32>;
+  using Ring = OutputRing<STAGE_STEPS * kChunks>;
   int64_t split = blockIdx.x;
   const uint32_t across = take(split, p.sides[1].tiles), down = take(split, p.sides[0].tiles),
                  band = take(split, p.bands);
@@ -44,68 +87,67 @@ TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
   SideReader<2> inputs(p.sides[1], band, across * kSide + first_tile_row(), first + quad_lane(), end);
   SideReader<4> outputs(p.sides[0], band, down * kSide + 4 * lane, first + 4 * warp, end);
 
-  Chunk next_inputs[STAGE_STEPS][2], next_outputs[4];
+  Chunk next_inputs[STAGE_STEPS][2];
+  Chunk next_outputs[4];
   const auto fetch_inputs = [&] {
 #pragma unroll
     for (int i = 0; i < 4 * STAGE_STEPS; ++i) {
       const auto pair = inputs.load(4 * i);
       next_inputs[i / 4][0].at[i % 4] = pair.at[0], next_inputs[i / 4][1].at[i % 4] = pair.at[1];
     }
+    if (kAlone) inputs.prefetch(3 * kStageRows + lane / 4 * 4);
     inputs.next_stage();
   };
   const auto fetch_outputs = [&] {
 #pragma unroll
     for (int t = 0; t < 4; ++t) next_outputs[t] = outputs.load(t);
+    if (kAlone) outputs.prefetch(2 * kStageRows + lane % 4);
     outputs.next_stage();
   };
   // A warp stages one word of one step. Output 4i + e goes to column 32e + i.
-  const auto slot = [](uint32_t stage) { return dynamic_shared() + stage % 2 * STAGE_STEPS * kChunks; };
   const auto stage_outputs = [&](uint32_t stage) {
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
       const Chunk words{{next_outputs[0].at[e], next_outputs[1].at[e], next_outputs[2].at[e], next_outputs[3].at[e]}};
-      store_weights<Math>(slot(stage) + warp / 4 * kChunks + warp % 4 * kSide + 32 * e + lane, STEP_CHUNKS * kSide,
-                          words);
+      store_weights<Math>(Ring::slot(stage) + warp / 4 * kChunks + warp % 4 * kSide + 32 * e + lane,
+                          STEP_CHUNKS * kSide, words);
     }
-#ifdef TENON_HOPPER
-    fence_async_proxy();
-#endif
+    Ring::publish(stage);
     fetch_outputs();
   };
 
-  // With one block to a multiprocessor, there are registers for both sides to be on their way.
-  constexpr bool kRoomy = kSame<Math, f32>;
   Product<Math, kSide, STAGE_STEPS> product;
   fetch_outputs(), fetch_inputs();
+  Ring::start();
   stage_outputs(0);
 #pragma unroll 1
   for (uint32_t stage = 0; stage * kStageRows < end - first; ++stage) {
     product.take(next_inputs);
-    if (kRoomy) fetch_inputs();
-    __syncthreads();
-    product.start(slot(stage));
-    stage_outputs(stage + 1);
-    if (!kRoomy) fetch_inputs();
+    stage_outputs(stage + 1), fetch_inputs();
+    product.start(Ring::acquire(stage));
     product.wait();
   }
 
-  const auto& sums = product.totals();
+  auto& sums = product.totals();
   float* const tile = static_cast<float*>(p.partial) + size_t{blockIdx.x} * kSide * kSide + first_tile_row();
+  const auto each = [&](auto visit) {
 #pragma unroll
-  for (int i = 0; i < kSide / 4; ++i) {
-    const uint32_t column = i / 2 * 8 + i % 2, output = (column % 32 + 2 * quad_lane()) * 4 + column / 32;
-    float2* const target = reinterpret_cast<float2*>(tile + output * kSide);
-    const float2 before = p.accumulate ? *target : float2{};
-    *target = {before.x + sums[sum_index(0, i)], before.y + sums[sum_index(1, i)]};
-  }
+    for (int i = 0; i < kSide / 4; ++i) {
+      const uint32_t column = i / 2 * 8 + i % 2, output = (column % 32 + 2 * quad_lane()) * 4 + column / 32;
+      visit(*reinterpret_cast<float2*>(tile + output * kSide), sums[sum_index(0, i)], sums[sum_index(1, i)]);
+    }
+  };
+  if (p.accumulate) each([](float2 before, float& x, float& y) { x += before.x, y += before.y; });
+  each([](float2& target, float x, float y) { target = {x, y}; });
 }
 
 }  // namespace tenon
+#define TENON_WIDE_BODY(Math) tenon::wide_weight_gradient<Math>(p);
+#else
+#define TENON_WIDE_BODY(Math)
+#endif
 
-// The plan does not choose these before sm_90.
-#define TENON_WIDE(Math, blocks)                                              \
-  TENON_RESIDENT_KERNEL(wide_weight_gradient_##Math, OuterParams, blocks) {   \
-    if constexpr (__CUDA_ARCH__ >= 900) tenon::wide_weight_gradient<Math>(p); \
-  }
-TENON_WIDE(tf32, 2)
-TENON_WIDE(f32, 1)
+TENON_RESIDENT_KERNEL(wide_weight_gradient_tf32, OuterParams,
+                      2){TENON_WIDE_BODY(tf32)} TENON_RESIDENT_KERNEL(wide_weight_gradient_f32, OuterParams, 1) {
+  TENON_WIDE_BODY(f32)
+}

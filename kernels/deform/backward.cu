@@ -1,133 +1,15 @@
 // The gradients of the input, the offset and the mask, for some images and some of their output pixels at a time.
 //
-// The images and the incoming gradient are turned channels-last. A product (backward_product.cu) fills the columns
-// with the samples' gradient. Each sample then spreads that over its corners and leaves its own value in its place,
-// for the weight's gradient. That step needs far fewer atomics in backward_cells.cu, for wide offset groups, and in
-// backward_tiles.cu, for narrow ones.
+// The images and the incoming gradient are turned channels-last (backward_pieces.cu). A product (backward_product.cu)
+// fills the columns with the samples' gradient. Each sample then spreads that over its corners and leaves its own value
+// in its place, for the weight's gradient. That step needs far fewer atomics in backward_cells.cu, for wide offset
+// groups, and in backward_tiles.cu, for narrow ones.
 //
 // The deterministic mode adds in fixed point, where order does not matter. Terms that are not finite still go to the
 // float sums, where it does not matter either.
 #include "backward.cuh"
 
 namespace tenon {
-
-// Moves each channel of `count` pixels between `tensor` and rows with the channels last. `in_rows(pixel, channel, run)`
-// stores or loads N channels there. Lanes run along what is adjacent.
-template <class T, int N, bool kToRows, class InRows>
-TENON_DEVICE void turn(const Strided& tensor, const int64_t (&size)[2], int64_t first, int64_t count, uint32_t channels,
-                       InRows in_rows) {
-  constexpr int kStep = BLOCK_THREADS / TURN_SIDE, kEach = TURN_SIDE / kStep;
-  __shared__ T tile[TURN_SIDE][TURN_SIDE + (sizeof(T) == 2 ? 2 : 1)];
-  __shared__ T* starts[TURN_SIDE];
-  const uint32_t across = (channels + TURN_SIDE - 1) / TURN_SIDE, fast = threadIdx.x % TURN_SIDE,
-                 slow = threadIdx.x / TURN_SIDE;
-  for (int64_t index = blockIdx.x; index < (count + TURN_SIDE - 1) / TURN_SIDE * across; index += gridDim.x) {
-    int64_t first_pixel = index;
-    const uint32_t first_channel = take(first_pixel, across) * TURN_SIDE;
-    first_pixel *= TURN_SIDE;
-    const uint32_t pixels = min(count - first_pixel, int64_t{TURN_SIDE}),
-                   width = min(channels - first_channel, TURN_SIDE);
-    __syncthreads();
-    if (slow == 0)
-      starts[fast] = element<T>(tensor, Position(size, first + first_pixel + fast).in(tensor, first_channel));
-    __syncthreads();
-
-    // `place(i)` is this thread's i-th cell of the tile and its element; it has those with slow + i * kStep below
-    // `end`.
-    const auto copy = [&](uint32_t end, auto place) {
-      T values[kEach];
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (slow + i * kStep < end) values[i] = *place(i, !kToRows);
-      }
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (slow + i * kStep < end) *place(i, kToRows) = values[i];
-      }
-    };
-    const auto in_tensor = [&] {
-      const int64_t stride = tensor.strides[1];
-      T* const start = starts[fast] + slow * stride;
-      if (stride == 1) {
-        copy(fast < width ? pixels : 0,
-             [&](int i, bool cell) { return cell ? &tile[slow + i * kStep][fast] : starts[slow + i * kStep] + fast; });
-      } else {
-        copy(fast < pixels ? width : 0,
-             [&](int i, bool cell) { return cell ? &tile[fast][slow + i * kStep] : start + i * kStep * stride; });
-      }
-    };
-    if constexpr (kToRows) in_tensor(), __syncthreads();
-    const uint32_t c = threadIdx.x % (TURN_SIDE / N) * N;
-#pragma unroll 4
-    for (uint32_t i = 0; i < kEach / N; ++i) {
-      const uint32_t pixel = threadIdx.x / (TURN_SIDE / N) + i * kStep * N;
-      if (pixel >= pixels || c >= width) continue;
-      Vector<T, N> run;
-#pragma unroll
-      for (int e = 0; e < N && kToRows; ++e) run.at[e] = tile[pixel][c + e];
-      in_rows(first_pixel + pixel, first_channel + c, run);
-#pragma unroll
-      for (int e = 0; e < N && !kToRows; ++e) tile[pixel][c + e] = run.at[e];
-    }
-    if constexpr (!kToRows) __syncthreads(), in_tensor();
-  }
-}
-
-template <class T, int N>
-TENON_DEVICE Vector<T, N>& run_at(void* values, int64_t offset) {
-  return *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(values) + offset);
-}
-
-// The power of two that makes the largest possible term fill its bits.
-TENON_DEVICE int fixed_exponent(const BackwardParams& p) {
-  int exponent = p.term_bits - (32 - __clz(p.weight.group_outputs));
-  for (int i = 0; i < 3; ++i) exponent -= p.largest[i] ? int(p.largest[i] >> 52) - 1022 : 0;
-  return max(min(exponent, 1000), -1000);
-}
-
-// Where the pixel starts in the channel's plane.
-TENON_DEVICE int64_t row_of(const BackwardParams& p, int64_t pixel, uint32_t channel) {
-  return channel / p.spread.plane_channels * plane_values(p) + pixel * p.spread.plane_channels.value;
-}
-
-template <class T, int N>
-TENON_DEVICE void turn_images(const BackwardParams& p) {
-  const int64_t count = p.images * image_pixels(p);
-  turn<T, N, true>(p.conv.input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
-                   [&](int64_t pixel, uint32_t channel, const Vector<T, N>& run) {
-                     const int64_t at = row_of(p, pixel, channel) + channel % p.spread.plane_channels;
-                     run_at<T, N>(p.image_rows, at) = run;
-                     if (p.sums) run_at<Sum<T>, N>(p.sums, at) = {};
-                     for (uint32_t limb = 0; limb < 2 && limb < p.limbs; ++limb)
-                       run_at<uint64_t, N>(p.fixed_sums, limb * count * p.channels + at) = {};
-                   });
-}
-
-template <class T, int N>
-TENON_DEVICE void turn_incoming(const BackwardParams& p) {
-  turn<T, N, true>(p.incoming, p.conv.output_size, p.conv.first_pixel, p.conv.pixels, p.conv.output_channels,
-                   [&](int64_t pixel, uint32_t channel, const Vector<T, N>& run) {
-                     run_at<T, N>(p.incoming_rows, pixel * p.conv.output_channels + channel) = run;
-                   });
-}
-
-// Runs of several channels are only for sums that are neither interleaved nor in fixed point.
-template <class T, int N>
-TENON_DEVICE void finish_images(const BackwardParams& p) {
-  const int64_t count = p.images * image_pixels(p);
-  const bool fixed = N == 1 && p.limbs;
-  const double unit = fixed ? ldexp(1.0, -fixed_exponent(p)) : 0, fine_unit = ldexp(1.0, -p.term_bits);
-  turn<T, N, false>(p.grad_input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
-                    [&](int64_t pixel, uint32_t channel, Vector<T, N>& run) {
-                      const int64_t at = row_of(p, pixel, channel) + place_of(p, channel % p.spread.plane_channels);
-                      auto sums = run_at<Sum<T>, N>(p.sums, at);
-                      if (fixed)
-                        sums.at[0] +=
-                            unit * (int64_t(p.fixed_sums[at]) +
-                                    (p.limbs > 1 ? fine_unit * int64_t(p.fixed_sums[count * p.channels + at]) : 0));
-                      run = narrow_all<T, N>(sums.at, 1);
-                    });
-}
 
 // Over the whole batch, which `conv.pixels` is for this launch.
 template <class T>
@@ -242,14 +124,9 @@ TENON_DEVICE void spread(const BackwardParams& p) {
 
 }  // namespace tenon
 
-#define TENON_STAGE(stage, T)                                                     \
-  TENON_KERNEL(deform_##stage##_1_##T, BackwardParams) { tenon::stage<T, 1>(p); } \
-  TENON_KERNEL(deform_##stage##_4_##T, BackwardParams) { tenon::stage<T, 4>(p); }
-#define TENON_BACKWARD(T)       \
-  TENON_STAGE(turn_images, T)   \
-  TENON_STAGE(turn_incoming, T) \
-  TENON_STAGE(finish_images, T) \
-  TENON_STAGE(spread, T)        \
+#define TENON_BACKWARD(T)                                                       \
+  TENON_KERNEL(deform_spread_1_##T, BackwardParams) { tenon::spread<T, 1>(p); } \
+  TENON_KERNEL(deform_spread_4_##T, BackwardParams) { tenon::spread<T, 4>(p); } \
   TENON_KERNEL(deform_find_largest_##T, BackwardParams) { tenon::find_largest<T>(p); }
 TENON_FOR_EACH_FLOAT(TENON_BACKWARD)
 

@@ -28,6 +28,13 @@ TENON_DEVICE Vector<T, 4>& four_columns(const BackwardParams& p, uint32_t pixel,
                                           size_t{pixel} * (p.channels * p.weight.taps) + column_of(p, tap, channel));
 }
 
+// The power of two that makes the largest possible term fill its bits.
+TENON_DEVICE int fixed_exponent(const BackwardParams& p) {
+  int exponent = p.term_bits - (32 - __clz(p.weight.group_outputs));
+  for (int i = 0; i < 3; ++i) exponent -= p.largest[i] ? int(p.largest[i] >> 52) - 1022 : 0;
+  return max(min(exponent, 1000), -1000);
+}
+
 TENON_DEVICE void add_four(const BackwardParams& p, float* sums, uint32_t channel, const float (&terms)[4]) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + channel), "f"(terms[0]), "f"(terms[1]),
@@ -36,13 +43,6 @@ TENON_DEVICE void add_four(const BackwardParams& p, float* sums, uint32_t channe
 #pragma unroll
   for (int i = 0; i < 4; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
 #endif
-}
-
-// For memory that no thread of this kernel writes.
-template <class T>
-TENON_DEVICE Vector<T, 4> load_four(const T* first) {
-  if constexpr (sizeof(T) == 2) return bit_cast<Vector<T, 4>>(__ldg(reinterpret_cast<const uint2*>(first)));
-  else return bit_cast<Vector<T, 4>>(load_chunk(first));
 }
 
 using PerCorner = Vector<float, 4>;

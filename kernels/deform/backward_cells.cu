@@ -1,50 +1,8 @@
-// Spreads the samples' gradient cell by cell. A cell is the square between four pixels. Every sample is linked into
-// the list of its cell, and a team of lanes then walks one list for one slice of the channels. It loads the corners
-// once and adds to them once, rather than once for each sample.
-#include "backward.cuh"
+// Spreads the samples' gradient cell by cell. A team of lanes walks one cell's list for one slice of the
+// channels. It loads the corners once and adds to them once, rather than once for each sample.
+#include "cell_lists.cuh"
 
 namespace tenon {
-
-constexpr uint32_t kEnd = ~0u, kOutside = ~1u;
-
-// A sample, which its list names as pixel * taps + tap. Links are stored as [offset group][tap][pixel].
-struct alignas(16) Link {
-  uint32_t next;
-  float down, across, mask;
-};
-
-TENON_DEVICE uint32_t cell_columns(const BackwardParams& p) { return p.conv.input_size[1] + 1; }
-TENON_DEVICE uint32_t cell_rows(const BackwardParams& p) { return p.conv.input_size[0] + 1; }
-TENON_DEVICE uint32_t sample_count(const BackwardParams& p) {
-  return p.conv.offset_groups * p.weight.taps * p.conv.pixels;
-}
-
-template <class T>
-TENON_DEVICE void link_samples(const BackwardParams& p) {
-  for_each_item((sample_count(p) + 31) / 32 * 32, [&](int64_t item) {
-    const bool present = item < sample_count(p);
-    int64_t shift = present ? item : 0;
-    const uint32_t pixel = take(shift, p.conv.pixels), group = uint32_t(shift) / p.taps, tap = uint32_t(shift) % p.taps;
-    const Position at(p.conv, pixel);
-    const auto [rows, columns, mask] = Tap<T>(p.conv, at, tap, shift);
-    const bool inside = (rows.inside[0] || rows.inside[1]) && (columns.inside[0] || columns.inside[1]);
-    uint32_t next = kOutside;
-    if (present && inside) {
-      const uint32_t cell =
-          (uint32_t(at.image - p.first_image) * cell_rows(p) + rows.first + 1) * cell_columns(p) + columns.first + 1;
-      next = atomicExch(p.spread.heads + cell * p.conv.offset_groups + group, pixel * p.taps.value + tap);
-    }
-    // No list leads to a sample that is outside, so the warp zeroes it here.
-    const uint32_t channels = p.conv.offset_group_channels;
-    for (uint32_t lanes = __ballot_sync(kAllLanes, present && !inside && p.keeps_samples); lanes; lanes &= lanes - 1) {
-      const auto of_owner = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1); };
-      const uint32_t its_pixel = of_owner(pixel), its_tap = of_owner(tap), first = of_owner(group) * channels;
-      for (uint32_t c = threadIdx.x % 32 * 4; c < channels; c += 32 * 4)
-        four_columns<T>(p, its_pixel, its_tap, first + c) = {};
-    }
-    if (present) static_cast<Link*>(p.spread.links)[item] = {next, rows.weights[1], columns.weights[1], mask};
-  });
-}
 
 // Lane i of a team of 8 or 16 gets the sum of the team's slopes[i % 4], in fewer steps than all three would take.
 TENON_DEVICE float share_of_team(const BackwardParams& p, const Vector<float, 4>& slopes) {
@@ -61,13 +19,11 @@ TENON_DEVICE float share_of_team(const BackwardParams& p, const Vector<float, 4>
 template <class T>
 TENON_DEVICE void prefetch_columns(const BackwardParams& p) {
   constexpr uint32_t kLine = 128;
-
   const uint32_t lines = uint32_t(p.conv.pixels) * p.channels * p.taps.value / (kLine / sizeof(T)),
                  share = lines / gridDim.x + 1;
   const uint32_t passed = blockIdx.x * share;
   for (uint32_t i = passed + threadIdx.x; i < min(passed + share, lines); i += BLOCK_THREADS)
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(p.conv.columns) + size_t{lines - 1 - i} * kLine));
+    prefetch_to_l2(static_cast<const char*>(p.conv.columns) + size_t{lines - 1 - i} * kLine);
 }
 
 template <class T>
@@ -129,29 +85,10 @@ TENON_DEVICE void walk_cell(const BackwardParams& p) {
   }
 }
 
-// Stores the gradients of the offset and the mask, and empties the lists for the next pixels.
-template <class T>
-TENON_DEVICE void unlink_samples(const BackwardParams& p) {
-  for_each_item(p.spread.slopes ? sample_count(p) : 0, [&](int64_t item) {
-    const Link link = static_cast<const Link*>(p.spread.links)[item];
-    Vector<float, 4> slopes = {};
-    for (size_t slice = 0; link.next != kOutside && slice < p.spread.slices; ++slice) {
-      const auto part = static_cast<const Vector<float, 4>*>(p.spread.slopes)[slice * sample_count(p) + item];
-#pragma unroll
-      for (int i = 0; i < 3; ++i) slopes.at[i] += part.at[i];
-    }
-    const Position at(p.conv, take(item, p.conv.pixels));
-    store_slopes<T>(p, at, item, link.mask, slopes);
-  });
-  for_each_item(p.spread.lists, [&](int64_t list) { p.spread.heads[list] = kEnd; });
-}
-
 }  // namespace tenon
 
-#define TENON_CELLS(T)                                                                       \
-  TENON_KERNEL(deform_link_samples_##T, BackwardParams) { tenon::link_samples<T>(p); }       \
-  TENON_RESIDENT_KERNEL(deform_walk_cell_##T, BackwardParams, 3) { tenon::walk_cell<T>(p); } \
-  TENON_KERNEL(deform_unlink_samples_##T, BackwardParams) { tenon::unlink_samples<T>(p); }
+#define TENON_CELLS(T) \
+  TENON_RESIDENT_KERNEL(deform_walk_cell_##T, BackwardParams, 3) { tenon::walk_cell<T>(p); }
 TENON_CELLS(f16)
 TENON_CELLS(bf16)
 TENON_CELLS(f32)

@@ -1,9 +1,8 @@
 // The samples' gradient: each pixel's incoming gradient times the weights, whose columns are [run][tap][channel].
-#include "common/epilogue.cuh"
+#include "cell_lists.cuh"
 #include "common/product.cuh"
 #include "common/weight_pack.cuh"
 #include "common/weight_pipe.cuh"
-#include "deform_params.h"
 
 namespace tenon {
 
@@ -155,8 +154,9 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
 
 }  // namespace tenon
 
-#define TENON_COLUMN_GRADIENT(Math, blocks)                                              \
-  TENON_KERNEL(deform_pack_bands_##Math, BackwardParams) { tenon::pack_bands<Math>(p); } \
+// Packing is a call's first launch, so it also empties the cells' lists.
+#define TENON_COLUMN_GRADIENT(Math, blocks)                                                                         \
+  TENON_KERNEL(deform_pack_bands_##Math, BackwardParams) { tenon::pack_bands<Math>(p), tenon::empty_lists(p, {}); } \
   TENON_RESIDENT_KERNEL(deform_column_gradient_##Math, BackwardParams, blocks) { tenon::column_gradient<Math>(p); }
 TENON_COLUMN_GRADIENT(f16, 2)
 TENON_COLUMN_GRADIENT(bf16, 2)

@@ -49,7 +49,7 @@ struct TileSamples {
     return columns[(pixel * SPREAD_TAPS + tap) * p.spread.team + lane];
   }
 
-  // After the samples have been counted. Returns how many there are.
+  // After the samples have been counted. Returns how many there are; the order is ready once the block has met.
   TENON_DEVICE uint32_t sort(bool present, uint32_t numbers) {
     auto own = counts[threadIdx.x];
     uint32_t sum = 0;
@@ -61,7 +61,6 @@ struct TileSamples {
     counts[threadIdx.x] = own;
     __syncthreads();
     for (uint32_t id = threadIdx.x; present && id < numbers; id += BLOCK_THREADS) order[count_in(buckets[id])] = id;
-    __syncthreads();
     return scanned.total;
   }
 };
@@ -125,9 +124,10 @@ TENON_DEVICE int whole_part(float offset, float& fraction) {
   return offset == offset ? whole : 0;
 }
 
-// Returns whether this thread's pixel is present.
-template <class T>
-TENON_DEVICE bool locate_samples(const BackwardParams& p, const SpreadTile& tile, TileSamples<T>& shared) {
+// Calls `meanwhile` when the offsets are on their way. Returns whether this thread's pixel is present.
+template <class T, class Meanwhile>
+TENON_DEVICE bool locate_samples(const BackwardParams& p, const SpreadTile& tile, TileSamples<T>& shared,
+                                 Meanwhile meanwhile) {
   constexpr int kEach = (kMostSamples + BLOCK_THREADS - 1) / BLOCK_THREADS;
   const ColumnParams& conv = p.conv;
   const auto [present, at] = tile.pixel(p, threadIdx.x & (tile.pixels() - 1));
@@ -142,6 +142,7 @@ TENON_DEVICE bool locate_samples(const BackwardParams& p, const SpreadTile& tile
     dy[i] = load_mixed<T>(conv.offset, along), dx[i] = load_mixed<T>(conv.offset, along + conv.offset.strides[1]);
     mask[i] = conv.mask.data ? load_mixed<T>(conv.mask, masks + shift * conv.mask.strides[1]) : 1;
   }
+  meanwhile();
   const uint32_t top = at.y * conv.stride[0] - conv.pad[0] + 1, left = at.x * conv.stride[1] - conv.pad[1] + 1,
                  image_top = (at.image - p.first_image) * height;
 #pragma unroll
@@ -193,6 +194,61 @@ TENON_DEVICE void add_sorted(const BackwardParams& p, const SpreadTile& tile, Ti
   move_to({0});
 }
 
+// Replaces each sample's gradient by its value, and its fractions and mask by the gradients of its offset and mask.
+template <class T>
+TENON_DEVICE void blend_samples(const BackwardParams& p, const SpreadTile& tile, TileSamples<T>& shared,
+                                const T* plane) {
+  // Float32 has fewer blocks to cover its loads. The batches are written out because nvcc 13, told to unroll by 3,
+  // drops the remainder.
+  constexpr uint32_t kAtOnce = sizeof(T) == 4 ? 3 : 1;
+  const uint32_t lane = threadIdx.x & (p.spread.team - 1);
+  const bool has_channels = 4 * lane < p.spread.plane_channels.value;
+  const auto sample_at = [&](uint32_t tap) -> TileSample& {
+    return shared.samples[(tap * BLOCK_THREADS + threadIdx.x) >> tile.team_shift];
+  };
+#pragma unroll 1
+  for (uint32_t first = 0; first < tile.taps; first += kAtOnce) {
+    Vector<T, 4> corners[kAtOnce][4] = {};
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) {
+      const Cell cell = first + i < tile.taps && has_channels ? sample_at(first + i).cell : Cell{0};
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if (cell.has(k)) corners[i][k] = load_four(plane + 4 * lane + cell.offset(p, k));
+      }
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) {
+      if (first + i >= tile.taps) break;
+      const auto [cell, down, across, mask] = sample_at(first + i);
+      Vector<T, 4>& column = shared.column(p, threadIdx.x >> tile.team_shift, first + i, lane);
+      const auto slopes = across_team(p, slopes_of(corner_products(corners[i], column), down, across));
+      column = blend_four(corners[i], corner_weights(down, across, mask));
+      __syncwarp();
+      if (lane == 0) sample_at(first + i) = {cell, mask * slopes.at[0], mask * slopes.at[1], slopes.at[2]};
+    }
+  }
+}
+
+// With lanes along the pixels, as the offsets were loaded.
+template <class T>
+TENON_DEVICE void store_tile_slopes(const BackwardParams& p, const SpreadTile& tile, const TileSamples<T>& shared) {
+  const auto [present, at] = tile.pixel(p, threadIdx.x & (tile.pixels() - 1));
+  const uint32_t first = threadIdx.x << tile.team_shift >> 8,
+                 shift = tile.group * p.weight.taps + tile.first_tap + first;
+  int64_t offset = at.in(p.grad_offset, 2 * shift), mask = at.in(p.grad_mask, shift);
+#pragma unroll 1
+  for (uint32_t tap = first, id = threadIdx.x; present && tap < tile.taps; tap += p.spread.team, id += BLOCK_THREADS) {
+    const TileSample slopes = shared.samples[id];
+    if (p.grad_offset.data) {
+      store_mixed<T>(p.grad_offset, offset, slopes.down);
+      store_mixed<T>(p.grad_offset, offset + p.grad_offset.strides[1], slopes.across);
+    }
+    if (p.grad_mask.data) store_mixed<T>(p.grad_mask, mask, slopes.mask);
+    offset += 2 * p.spread.team * p.grad_offset.strides[1], mask += p.spread.team * p.grad_mask.strides[1];
+  }
+}
+
 template <class T>
 TENON_DEVICE void spread_tile(const BackwardParams& p) {
   using Four = Vector<T, 4>;
@@ -205,39 +261,23 @@ TENON_DEVICE void spread_tile(const BackwardParams& p) {
   const int64_t plane = tile.group * plane_values(p);
 
   shared.counts[threadIdx.x] = {};
-  __syncthreads();
-  for_each_column(p, tile, shared, [&](bool present, Four* own, Four* column) {
-    copy_if(present && p.has_column_gradient, own, column);
+  const bool located = locate_samples(p, tile, shared, [&] {
+    for_each_column(p, tile, shared, [&](bool present, Four* own, Four* column) {
+      copy_if(present && p.has_column_gradient, own, column);
+    });
+    commit_copies();
+    __syncthreads();
   });
-  commit_copies();
-  const bool located = locate_samples(p, tile, shared);
+  __syncthreads();
+  const uint32_t total = p.sums ? shared.sort(located, tile.taps * tile.pixels()) : 0;
   wait_for_copies<0>();
   __syncthreads();
 
-  if (p.sums) {
-    const uint32_t total = shared.sort(located, tile.taps * tile.pixels());
-    add_sorted(p, tile, shared, has_channels ? total : 0, static_cast<float*>(p.sums) + plane);
-    __syncthreads();
-  }
-
-  const auto [present, at] = tile.pixel(p, threadIdx.x >> tile.team_shift);
-  const T* const image = static_cast<const T*>(p.image_rows) + plane + 4 * lane;
-// Unrolled by 3, nvcc 13 drops the remainder and runs past the last tap.
-#pragma unroll 1
-  for (uint32_t i = 0; i < tile.taps; ++i) {
-    const TileSample sample = shared.samples[(i * BLOCK_THREADS + threadIdx.x) >> tile.team_shift];
-    Four corners[4] = {};
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      if (has_channels && sample.cell.has(k)) corners[k] = load_four(image + sample.cell.offset(p, k));
-    }
-    Four& column = shared.column(p, threadIdx.x >> tile.team_shift, i, lane);
-    const auto slopes = across_team(p, slopes_of(corner_products(corners, column), sample.down, sample.across));
-    column = blend_four(corners, corner_weights(sample.down, sample.across, sample.mask));
-    if (present && lane == 0)
-      store_slopes<T>(p, at, tile.group * p.weight.taps + tile.first_tap + i, sample.mask, slopes);
-  }
-  __syncwarp();
+  if (p.sums && has_channels) add_sorted(p, tile, shared, total, static_cast<float*>(p.sums) + plane);
+  __syncthreads();
+  blend_samples(p, tile, shared, static_cast<const T*>(p.image_rows) + plane);
+  __syncthreads();
+  store_tile_slopes(p, tile, shared);
   for_each_column(p, tile, shared, [&](bool present, Four* own, Four* column) {
     if (present && p.keeps_samples) *column = *own;
   });

@@ -13,7 +13,9 @@ TENON_DEVICE Pixel tile_pixel(const ConvParams& p, const Tile& tile, int row) {
   return Pixel(p.window, tile.row_tile * TILE_ROWS + first_tile_row() + row);
 }
 
-template <class Math, int kWidth>
+// With `kLean`, a step is fetched only once the product before it has started. That waits longer, but in fewer
+// registers.
+template <class Math, int kWidth, bool kLean = false>
 TENON_DEVICE void fused(const ConvParams& p) {
   using T = Element<Math>;
   constexpr int kChunks = kStepChunks<Math, kWidth>;
@@ -35,18 +37,19 @@ TENON_DEVICE void fused(const ConvParams& p) {
   };
 
   fetch(0);
-  stream.advance(p, 0, steps > 1);
+  if (!kLean) stream.advance(p, 0, steps > 1);
 #pragma unroll 1
   for (int left = steps; left > 0; left -= STAGE_STEPS) {
     const Chunk* stage = nullptr;
 #pragma unroll
     for (int i = 0; i < STAGE_STEPS && i < left; ++i) {
       const Chunk rows[1][2] = {{blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])}};
-      fetch((i + 1) % STAGE_STEPS);
+      if (!kLean) fetch((i + 1) % STAGE_STEPS);
       if (i == 0) stage = pipe.acquire();
       product.start(rows, stage + i * kChunks);
       if (i == STAGE_STEPS - 1) pipe.refill();
-      stream.advance(p, (i + 1) % STAGE_STEPS, i + 2 < left);
+      if (kLean) stream.advance(p, i, i + 1 < left), fetch((i + 1) % STAGE_STEPS);
+      else stream.advance(p, (i + 1) % STAGE_STEPS, i + 2 < left);
       product.wait();
     }
     pipe.release();

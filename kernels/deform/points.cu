@@ -93,7 +93,7 @@ TENON_DEVICE void slopes(const PointParams& p) {
     const uint32_t lane = take(item, 32), point = take(item, p.count);
 #pragma unroll
     for (int axis = 0; axis < 2; ++axis) {
-      const Sum<T> total = across_warp(along[axis], [](Sum<T> a, Sum<T> b) { return a + b; });
+      const Sum<T> total = warp_sum(along[axis]);
       const int64_t* strides = p.grad_points.strides;
       if (lane == 0) store_mixed<T>(p.grad_points, item * strides[0] + point * strides[1] + axis * strides[2], total);
     }

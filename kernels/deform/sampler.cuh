@@ -19,9 +19,9 @@ struct Pixel {
   TENON_DEVICE Pixel(const WindowParams& p, uint32_t index) : present(index < p.pixels) {
     index = min(index, p.pixels - 1);
     image = index / p.image_pixels;
-    const uint32_t left = index % p.image_pixels / p.strip_pixels * p.strip_width;
+    const uint32_t left = index % p.image_pixels / p.strip_pixels * p.full_strip.value;
     const uint32_t within = index % p.image_pixels % p.strip_pixels;
-    const Divisor width = left + p.strip_width <= p.width ? p.full_strip : p.last_strip;
+    const Divisor width = left + p.full_strip.value <= p.width ? p.full_strip : p.last_strip;
     y = within / width;
     x = left + within % width;
   }
@@ -91,8 +91,7 @@ TENON_DEVICE Chunk blend(const Corners& corners, const CornerWeights<T>& weights
 TENON_DEVICE Corners fetch_corners(const PlaneParams& p, const Chunk* first, const Chunk& pixels) {
   Corners corners;
 #pragma unroll
-  for (int c = 0; c < 4; ++c)
-    corners.at[c] = load_chunk(reinterpret_cast<const char*>(first) + uint64_t{pixels.at[c]} * p.pixel_bytes);
+  for (int c = 0; c < 4; ++c) corners.at[c] = load_chunk(advanced(first, pixels.at[c], p.pixel_bytes));
   return corners;
 }
 

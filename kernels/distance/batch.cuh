@@ -31,10 +31,6 @@ TENON_DEVICE Real larger(Real a, Real b) {
   return a != a || a > b ? a : b;
 }
 
-TENON_DEVICE double warp_sum(double value) {
-  return across_warp(value, [](double a, double b) { return a + b; });
-}
-
 template <class Real>
 using Four = Vector<Real, 4>;
 
@@ -45,7 +41,13 @@ TENON_DEVICE Real canonical(double distance) {
   return sizeof(Real) == 4 ? Real(__int_as_float(0x7fffffff)) : Real(__longlong_as_double(~0ull >> 1));
 }
 
-TENON_DEVICE double cosine_distance(double product) { return product > 1 ? 0 : product < -1 ? 2 : 1 - product; }
+// Whether a sum of squares is far enough from the ends of the range for no term to be lost.
+TENON_DEVICE bool is_safe(float sum) { return sum > 1e-25f && sum < 3e38f; }
+
+template <class Real>
+TENON_DEVICE Real cosine_distance(Real product) {
+  return product > 1 ? 0 : product < -1 ? 2 : 1 - product;
+}
 
 __device__ __noinline__ void store_each(const AnyFloats& output, int64_t offset, int count, double a, double b,
                                         double c, double d) {

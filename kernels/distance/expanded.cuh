@@ -46,8 +46,6 @@ TENON_DEVICE void multiply_tile(PairProduct<Math>& product, Pipe& pipe, const Si
   }
 }
 
-TENON_DEVICE Four<float> load_four(const float* values) { return bit_cast<Four<float>>(load_chunk(values)); }
-
 // The float64 sum over every `step`-th chunk of two rows, from chunk `first` on.
 TENON_DEVICE double sum_directly(const PairParams& p, size_t row, size_t other_row, uint32_t first, uint32_t step) {
   const uint32_t pitch = p.sides[0].pitch;

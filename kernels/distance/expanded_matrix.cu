@@ -46,8 +46,7 @@ TENON_DEVICE void expanded_matrix(const PairParams& p) {
   }
 
   uint64_t pending = doubts[0] | uint64_t{doubts[1]} << kLaneColumns;
-  const bool redo =
-      __syncthreads_or(across_warp(__popcll(pending), [](int x, int y) { return x + y; }) > kMostDoubtsOfWarp);
+  const bool redo = __syncthreads_or(warp_sum(__popcll(pending)) > kMostDoubtsOfWarp);
   if (threadIdx.x == 0) p.redo[blockIdx.x] = redo;
   while (const uint32_t lanes = redo ? 0 : __ballot_sync(kAllLanes, pending != 0)) {
     const uint32_t owner = __ffs(lanes) - 1, bit = __ffsll(pending) - 1, r = bit / kLaneColumns,

@@ -12,8 +12,6 @@ enum class Slope { linear, sign, largest, power };
 // Sums move to memory after this many rounds, which keeps long ones accurate.
 constexpr uint32_t kFlushRounds = 128;
 
-TENON_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // A linear slope's distance is 1 unless the metric is Euclidean.
 template <Slope kSlope, class Real>
 TENON_DEVICE Real weight_of(const GradientParams& p, Real incoming, Real distance) {
@@ -126,8 +124,9 @@ TENON_DEVICE void gradient(const GradientParams& p) {
         load([&](uint32_t i) { return first_row + load_row + i * row_step < own.rows && load_j + i * j_step < depth; });
       // Between them, each eight lanes ask for the next round's lines.
       if (whole && first_j + 2 * kDepth <= other.rows) {
-        prefetch(incoming + kDepth * p.incoming.strides[1] + threadIdx.x % kEach * incoming_step);
-        if (loads_distances) prefetch(distance + kDepth * p.distances.strides[1] + threadIdx.x % kEach * distance_step);
+        prefetch_to_l2(incoming + kDepth * p.incoming.strides[1] + threadIdx.x % kEach * incoming_step);
+        if (loads_distances)
+          prefetch_to_l2(distance + kDepth * p.distances.strides[1] + threadIdx.x % kEach * distance_step);
       }
       __syncthreads();
       if constexpr (kStaged) {
@@ -156,7 +155,7 @@ TENON_DEVICE void gradient(const GradientParams& p) {
           float squares = 0;
 #pragma unroll
           for (int c = 0; c < 4; ++c) squares += (x[0].at[c] - y.at[c]) * (x[0].at[c] - y.at[c]);
-          if (squares > 1e-25f && squares < 3e38f) w.at[0] *= rsqrtf(squares);
+          if (is_safe(squares)) w.at[0] *= rsqrtf(squares);
           else if (row < own.rows)
             w.at[0] = weight_of<kSlope>(p, w.at[0],
                                         distance[offset_in(p.distances, int(tile_row - load_row), int(j - load_j))]);

@@ -22,6 +22,11 @@ TENON_DEVICE K warp_min(K key) {
 }
 
 template <class K>
+TENON_DEVICE uint32_t place_of(const Four<K>& keys, K key) {
+  return keys.at[0] == key ? 0 : keys.at[1] == key ? 1 : keys.at[2] == key ? 2 : 3;
+}
+
+template <class K>
 TENON_DEVICE K smallest(const Four<K>& keys) {
   return min(min(keys.at[0], keys.at[1]), min(keys.at[2], keys.at[3]));
 }
@@ -61,10 +66,7 @@ struct List {
               best = warp_min(own);
       if (best >= bound) return bound;
       const uint32_t winner = __ffs(__ballot_sync(kAllLanes, own == best)) - 1;
-      const uint32_t which = candidates.at[0] == own   ? 0
-                             : candidates.at[1] == own ? 1
-                             : candidates.at[2] == own ? 2
-                                                       : 3;
+      const uint32_t which = place_of(candidates, own);
       const uint32_t index = __shfl_sync(kAllLanes, pick(candidate_indices, which), winner);
       const K key_before = __shfl_up_sync(kAllLanes, keys.at[3], 1);
       const uint32_t index_before = __shfl_up_sync(kAllLanes, indices.at[3], 1);
@@ -116,10 +118,7 @@ struct BestTwo {
     for (int turn = 0; turn < 2; ++turn) {
       const K own = smallest(candidates), best = warp_min(own);
       if (best >= __shfl_sync(kAllLanes, keys[1], row)) return;
-      const uint32_t which = candidates.at[0] == own   ? 0
-                             : candidates.at[1] == own ? 1
-                             : candidates.at[2] == own ? 2
-                                                       : 3;
+      const uint32_t which = place_of(candidates, own);
       const uint32_t index = warp_min(own == best ? column + which : ~0u);
 #pragma unroll
       for (uint32_t c = 0; c < 4; ++c) candidates.at[c] = index == column + c ? kNone<K> : candidates.at[c];

@@ -84,7 +84,7 @@ TENON_DEVICE void confirm(const PairParams& p, int64_t query) {
   const Side &a = p.sides[0], &b = p.sides[1];
   int64_t entry = query;
   const uint32_t row = take(entry, a.rows), lane = threadIdx.x % 32, points = clamped_count(b.count, b.rows);
-  const uint32_t count = row < clamped_count(a.count, a.rows) ? 12 * p.screen_shares : 0;
+  const uint32_t count = row < clamped_count(a.count, a.rows) ? SCREEN_BOUNDS * p.screen_shares : 0;
   const Offsets offsets(p.axes, entry);
   const size_t own = offsets.at[0] * a.padded_rows + row, others = offsets.at[1] * b.padded_rows;
   const auto ranked = [](float distance, uint32_t point) { return uint64_t{__float_as_uint(distance)} << 32 | point; };

@@ -141,9 +141,6 @@ TENON_DEVICE void add_terms(const PairParams& p, const TilePosition& tile, float
   if constexpr (kCompensated) each([](float& sum, float& total) { sum += total; });
 }
 
-// Whether a sum of squares is far enough from the ends of the range for no term to be lost.
-TENON_DEVICE bool is_safe(float sum) { return sum > 1e-25f && sum < 3e38f; }
-
 // Calls emit(r, this lane's four distances) for each of the warp's rows, if it has any.
 template <Term kTerm, class Emit>
 TENON_DEVICE void compute_tile(const PairParams& p, const TilePosition& tile, Emit emit) {
@@ -168,7 +165,7 @@ TENON_DEVICE void compute_tile(const PairParams& p, const TilePosition& tile, Em
       for (int c = 0; c < 4; ++c) {
         float d = sums[r][c];
         if constexpr (kTerm == Term::bits) d = __float_as_uint(d);
-        if constexpr (kTerm == Term::product) d = d > 1 ? 0 : d < -1 ? 2 : 1 - d;
+        if constexpr (kTerm == Term::product) d = cosine_distance(d);
         if (kSquares && p.metric == METRIC_EUCLIDEAN) asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(d));
         values.at[c] = d;
       }

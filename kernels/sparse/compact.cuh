@@ -11,7 +11,7 @@ namespace tenon {
 
 TENON_DEVICE int64_t block_sum(int64_t value) {
   __shared__ int64_t of_warp[kWarps];
-  value = across_warp(value, [](int64_t a, int64_t b) { return a + b; });
+  value = warp_sum(value);
   __syncthreads();
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();

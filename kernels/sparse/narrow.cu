@@ -2,6 +2,7 @@
 // rows has a neighbour, and reads the weights straight into registers.
 //
 // Rows, steps and lanes are as in common/tile.cuh, but a step's weights are [pass][column][lane] chunks.
+#include "common/product.cuh"
 #include "common/tile_output.cuh"
 #include "warp_rows.cuh"
 
@@ -42,16 +43,10 @@ struct GatheredStep {
   }
 };
 
-// Float32 splits its operands as common/product.cuh does.
 template <class Math, int kWidth>
 TENON_DEVICE void multiply_step(float (&sums)[kWidth / 2], const Chunk (&rows)[2], const Chunk* weights) {
   uint32_t main[2][4], rest[2][4];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const uint32_t bits = rows[i % 2].at[i / 2];
-    main[i / 4][i % 4] = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
-    rest[i / 4][i % 4] = remainder_and_whole(bits, main[i / 4][i % 4]);
-  }
+  arrange<Math>(rows, main, rest);
 #pragma unroll
   for (int column = 0; column < kWidth; column += 8) {
     const Chunk b = load_chunk(weights + column * STEP_CHUNKS);

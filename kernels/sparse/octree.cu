@@ -97,8 +97,7 @@ TENON_DEVICE void average_leaves(const OctreeParams& p) {
     double total = end - start <= kAlone ? column_total(p, column, start, end, 1) : 0;
     for (uint32_t crowded = __ballot_sync(kAllLanes, end - start > kAlone); crowded; crowded &= crowded - 1) {
       const auto of_owner = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, __ffs(crowded) - 1); };
-      const double shared = across_warp(column_total(p, of_owner(column), of_owner(start) + lane, of_owner(end), 32),
-                                        [](double a, double b) { return a + b; });
+      const double shared = warp_sum(column_total(p, of_owner(column), of_owner(start) + lane, of_owner(end), 32));
       if (lane == __ffs(crowded) - 1) total = shared;
     }
     if (leaf < p.list.capacity)

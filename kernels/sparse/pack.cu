@@ -12,19 +12,18 @@ TENON_DEVICE const T* weight_at(const WeightParams& w, uint32_t group, uint32_t 
 
 // To [row][group][chunk].
 template <class T>
-TENON_DEVICE void copy_features(const PackParams& p) {
+TENON_DEVICE void copy_features(const PackParams& p, Blocks blocks) {
   const ConvParams& conv = p.conv;
   const uint32_t row_chunks = conv.tiles.groups * conv.group_chunks.value;
-  const int64_t threads = int64_t{gridDim.x - p.weight_blocks} * BLOCK_THREADS, *strides = p.loose_features.strides;
-  for (int64_t item = int64_t{blockIdx.x - p.weight_blocks} * BLOCK_THREADS + threadIdx.x;
-       item < int64_t{conv.map.input_rows} * row_chunks; item += threads) {
+  const int64_t* strides = p.loose_features.strides;
+  for_each_item(blocks, int64_t{conv.map.input_rows} * row_chunks, [&](int64_t item) {
     int64_t row = item;
     const uint32_t chunk = take(row, row_chunks);
     const uint32_t group = chunk / conv.group_chunks, channel = chunk % conv.group_chunks * kChunkElements<T>;
     const T* first =
         element<T>(p.loose_features, row * strides[0] + (group * p.weight.group_channels + channel) * strides[1]);
     static_cast<Chunk*>(conv.features.data)[item] = gather_chunk(first, strides[1], p.weight.group_channels - channel);
-  }
+  });
 }
 
 // The weights of an output channel that meet the chunk which this lane of a quad gathers in this step.
@@ -39,7 +38,7 @@ TENON_DEVICE Chunk weight_chunk(const PackParams& p, uint32_t group, uint32_t ou
 template <class Math>
 TENON_DEVICE void pack_for_tiled(const PackParams& p) {
   using T = Element<Math>;
-  if (blockIdx.x >= p.weight_blocks) return copy_features<T>(p);
+  if (Blocks blocks; !blocks.split_off(p.weight_blocks)) return copy_features<T>(p, blocks);
   pack_weights<Math>(p.conv.tiles, blockIdx.x, [&](auto... place) { return weight_chunk<T>(p, place...); });
 }
 
@@ -47,7 +46,7 @@ TENON_DEVICE void pack_for_tiled(const PackParams& p) {
 template <class Math>
 TENON_DEVICE void pack_for_narrow(const PackParams& p) {
   using T = Element<Math>;
-  if (blockIdx.x >= p.weight_blocks) return copy_features<T>(p);
+  if (Blocks blocks; !blocks.split_off(p.weight_blocks)) return copy_features<T>(p, blocks);
   const TileParams& tiles = p.conv.tiles;
   const uint32_t pass_chunks = STEP_CHUNKS * tiles.width, item = blockIdx.x * BLOCK_THREADS + threadIdx.x;
   const uint32_t within = item & (pass_chunks - 1), stride = item >> (__ffs(pass_chunks) - 1);

@@ -15,7 +15,6 @@ use tenon_core::exec::CublasUse;
 use crate::Gpu;
 use crate::function_table;
 use crate::loader::{Library, mapped_libraries};
-use crate::params::Matrix;
 use crate::product::Product;
 
 function_table!(Cublas {
@@ -116,14 +115,9 @@ impl Handle {
         let p = &product.params;
         let int = |value: i64| c_int::try_from(value).ok();
         // cuBLAS is column-major, so it is given the transposed product, right operand first.
-        let layout = |matrix: &Matrix| match (matrix.row_stride, matrix.column_stride) {
-            (leading, 1) => Some((CUBLAS_OP_N, int(leading)?)),
-            (1, leading) => Some((CUBLAS_OP_T, int(leading)?)),
-            _ => None,
-        };
-        let ((left_op, left_ld), (right_op, right_ld)) = (layout(&p.left)?, layout(&p.right)?);
-        let (_, result_ld) = layout(&p.result).filter(|&(op, _)| op == CUBLAS_OP_N)?;
-        let (doubles, singles) = ([1.0, f64::from(p.accumulate)], [1.0, p.accumulate as f32]);
+        let (left_ld, right_ld, result_ld) =
+            (int(p.left.row_stride)?, int(p.right.row_stride)?, int(p.result.row_stride)?);
+        let (doubles, singles) = ([1.0f64, 0.0], [1.0f32, 0.0]);
         let (dtype, compute, [alpha, beta]) = match (product.dtype, product.allow_tf32) {
             (DType::F64, _) => {
                 (CUDA_R_64F, CUBLAS_COMPUTE_64F, doubles.each_ref().map(|v| std::ptr::from_ref(v).cast()))
@@ -142,8 +136,8 @@ impl Handle {
             succeeded((cublas.cublasSetWorkspace_v2)(handle, product.scratch as *mut c_void, Product::SCRATCH_BYTES))?;
             succeeded((cublas.cublasGemmStridedBatchedEx)(
                 handle,
-                right_op,
-                left_op,
+                CUBLAS_OP_N,
+                CUBLAS_OP_N,
                 int(p.columns)?,
                 int(p.rows)?,
                 int(p.depth)?,

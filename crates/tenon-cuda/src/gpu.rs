@@ -1,13 +1,16 @@
 //! One call's use of a GPU: the right context for its duration, and launches on the caller's stream.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION as OVERLAP;
+use cudarc::driver::sys::CUlaunchAttributeID::{
+    CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION as CLUSTER, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION as OVERLAP,
+};
 use cudarc::driver::sys::{
-    CUcontext, CUlaunchAttribute, CUlaunchAttributeValue, CUlaunchConfig, CUmemorytype, CUpointer_attribute::*,
-    CUstream,
+    CUcontext, CUlaunchAttribute, CUlaunchAttributeValue, CUlaunchAttributeValue_union__bindgen_ty_1 as ClusterShape,
+    CUlaunchConfig, CUmemorytype, CUpointer_attribute::*, CUstream,
 };
 use tenon_core::exec::CublasUse;
 use tenon_core::ffi::{catch, fault_point};
@@ -24,15 +27,18 @@ const LAST_DEFAULT_STREAM: usize = 2;
 #[derive(Clone, Copy, Debug)]
 pub struct Launch {
     pub blocks: [usize; 3],
-    pub threads: u32,
     pub shared_bytes: usize,
+    /// Whether the blocks along the second axis are one cluster.
+    pub clustered: bool,
 }
 
 impl Launch {
     pub const THREADS: u32 = crate::params::BLOCK_THREADS;
+    /// The largest cluster that every GPU with clusters can hold.
+    pub const MAX_CLUSTER: usize = 8;
 
     pub fn blocks(blocks: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads: Self::THREADS, shared_bytes: 0 }
+        Self { blocks: [blocks, 1, 1], shared_bytes: 0, clustered: false }
     }
 
     /// For a kernel whose threads stride over `items`, however many there are.
@@ -47,6 +53,7 @@ pub struct Gpu {
     pub(crate) stream: CUstream,
     pub(crate) cublas: CublasUse,
     device: DeviceInfo,
+    capturing: Cell<Option<bool>>,
 }
 
 impl Gpu {
@@ -77,12 +84,14 @@ impl Gpu {
             unsafe { call!(driver, cuCtxPushCurrent_v2(context)) }?;
         }
         let result = catch(|| {
-            let on = current_device()?;
-            require!(on == device.handle, "exec.stream belongs to GPU {on} but the tensors are on GPU {ordinal}");
+            if exec.stream > LAST_DEFAULT_STREAM {
+                let on = current_device()?;
+                require!(on == device.handle, "exec.stream belongs to GPU {on} but the tensors are on GPU {ordinal}");
+            }
             let mut context_id = 0;
             // SAFETY: the pointer is to a local.
             unsafe { call!(driver, cuCtxGetId(context, &mut context_id)) }?;
-            work(&Self { driver, context_id, stream, cublas: exec.cublas, device })
+            work(&Self { driver, context_id, stream, cublas: exec.cublas, device, capturing: Cell::new(None) })
         });
         // SAFETY: this undoes the push above.
         let restored = if borrowed { unsafe { call!(driver, cuCtxPopCurrent_v2(&mut context)) } } else { Ok(()) };
@@ -104,9 +113,14 @@ impl Gpu {
     }
 
     pub(crate) fn is_capturing(&self) -> Result<bool> {
+        if let Some(known) = self.capturing.get() {
+            return Ok(known);
+        }
         let mut status = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { call!(self.driver, cuStreamIsCapturing(self.stream, &mut status)) }.map(|()| status != 0)
+        unsafe { call!(self.driver, cuStreamIsCapturing(self.stream, &mut status)) }?;
+        self.capturing.set(Some(status != 0));
+        Ok(status != 0)
     }
 
     /// Refuses memory that this GPU cannot reach, on which a kernel would fault and ruin the context.
@@ -174,19 +188,24 @@ impl Gpu {
             return Err(Error::Internal(format!("{name} was planned with {:?} blocks", launch.blocks)));
         }
         let (function, [x, y, z]) = (module.function(self, name)?, launch.blocks.map(|blocks| blocks as u32));
-        let value = CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 };
-        let mut overlap = CUlaunchAttribute { id: OVERLAP, pad: [0; 4], value };
+        let mut attributes = [
+            (CLUSTER, CUlaunchAttributeValue { clusterDim: ClusterShape { x: 1, y, z: 1 } }),
+            (OVERLAP, CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 }),
+        ]
+        .map(|(id, value)| CUlaunchAttribute { id, pad: [0; 4], value });
+        let overlaps = self.device.overlaps_launches && self.is_capturing()?;
+        let attributes = &mut attributes[usize::from(!launch.clustered)..1 + usize::from(overlaps)];
         let config = CUlaunchConfig {
             gridDimX: x,
             gridDimY: y,
             gridDimZ: z,
-            blockDimX: launch.threads,
+            blockDimX: Launch::THREADS,
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: launch.shared_bytes as u32,
             hStream: self.stream,
-            attrs: &mut overlap,
-            numAttrs: (self.device.overlaps_launches && self.is_capturing()?).into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         let arguments = [std::ptr::from_ref(params).cast()];
         // SAFETY: every kernel takes one struct generated from its Rust twin; the driver copies it before returning.

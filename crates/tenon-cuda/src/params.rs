@@ -16,8 +16,6 @@ pub const STEP_CHUNKS: u32 = 4;
 pub const STAGE_STEPS: u32 = 2;
 /// Output channels that the four lanes of a quad finish together.
 pub const PATCH_COLUMNS: u32 = 32;
-/// The widest tile whose blocks can add up a split reduction themselves.
-pub const SELF_MERGING_WIDTH: u32 = 64;
 /// A block packs this many steps of this many weight columns.
 pub const PACK_SPAN: u32 = 8;
 /// Shared memory in front of the weight slots, for their barriers.
@@ -33,6 +31,9 @@ pub const PLAIN_TILE: u32 = 64;
 pub const OUTER_STAGE_BYTES: u32 = 8192;
 /// Elements that pad each of its rows, against bank conflicts.
 pub const OUTER_PADDING: u32 = 8;
+/// The stages in shared memory, from sm_80 on and before it.
+pub const OUTER_SLOTS: u32 = 3;
+pub const OLD_OUTER_SLOTS: u32 = 2;
 
 /// Divides numbers below 2^31 with one multiplication.
 #[repr(C)]
@@ -130,11 +131,8 @@ impl EpilogueParams {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TileParams {
     pub weights: *mut c_void,
-    /// Null unless the reduction is split.
+    /// Null unless a second kernel merges the splits.
     pub partial_sums: *mut c_void,
-    /// How many blocks of each tile have ended; null unless the last of them merges. Packing the weights clears them.
-    pub arrivals: *mut u32,
-    pub arrival_counts: u32,
     pub groups: u32,
     pub group_columns: u32,
     /// Output channels of a tile.
@@ -147,28 +145,23 @@ pub struct TileParams {
     pub splits: u32,
 }
 
+/// A batch of row-major matrices.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Matrix {
     pub data: *mut c_void,
     pub batch_stride: i64,
     pub row_stride: i64,
-    pub column_stride: i64,
 }
 
 impl Matrix {
-    /// A batch of row-major matrices without gaps.
+    /// Without gaps.
     pub fn dense(address: usize, rows: usize, columns: usize) -> Self {
-        Self {
-            data: address as *mut c_void,
-            batch_stride: (rows * columns) as i64,
-            row_stride: columns as i64,
-            column_stride: 1,
-        }
+        Self { data: address as *mut c_void, batch_stride: (rows * columns) as i64, row_stride: columns as i64 }
     }
 }
 
-/// `result = left · right`, added to what `result` holds if `accumulate` is 1.
+/// `result = left · right`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ProductParams {
@@ -179,7 +172,6 @@ pub struct ProductParams {
     pub rows: i64,
     pub columns: i64,
     pub depth: i64,
-    pub accumulate: i32,
 }
 
 /// See `tenon_core::Weights`.
@@ -246,7 +238,6 @@ pub struct OuterParams {
     pub splits: u32,
     /// [split][table tap][band][tile down][tile across][output][channel].
     pub partial: *mut c_void,
-
     /// Whether the partial sums already hold earlier rows.
     pub accumulate: bool,
     pub weight: WeightParams,

@@ -3,7 +3,7 @@
 use std::ptr::null;
 
 use tenon_core::abi::*;
-use tenon_core::ffi::{guard, outcome, read_struct};
+use tenon_core::ffi::{catch, guard, outcome, read_struct};
 use tenon_core::{DType, Device, Error, Exec, Result, Tensor, require};
 
 use crate::Gpu;
@@ -108,8 +108,9 @@ impl SelfTest<'_> {
     }
 }
 
-impl Drop for SelfTest<'_> {
-    fn drop(&mut self) {
+impl SelfTest<'_> {
+    /// Not a destructor, since those make no CUDA call.
+    fn release(self) {
         let Some(gpu) = self.gpu else { return };
         // SAFETY: the memory is this value's own, and the wait ends its use. Nothing can be done about a failure.
         unsafe {
@@ -134,8 +135,12 @@ pub unsafe fn self_test(
         guard("self_test", error, || {
             let (checked, exec, device) =
                 (Exec::read(exec)?, read_struct("exec", exec)?, Device::from_abi("device", device)?);
-            let on =
-                |gpu: Option<&Gpu>| test(&mut SelfTest { exec, device, gpu, on_host: Vec::new(), on_gpu: Vec::new() });
+            let on = |gpu: Option<&Gpu>| {
+                let mut state = SelfTest { exec, device, gpu, on_host: Vec::new(), on_gpu: Vec::new() };
+                let result = catch(|| test(&mut state));
+                state.release();
+                result
+            };
             let Device::Cuda(ordinal) = device else { return on(None) };
             Gpu::with(ordinal, &checked, |gpu| {
                 require!(!gpu.is_capturing()?, "exec.stream is being captured, so the call cannot wait for it");

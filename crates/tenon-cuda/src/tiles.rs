@@ -7,6 +7,9 @@ use tenon_core::{DType, Layout, Region, Result, Workspace};
 use crate::params::*;
 use crate::{Launch, Limits};
 
+/// The steps that one block may sum: more would drift out of the tolerance inside the tensor cores.
+pub const MAX_BLOCK_STEPS: usize = 1 << 12;
+
 /// How the tiled kernels multiply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Math {
@@ -68,8 +71,39 @@ impl Math {
     }
 
     /// The bytes of one stage of one tile's weights.
-    pub(crate) fn slot_bytes(self, width: usize) -> usize {
+    pub fn slot_bytes(self, width: usize) -> usize {
         self.passes() * width * (STAGE_STEPS * STEP_CHUNKS * CHUNK_BYTES) as usize
+    }
+}
+
+/// How many blocks share a tile's reduction. Their sums are added in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Split {
+    pub parts: usize,
+    /// Whether they are one cluster, which adds the sums itself. Otherwise a second kernel does.
+    pub clustered: bool,
+}
+
+impl Split {
+    pub const WHOLE: Self = Self { parts: 1, clustered: false };
+
+    fn can_cluster(parts: usize, limits: &Limits) -> bool {
+        limits.image_arch == 90 && (2..=Launch::MAX_CLUSTER).contains(&parts)
+    }
+
+    /// The ways that a GPU has to split a reduction into `parts`.
+    pub fn ways(parts: usize, limits: &Limits) -> impl Iterator<Item = Self> + use<> {
+        let ways = 1 + usize::from(Self::can_cluster(parts, limits));
+        [false, true].into_iter().take(ways).map(move |clustered| Self { parts, clustered })
+    }
+
+    pub fn at_most(self, parts: usize) -> Self {
+        if parts > 1 { Self { parts: self.parts.min(parts), ..self } } else { Self::WHOLE }
+    }
+
+    /// How many copies of the sums go through the workspace.
+    pub fn stored_parts(self) -> usize {
+        if self.parts > 1 && !self.clustered { self.parts } else { 0 }
     }
 }
 
@@ -82,8 +116,7 @@ pub struct Tiling {
     pub steps: usize,
     /// Output channels of a tile.
     pub width: usize,
-    /// How many blocks share a tile's reduction. Their sums are added in order.
-    pub splits: usize,
+    pub split: Split,
 }
 
 /// The workspace of a [`Tiling`].
@@ -91,7 +124,6 @@ pub struct Tiling {
 pub struct TileRegions {
     pub weights: Region,
     partial_sums: Region,
-    arrivals: Region,
 }
 
 impl Tiling {
@@ -107,38 +139,44 @@ impl Tiling {
     pub fn candidates(self, rows: usize, fewest: usize, most: usize, limits: &Limits) -> impl Iterator<Item = Self> {
         let widths = self.math.widths(limits).filter(move |&width| width == 32 || width / 2 < self.group_columns);
         widths.flat_map(move |width| {
-            let enough = (4 * limits.multiprocessors).div_ceil(Self { width, ..self }.tiles(rows).max(1));
-            (fewest..=enough.max(fewest).min(most).min(16)).map(move |splits| Self { width, splits, ..self })
+            let tiles = Self { width, ..self }.tiles(rows).max(1);
+            let enough = (4 * limits.multiprocessors).div_ceil(tiles);
+            (fewest..=enough.max(fewest).min(most).min(16)).map(move |parts| {
+                // A cluster stays within a group of about sixteen multiprocessors, so large ones cannot fill the GPU.
+                let fits = parts == 2 || 5 * tiles * parts <= 4 * limits.multiprocessors;
+                Self { width, split: Split { parts, clustered: fits && Split::can_cluster(parts, limits) }, ..self }
+            })
         })
     }
 
-    /// Whether one block reads a tile's partial sums in less time than another launch takes.
-    fn merges_itself(&self) -> bool {
-        self.splits > 1 && self.width <= SELF_MERGING_WIDTH as usize && (self.width == 32 || self.splits == 2)
+    /// The blocks that the busiest multiprocessor gets.
+    pub fn busiest(&self, rows: usize, limits: &Limits) -> usize {
+        (self.tiles(rows) * self.split.parts).div_ceil(limits.multiprocessors)
+    }
+
+    /// Of a split reduction, in the workspace.
+    pub fn partial_bytes(&self, rows: usize) -> usize {
+        (self.tiles(rows) * self.split.stored_parts())
+            .saturating_mul(TILE_ROWS as usize * self.width * size_of::<f32>())
     }
 
     /// Roughly what splitting the reduction adds, as measured on an H100.
     pub fn merge_cycles(&self, rows: usize, limits: &Limits) -> usize {
-        let partial_bytes = self.tiles(rows) * self.splits * TILE_ROWS as usize * self.width * size_of::<f32>();
-        if self.splits > 1 { 4000 + 250 * self.splits + partial_bytes / (8 * limits.multiprocessors) } else { 0 }
+        match self.split {
+            Split::WHOLE => 0,
+            Split { parts, clustered: true } => self.busiest(rows, limits) * (2500 + 200 * parts + 15 * self.width),
+            Split { parts, .. } => 4000 + 250 * parts + self.partial_bytes(rows) / (8 * limits.multiprocessors),
+        }
     }
 
     pub fn reserve(&self, layout: &mut Layout, rows: usize) -> Result<TileRegions> {
-        let partial_copies = if self.splits > 1 { self.splits } else { 0 };
         Ok(TileRegions {
             // The last stage may start on the last step.
             weights: layout.reserve(&[
                 self.all_column_tiles() * self.steps / STAGE_STEPS as usize + 1,
                 self.math.slot_bytes(self.width),
             ])?,
-            arrivals: layout.reserve(&[self.merges_itself().into(), self.tiles(rows), size_of::<u32>()])?,
-            partial_sums: layout.reserve(&[
-                partial_copies,
-                self.tiles(rows),
-                TILE_ROWS as usize,
-                self.width,
-                size_of::<f32>(),
-            ])?,
+            partial_sums: layout.reserve(&[self.partial_bytes(rows)])?,
         })
     }
 
@@ -146,16 +184,19 @@ impl Tiling {
         TileParams {
             weights: workspace.address(regions.weights) as *mut c_void,
             partial_sums: workspace.pointer(regions.partial_sums),
-            arrivals: workspace.pointer(regions.arrivals),
-            arrival_counts: (regions.arrivals.bytes / size_of::<u32>()) as u32,
             groups: self.groups as u32,
             group_columns: self.group_columns as u32,
             width: self.width as u32,
             column_tiles: Divisor::new(self.group_columns.div_ceil(self.width)),
             all_column_tiles: Divisor::new(self.all_column_tiles()),
             steps: self.steps as u32,
-            splits: self.splits as u32,
+            splits: self.split.parts as u32,
         }
+    }
+
+    /// Of the packed weights, in one pass.
+    pub fn weight_chunks(&self) -> usize {
+        self.all_column_tiles() * self.steps * self.width * STEP_CHUNKS as usize
     }
 
     pub fn weight_pack_blocks(&self) -> usize {
@@ -164,13 +205,12 @@ impl Tiling {
 
     pub fn product_launch(&self, limits: &Limits, rows: usize) -> Launch {
         let shared_bytes = self.math.pipe_bytes(limits, self.width);
-        Launch { blocks: [self.tiles(rows), self.splits, 1], threads: BLOCK_THREADS, shared_bytes }
+        Launch { blocks: [self.tiles(rows), self.split.parts, 1], shared_bytes, clustered: self.split.clustered }
     }
 
     /// The launch that adds up a split reduction; empty if none is needed.
     pub fn merge_launch(&self, rows: usize) -> Launch {
-        let patches =
-            if self.splits > 1 && !self.merges_itself() { self.width.div_ceil(PATCH_COLUMNS as usize) } else { 0 };
-        Launch { blocks: [self.tiles(rows), patches, 1], threads: BLOCK_THREADS, shared_bytes: 0 }
+        let patches = if self.split.stored_parts() > 0 { self.width.div_ceil(PATCH_COLUMNS as usize) } else { 0 };
+        Launch { blocks: [self.tiles(rows), patches, 1], ..Launch::blocks(1) }
     }
 }

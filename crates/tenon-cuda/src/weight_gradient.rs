@@ -68,8 +68,9 @@ impl Request {
 }
 
 impl WeightGradient {
+    /// The kernels for rows that a table joins.
     pub fn load(gpu: &Gpu) -> Result<()> {
-        gpu.load(&[&WEIGHT_GRADIENT, &WIDE_WEIGHT_GRADIENT])
+        gpu.load(&[&WEIGHT_GRADIENT])
     }
 
     pub fn plan(request: Request, limits: &Limits, layout: &mut Layout) -> Result<Self> {
@@ -80,8 +81,8 @@ impl WeightGradient {
         let blocks = if request.weight.is_some() { request.blocks(side) } else { 0 };
         supported!(blocks < 1 << 30, "the weight's gradient would take {blocks} tiles; the limit is 2^30");
         let split_bytes = blocks * side * side * dtype.sum_type().size();
-        let resident =
-            if side == 128 { 2 } else { 3 } - usize::from(Math::of(dtype, request.allow_tf32) == Some(Math::F32));
+        let resident = if side == 128 { 2 } else { 3 }
+            - usize::from(matches!(Math::of(dtype, request.allow_tf32), Some(Math::F32) | None));
         let most = (request.rows / (16384 / side)).min(MAX_PARTIAL_BYTES / split_bytes.max(1)).max(1);
         let wanted = |waves: usize| (limits.multiprocessors * resident * waves / blocks.max(1)).clamp(1, most);
         // In cycles: the busiest multiprocessor's stages, and the partial sums' way to memory and back.
@@ -153,10 +154,10 @@ impl WeightGradient {
         if let Some(math) =
             math.filter(|_| arch == 90 && dtype == DType::F32 && self.side == TILE_ROWS as usize && plain_rows)
         {
-            let launch = Launch { shared_bytes: 2 * math.slot_bytes(self.side), ..blocks };
+            let launch = Launch { shared_bytes: math.pipe_bytes(&gpu.limits(), self.side), ..blocks };
             return gpu.launch(&WIDE_WEIGHT_GRADIENT, &format!("wide_weight_gradient_{}", math.tag()), launch, params);
         }
-        let slots = if arch >= 80 { 3 } else { 2 };
+        let slots = if arch >= 80 { OUTER_SLOTS } else { OLD_OUTER_SLOTS } as usize;
         let shared_bytes = slots * 2 * (OUTER_STAGE_BYTES as usize / self.side) * (self.side + OUTER_PADDING as usize);
         let name = format!("weight_gradient_{}_{}", math.map_or(dtype.tag(), Math::tag), self.side);
         gpu.launch(&WEIGHT_GRADIENT, &name, Launch { shared_bytes, ..blocks }, params)

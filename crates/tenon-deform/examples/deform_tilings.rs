@@ -7,7 +7,7 @@ mod fixture;
 
 use tenon_core::Device;
 use tenon_core::abi::TENON_FLAG_LOAD_CUBLAS;
-use tenon_cuda::tiles::Math;
+use tenon_cuda::tiles::{Math, Split};
 use tenon_deform::plan::Route;
 use tenon_testkit::deform::BENCHMARKS;
 use tenon_testkit::{Arrangement, Precision, Rng, gpu};
@@ -31,7 +31,10 @@ fn main() {
                 print!("\n  {width}:");
                 for splits in [1, 2, 3, 4, 6, 9, 18].into_iter().filter(|&splits| splits == 1 || splits * blocks < 700)
                 {
-                    print!(" {splits}={:.1}", time(Route::Fused { width, splits }));
+                    for split in Split::ways(splits, &limits) {
+                        let cluster = if split.clustered { " in a cluster" } else { "" };
+                        print!(" {splits}{cluster}={:.1}", time(Route::Fused { width, split }));
+                    }
                 }
             }
             println!();

@@ -1,10 +1,12 @@
 //! Which route a convolution takes on a GPU, how it is tiled, and its workspace. Needs no GPU.
 
+use std::cell::Cell;
+
 use tenon_core::{DType, Layout, Region, Result};
 use tenon_cuda::Limits;
 use tenon_cuda::params::{CHUNK_BYTES, STEP_CHUNKS};
 use tenon_cuda::product::Product;
-use tenon_cuda::tiles::{Math, TileRegions, Tiling};
+use tenon_cuda::tiles::{MAX_BLOCK_STEPS, Math, Split, TileRegions, Tiling};
 
 use crate::check::Shape;
 use crate::cuda::params::{BORDER_TOP, MAX_PACKED_EXTENT};
@@ -15,15 +17,12 @@ const PIECE_BYTES: usize = 128 << 20;
 /// The packed kernels index with 32 bits, and need room to round up.
 const MAX_PACKED_INDEX: usize = 1 << 29;
 
-/// A longer sum inside the tensor cores would drift out of the tolerance.
-const MAX_FUSED_STEPS: usize = 1 << 12;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    /// Sampling and product in one kernel, with tiles `width` channels wide and the reduction in `splits` parts.
+    /// Sampling and product in one kernel, with tiles `width` channels wide.
     Fused {
         width: usize,
-        splits: usize,
+        split: Split,
     },
     Depthwise,
     /// Bounded column buffers and a plain product: for float64, and for sizes beyond the packed kernels.
@@ -32,31 +31,52 @@ pub enum Route {
 
 impl Route {
     pub fn choose(shape: &Shape, dtype: DType, allow_tf32: bool, limits: &Limits) -> Self {
+        // A call follows its workspace query, and ranking the tilings twice shows in a small layer's time.
+        type Question = (Shape, DType, bool, Limits);
+        thread_local!(static LAST: Cell<Option<(Question, Route)>> = const { Cell::new(None) });
+        let question = (*shape, dtype, allow_tf32, *limits);
+        let known = LAST.get().filter(|(last, _)| *last == question);
+        let route = known.map_or_else(|| Self::rank(shape, dtype, allow_tf32, limits), |(_, route)| route);
+        LAST.set(Some((question, route)));
+        route
+    }
+
+    fn rank(shape: &Shape, dtype: DType, allow_tf32: bool, limits: &Limits) -> Self {
         let Some(math) = Math::of(dtype, allow_tf32) else { return Self::Columns };
         // Past a few outputs for each input channel, tensor cores beat packing that channel again for each.
         if shape.is_depthwise() && shape.group_output_channels() <= 8 && Planes::depthwise(shape, math).fit(shape) {
             return Self::Depthwise;
         }
         let planes = Planes::fused(shape, math);
-        if !planes.fit(shape) || planes.steps(shape) > MAX_FUSED_STEPS {
+        if !planes.fit(shape) || planes.steps(shape) > MAX_BLOCK_STEPS {
             return Self::Columns;
         }
         let pixels = planes.images_at_once(shape) * shape.image_pixels();
-        let whole = planes.tiling(shape, math, 32, 1);
+        let whole = planes.tiling(shape, math, 32, Split::WHOLE);
         let tilings = whole.candidates(pixels, 1, whole.steps / planes.repeat, limits);
-        let best = tilings.min_by_key(|tiling| fused_cycles(tiling, pixels, limits));
-        best.map_or(Self::Columns, |Tiling { width, splits, .. }| Self::Fused { width, splits })
+        let best = tilings.min_by_key(|tiling| fused_cycles(tiling, &planes, pixels, limits));
+        best.map_or(Self::Columns, |Tiling { width, split, .. }| Self::Fused { width, split })
     }
+}
+
+/// Whether a tiling takes the kernel that gives up some speed for a second resident block.
+pub fn is_lean(tiling: &Tiling, pixels: usize, limits: &Limits) -> bool {
+    limits.image_arch == 90 && (tiling.math, tiling.width) == (Math::F32, 64) && tiling.busiest(pixels, limits) > 1
 }
 
 /// A rough cost of the fused route, good enough to rank tilings. `examples/deform_tilings.rs` measures what the
 /// constants are fitted to.
-fn fused_cycles(tiling: &Tiling, pixels: usize, limits: &Limits) -> usize {
-    let busiest = (tiling.tiles(pixels) * tiling.splits).div_ceil(limits.multiprocessors);
-    let step = 600 + 5 * tiling.width / 2 + if tiling.math == Math::F32 { 250 } else { 0 };
-    let block = tiling.steps.div_ceil(tiling.splits) * step + 3500 + 10 * tiling.width;
+fn fused_cycles(tiling: &Tiling, planes: &Planes, pixels: usize, limits: &Limits) -> usize {
+    let busiest = tiling.busiest(pixels, limits);
+    // Narrow slabs have more samples to locate in a step, and scatter its loads.
+    let step = 400 + 800 / planes.slab_chunks + 5 * tiling.width / 2 + if tiling.math == Math::F32 { 250 } else { 0 };
+    let block = tiling.steps.div_ceil(tiling.split.parts) * step + 3500 + 10 * tiling.width;
     // Two resident blocks hide some of each other's latency.
-    let overlap = if busiest > 1 && tiling.math.passes() * tiling.width <= 64 { 85 } else { 100 };
+    let overlap = if (busiest > 1 && tiling.math.passes() * tiling.width <= 64) || is_lean(tiling, pixels, limits) {
+        85
+    } else {
+        100
+    };
     busiest * block * overlap / 100 + tiling.merge_cycles(pixels, limits)
 }
 
@@ -137,10 +157,10 @@ impl Planes {
         (self.slabs / shape.groups * self.slab_chunks).saturating_mul(shape.taps()).div_ceil(STEP_CHUNKS as usize)
     }
 
-    fn tiling(&self, shape: &Shape, math: Math, width: usize, splits: usize) -> Tiling {
+    fn tiling(&self, shape: &Shape, math: Math, width: usize, split: Split) -> Tiling {
         let steps = self.steps(shape);
-        let splits = splits.min(steps / self.repeat);
-        Tiling { math, groups: shape.groups, group_columns: shape.group_output_channels(), steps, width, splits }
+        let split = split.at_most(steps / self.repeat);
+        Tiling { math, groups: shape.groups, group_columns: shape.group_output_channels(), steps, width, split }
     }
 }
 
@@ -192,8 +212,8 @@ fn packed_work(shape: &Shape, math: Math, route: Route, layout: &mut Layout) -> 
     let planes = if route == Route::Depthwise { Planes::depthwise(shape, math) } else { Planes::fused(shape, math) };
     let images = planes.images_at_once(shape);
     let region = layout.reserve(&[images, planes.image_chunks(), CHUNK_BYTES as usize])?;
-    let kernel = if let Route::Fused { width, splits } = route {
-        let tiling = planes.tiling(shape, math, width, splits);
+    let kernel = if let Route::Fused { width, split } = route {
+        let tiling = planes.tiling(shape, math, width, split);
         PackedKernel::Fused(tiling, tiling.reserve(layout, images * shape.image_pixels())?)
     } else {
         PackedKernel::Depthwise(layout.reserve(&[

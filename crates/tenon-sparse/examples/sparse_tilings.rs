@@ -9,7 +9,7 @@ use fixture::{Bench, conv_args, window};
 use tenon_core::Device;
 use tenon_cuda::Limits;
 use tenon_cuda::operation::Problem;
-use tenon_cuda::tiles::Math;
+use tenon_cuda::tiles::{Math, Split};
 use tenon_sparse::check::Conv;
 use tenon_sparse::cuda::{ConvPlan, Route};
 use tenon_testkit::sparse::TABLE;
@@ -48,7 +48,10 @@ fn main() {
             {
                 print!(" [{width}]");
                 for splits in [1, 2, 3, 4, 6].into_iter().filter(|&splits| splits == 1 || splits * rows < 70_000) {
-                    print!(" {splits}={:.1}", time(Route::Tiled { width, splits }));
+                    for split in Split::ways(splits, &limits) {
+                        let cluster = if split.clustered { " in a cluster" } else { "" };
+                        print!(" {splits}{cluster}={:.1}", time(Route::Tiled { width, split }));
+                    }
                 }
             }
             println!();

@@ -173,7 +173,7 @@ pub struct MapParams {
     /// The most outputs that an input reaches.
     pub row_claims: u32,
     pub sort_keys: *mut u64,
-    pub sort_taps: [u16; 24],
+    pub sort_taps: [u16; SORT_TAPS as usize],
     pub sort_tap_count: u32,
 }
 

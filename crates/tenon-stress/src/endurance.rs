@@ -66,7 +66,7 @@ pub fn on_a_crowded_gpu(full: bool) {
             scene.contents()
         };
         let (got, expected) = (results(full, 0, &mut refusals), results(false, TENON_FLAG_NO_CUBLAS, &mut 0));
-        // The last buffer is the workspace. Atomics and cuBLAS change the last bits of a result.
+        // The last buffer is the workspace. Atomics and cuBLAS change the last bits of a deformable result.
         for (got, expected) in got.iter().zip(&expected).rev().skip(1).filter(|(got, expected)| got != expected) {
             let values = |bytes: &[u8]| -> Vec<f64> {
                 let real = |word: &[u8]| {
@@ -79,7 +79,11 @@ pub fn on_a_crowded_gpu(full: bool) {
                 .iter()
                 .zip(values(expected))
                 .all(|(got, expected)| (got - expected).abs() <= 1e-5 * (1.0 + expected.abs()));
-            assert!(close || entry.name.ends_with("map_build"), "{} gives other results", entry.name);
+            assert!(
+                (close && entry.name.contains("deform")) || entry.name.ends_with("map_build"),
+                "{} gives other results",
+                entry.name
+            );
         }
     }
     assert!(copies() == loaded, "Tenon loaded a cuBLAS");

@@ -63,7 +63,7 @@ fn trial(entry: &Entry, device: Device, own_stream: bool, fault: Fault, at: usiz
     let arm = |at: usize, code| unsafe { (stand_in.stand_in_fail)(at as i32, code) };
     let problem = (entry.build)(&scene);
     // A query would do a GPU's first-call work, so the workspace there is simply ample.
-    let mut exec = if device == Device::Cpu { problem.prepare(&scene).unwrap() } else { scene.exec(0) };
+    let mut exec = if device == Device::Cpu { problem.prepare(&scene).unwrap() } else { scene.exec() };
     let ample = (device != Device::Cpu).then(|| Buffer::unused(1 << 28).unwrap());
     if let Some(ample) = &ample {
         (exec.workspace, exec.workspace_bytes, exec.flags) =

@@ -9,10 +9,13 @@ use tenon_testkit::seeds;
 pub fn run(count: u64) {
     let mut accepted = 0;
     for entry in catalogue::all().into_iter().skip(LARGE) {
+        let before = accepted;
+        let mut computes = false;
         for seed in seeds(count) {
             let scene = Scene::varied(Device::Cuda(0), seed);
             let call = (entry.build)(&scene);
-            if call.query.is_none() {
+            computes = call.query.is_some();
+            if !computes {
                 break;
             }
             match call.prepare(&scene).and_then(|exec| call.run(&exec)) {
@@ -24,6 +27,7 @@ pub fn run(count: u64) {
                 ),
             }
         }
+        assert!(accepted > before || !computes, "{} refused every problem", entry.name);
     }
     println!("{accepted} calls were launched");
 }

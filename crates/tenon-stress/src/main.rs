@@ -13,9 +13,9 @@ use tenon_stress::{catalogue, hostile};
 use tenon_testkit::{Rng, seeds};
 
 const USAGE: &str = "usage: tenon-stress list | faults | launches SEEDS | no-memory | crowded | full | \
-                     hostile cpu|gpu SEEDS | calls cpu|gpu COUNT";
+                     hostile cpu|gpu SEEDS [FIRST] | calls cpu|gpu COUNT";
 
-fn attack(device: Device, count: u64) {
+fn attack(device: Device, count: u64, first: u64) {
     static CURRENT: AtomicU64 = AtomicU64::new(0);
     // A size past a limit must be refused at once, not looped over.
     std::thread::spawn(|| {
@@ -29,7 +29,7 @@ fn attack(device: Device, count: u64) {
         }
     });
     let (mut accepted, mut failed) = (0, Vec::new());
-    for seed in seeds(count) {
+    for seed in seeds(first + count).skip_while(|&seed| seed < first) {
         CURRENT.store(seed, Relaxed);
         let mut random = Rng::with_seed(seed);
         let recipe: Vec<_> = (0..1 + 3 * random.usize(1..4)).map(|_| random.u8(..)).collect();
@@ -58,7 +58,8 @@ fn main() {
         ["launches", count] => launches::run(count.parse().expect(USAGE)),
         ["no-memory"] => endurance::without_host_memory(),
         [how @ ("crowded" | "full")] => endurance::on_a_crowded_gpu(how == "full"),
-        ["hostile", on, count] => attack(device(on), count.parse().expect(USAGE)),
+        ["hostile", on, count] => attack(device(on), count.parse().expect(USAGE), 0),
+        ["hostile", on, count, first] => attack(device(on), count.parse().expect(USAGE), first.parse().expect(USAGE)),
         ["calls", on, count] => endurance::many_calls(device(on), count.parse().expect(USAGE)),
         _ => panic!("{USAGE}"),
     }

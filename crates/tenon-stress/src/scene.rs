@@ -261,11 +261,10 @@ impl Scene {
         self.tensor(DType::I32, &[1], &|_| value as f64)
     }
 
-    /// With no turn, a workspace of exactly `bytes`.
-    pub fn exec(&self, bytes: usize) -> tenon_exec {
+    pub fn exec(&self) -> tenon_exec {
         let mut exec = Runner::new(self.device, self.choice(self.vary(0, &[1, 2]), &[1, 2, 3, 8, 1 << 31])).raw;
         exec.threads = self.choice(2, &[0, 1, 3, -1]);
-        self.with_workspace(exec, bytes)
+        self.with_workspace(exec, 0)
     }
 
     pub fn with_workspace(&self, exec: tenon_exec, bytes: usize) -> tenon_exec {

@@ -94,6 +94,9 @@ impl Runner {
 
     /// Waits for the GPU and checks the workspace's guard bands.
     pub fn finish(&self) {
+        if self.device != Device::Cpu {
+            crate::gpu::synchronize();
+        }
         self.workspace.iter().for_each(Buffer::assert_guards);
     }
 

@@ -20,7 +20,7 @@ pub struct Backward {
 }
 
 /// Small groups are multiplied several at a time, as a band whose weights are zero between its groups. A pixel's
-/// columns are [band][tap][channel].
+/// columns are [band][tap][channel], except on the GPU's tile route.
 #[derive(Clone, Copy, Debug)]
 pub struct Bands {
     pub count: usize,

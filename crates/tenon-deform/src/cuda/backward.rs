@@ -6,17 +6,22 @@ use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnGpu;
 use tenon_cuda::params::*;
 use tenon_cuda::product::Product;
-use tenon_cuda::tiles::{Math, TileRegions, Tiling};
+use tenon_cuda::tiles::{Math, Split, TileRegions, Tiling};
 use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::{BACKWARD, BACKWARD_PRODUCT};
+use super::kernels::{BACKWARD, BACKWARD_PIECES, BACKWARD_PRODUCT};
 use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, NARROW_BACKWARD_WIDTH, TURN_SIDE};
 use super::spread::{Spread, SpreadRoute};
 use crate::check::{Backward, Bands};
 
-/// About how much the images of a piece take, and then its columns.
-pub(super) const PIECE_BYTES: [usize; 2] = [64 << 20, 112 << 20];
+/// About how much a piece's images and columns take. Each piece costs an H100 some 25 µs in launches that start and drain.
+pub(super) const PIECE_BYTES: usize = 288 << 20;
+
+/// What the columns get of a piece however large an image is.
+pub(super) const fn least_column_bytes(piece_bytes: usize) -> usize {
+    piece_bytes / 8 * 3
+}
 
 #[derive(Clone, Copy, Debug)]
 enum ColumnProduct {
@@ -48,7 +53,7 @@ impl BackwardWork {
         problem: &Backward,
         exec: &Exec,
         limits: &Limits,
-        piece_bytes: [usize; 2],
+        piece_bytes: usize,
         layout: &mut Layout,
     ) -> Result<Self> {
         let (shape, dtype, bands) = (&problem.conv.shape, problem.conv.input.dtype, problem.bands(32));
@@ -65,10 +70,14 @@ impl BackwardWork {
         let (shifts, [spread_image_bytes, sample_bytes]) = (shape.offset_groups * shape.taps(), spread.bytes());
 
         let pixel_values = [shape.channels * shape.taps(), shape.output_channels];
-        let most_pixels = piece_bytes[1] / ((pixel_values[0] + pixel_values[1]) * dtype.size() + shifts * sample_bytes);
-        let image_bytes = (image_values * (dtype.size() + sum_bytes + 8 * limbs) + spread_image_bytes).max(1);
-        let images = evenly(shape.batch, (piece_bytes[0] / image_bytes).min(most_pixels / shape.image_pixels()));
-        let pixels = evenly(images * shape.image_pixels(), most_pixels);
+        let pixel_bytes = (pixel_values[0] + pixel_values[1]) * dtype.size() + shifts * sample_bytes;
+        let image_bytes = image_values * (dtype.size() + sum_bytes + 8 * limbs) + spread_image_bytes;
+        let images = evenly(
+            shape.batch,
+            piece_bytes / pixel_bytes.saturating_mul(shape.image_pixels()).saturating_add(image_bytes),
+        );
+        let column_bytes = piece_bytes.saturating_sub(images * image_bytes).max(least_column_bytes(piece_bytes));
+        let pixels = evenly(images * shape.image_pixels(), column_bytes / pixel_bytes);
 
         let columns = bands.channels * shape.taps();
         let product = match Math::of(dtype, exec.allow_tf32) {
@@ -83,7 +92,7 @@ impl BackwardWork {
                     group_columns: columns,
                     steps,
                     width: if limits.image_arch >= 80 { BACKWARD_WIDTH } else { NARROW_BACKWARD_WIDTH } as usize,
-                    splits: 1,
+                    split: Split::WHOLE,
                 };
                 Some(ColumnProduct::Tiled(tiling, tiling.reserve(layout, pixels)?))
             }
@@ -154,6 +163,9 @@ impl BackwardWork {
             term_bits: self.term_bits as i32,
             largest: workspace.pointer(self.largest),
             spread: self.spread.params(&gpu.limits(), workspace),
+            list_blocks: 0,
+            image_blocks: 0,
+            channels_in_fours: self.spread.vector == 4,
             has_column_gradient: self.product.is_some(),
             keeps_samples: problem.weight.is_some(),
             taps: Divisor::new(shape.taps()),
@@ -161,15 +173,14 @@ impl BackwardWork {
         }
     }
 
-    fn pack_weights(&self, gpu: &Gpu, params: &BackwardParams) -> Result<()> {
-        let (tag, launch) = match &self.product {
-            Some(ColumnProduct::Tiled(tiling, _)) => (
-                tiling.math.tag(),
-                Launch::striding(tiling.all_column_tiles() * tiling.width * tiling.steps * STEP_CHUNKS as usize),
-            ),
-            Some(ColumnProduct::Plain(weights, _)) => ("f64", Launch::striding(weights.bytes / size_of::<f64>())),
-            None => return Ok(()),
+    /// Packs the weights, and empties the cells' lists.
+    fn start(&self, gpu: &Gpu, params: &BackwardParams) -> Result<()> {
+        let (tag, items) = match &self.product {
+            Some(ColumnProduct::Tiled(tiling, _)) => (tiling.math.tag(), tiling.weight_chunks()),
+            Some(ColumnProduct::Plain(weights, _)) => ("f64", weights.bytes / size_of::<f64>()),
+            None => ("f32", 0),
         };
+        let launch = Launch::striding(items.max(params.spread.lists as usize));
         gpu.launch(&BACKWARD_PRODUCT, &format!("deform_pack_bands_{tag}"), launch, params)
     }
 
@@ -190,7 +201,6 @@ impl BackwardWork {
                     data,
                     batch_stride: width as i64,
                     row_stride: (count * width) as i64,
-                    column_stride: 1,
                 };
                 let params = ProductParams {
                     left: banded(params.incoming_rows, outputs),
@@ -200,7 +210,6 @@ impl BackwardWork {
                     rows: pixels as i64,
                     columns: columns as i64,
                     depth: outputs as i64,
-                    accumulate: 0,
                 };
                 Product { params, dtype: DType::F64, allow_tf32: false, scratch: workspace.address(*scratch) }.run(gpu)
             }
@@ -209,8 +218,8 @@ impl BackwardWork {
     }
 }
 
-fn turn_launch(pixels: usize, channels: usize) -> Launch {
-    Launch::blocks((pixels.div_ceil(TURN_SIDE as usize) * channels.div_ceil(TURN_SIDE as usize)).min(1 << 30))
+fn turn_blocks(pixels: usize, channels: usize) -> usize {
+    (pixels.div_ceil(TURN_SIDE as usize) * channels.div_ceil(TURN_SIDE as usize)).min(1 << 29)
 }
 
 impl OnGpu for Backward {
@@ -222,8 +231,13 @@ impl OnGpu for Backward {
 
     fn run(&self, gpu: &Gpu, _: &Exec, work: &BackwardWork, workspace: &Workspace) -> Result<()> {
         let (shape, mut params) = (&self.conv.shape, work.params(self, gpu, workspace));
-        let launch = |stage: &str, launch, params: &BackwardParams| {
-            gpu.launch(&BACKWARD, &format!("deform_{stage}_{}", self.conv.input.dtype.tag()), launch, params)
+        let launch = |module, stage: &str, blocks: usize, params: &BackwardParams| {
+            gpu.launch(
+                module,
+                &format!("deform_{stage}_{}", self.conv.input.dtype.tag()),
+                Launch::blocks(blocks),
+                params,
+            )
         };
         let values = [
             Strided::rows(params.incoming_rows, shape.output_channels),
@@ -237,43 +251,39 @@ impl OnGpu for Backward {
         if all_pixels == 0 {
             return add_to_weights(0, 0);
         }
-        work.pack_weights(gpu, &params)?;
+        work.start(gpu, &params)?;
         if work.limbs > 0 {
             params.conv.pixels = all_pixels as i64;
             gpu.launch(&BACKWARD, "deform_clear_largest", Launch::blocks(1), &params)?;
-            launch("find_largest", Launch::blocks(4 * gpu.limits().multiprocessors), &params)?;
+            launch(&BACKWARD, "find_largest", 4 * gpu.limits().multiprocessors, &params)?;
         }
 
+        let spreads = self.reaches_samples() || self.weight.is_some();
         for first_image in (0..shape.batch).step_by(work.images) {
             let images = work.images.min(shape.batch - first_image);
-            let of_images = turn_launch(images * shape.input[0] * shape.input[1], shape.channels);
+            let of_images = turn_blocks(images * shape.input[0] * shape.input[1], shape.channels);
             (params.first_image, params.images) = (first_image as i64, images as i64);
-            launch(if work.spread.vector == 4 { "turn_images_4" } else { "turn_images_1" }, of_images, &params)?;
-            let end = (first_image + images) * shape.image_pixels();
-            for first in (first_image * shape.image_pixels()..end).step_by(work.pixels) {
+            let (start, end) = (first_image * shape.image_pixels(), (first_image + images) * shape.image_pixels());
+            for first in (start..end).step_by(work.pixels) {
                 let pixels = work.pixels.min(end - first);
+                let linked = if spreads && work.spread.route == SpreadRoute::Cells { pixels } else { 0 };
+                let lists = Launch::striding(linked * shape.offset_groups * shape.taps()).blocks[0];
+                let opened = if first == start && spreads { of_images } else { 0 };
+                let closed = if first + pixels == end && self.input.is_some() { of_images } else { 0 };
                 (params.conv.first_pixel, params.conv.pixels) = (first as i64, pixels as i64);
+                (params.list_blocks, params.image_blocks) = (lists as u32, opened as u32);
                 launch(
-                    if shape.output_channels.is_multiple_of(4) { "turn_incoming_4" } else { "turn_incoming_1" },
-                    turn_launch(pixels, shape.output_channels),
+                    &BACKWARD_PIECES,
+                    "open_piece",
+                    lists + opened + turn_blocks(pixels, shape.output_channels),
                     &params,
                 )?;
                 work.multiply(gpu, workspace, &params)?;
-                if self.reaches_samples() || self.weight.is_some() {
+                if spreads {
                     work.spread.run(self, gpu, &params)?;
                 }
+                launch(&BACKWARD_PIECES, "close_piece", lists + closed, &params)?;
                 add_to_weights(first, pixels)?;
-            }
-            if self.input.is_some() {
-                launch(
-                    if work.spread.vector == 4 && !params.spread.interleaved {
-                        "finish_images_4"
-                    } else {
-                        "finish_images_1"
-                    },
-                    of_images,
-                    &params,
-                )?;
             }
         }
         Ok(())

@@ -66,7 +66,6 @@ pub fn forward(gpu: &Gpu, conv: &Conv, exec: &Exec, work: &ColumnWork, workspace
             rows: rows as i64,
             columns: pixels as i64,
             depth: depth as i64,
-            accumulate: 0,
         };
         let scratch = workspace.address(work.product_scratch);
         Product { params: product, dtype: dtype.sum_type(), allow_tf32: exec.allow_tf32, scratch }.run(gpu)?;

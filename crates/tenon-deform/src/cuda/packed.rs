@@ -9,7 +9,7 @@ use tenon_cuda::{Gpu, Launch};
 use super::kernels::{DEPTHWISE, FUSED_FLOAT, FUSED_HALF, PACK};
 use super::params::{ConvParams, PackParams, PlaneParams, WindowParams};
 use crate::check::{Conv, Shape};
-use crate::plan::{PackedKernel, PackedWork};
+use crate::plan::{PackedKernel, PackedWork, is_lean};
 
 const THREADS: usize = Launch::THREADS as usize;
 
@@ -77,7 +77,8 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
 
         if let PackedKernel::Fused(tiling, _) = &work.kernel {
             let module = if dtype.is_half() { &FUSED_HALF } else { &FUSED_FLOAT };
-            let name = format!("deform_fused_{}_{}", tiling.math.tag(), tiling.width);
+            let lean = if is_lean(tiling, pixels, &gpu.limits()) { "_lean" } else { "" };
+            let name = format!("deform_fused_{}_{}{lean}", tiling.math.tag(), tiling.width);
             gpu.launch(module, &name, tiling.product_launch(&gpu.limits(), pixels), &params)?;
             gpu.launch(module, &format!("deform_merge_{}", dtype.tag()), tiling.merge_launch(pixels), &params)?;
         } else {
@@ -110,7 +111,6 @@ fn window_params(shape: &Shape, pixels: usize) -> WindowParams {
         pixels: pixels as u32,
         image_pixels: Divisor::new(shape.image_pixels()),
         width: width as u32,
-        strip_width: STRIP_WIDTH as u32,
         strip_pixels: Divisor::new(STRIP_WIDTH * height),
         full_strip: Divisor::new(STRIP_WIDTH),
         last_strip: Divisor::new(width % STRIP_WIDTH),

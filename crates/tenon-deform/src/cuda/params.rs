@@ -38,7 +38,6 @@ pub struct WindowParams {
     pub pixels: u32,
     pub image_pixels: Divisor,
     pub width: u32,
-    pub strip_width: u32,
     pub strip_pixels: Divisor,
     pub full_strip: Divisor,
     pub last_strip: Divisor,
@@ -172,9 +171,14 @@ pub struct BackwardParams {
     pub limbs: u32,
     /// What a term leaves of an integer's bits, so that all the terms of one sum fit.
     pub term_bits: i32,
-    /// The bits of the largest finite incoming gradient, weight and mask.
+    /// The bits of the largest finite incoming gradient, mask and weight.
     pub largest: *mut u64,
     pub spread: SpreadParams,
+    /// See `kernels/deform/backward_pieces.cu`: the blocks for the cells' lists, and then those that turn images.
+    pub list_blocks: u32,
+    pub image_blocks: u32,
+    /// Whether the images' channels can be taken four at a time.
+    pub channels_in_fours: bool,
     pub has_column_gradient: bool,
     pub keeps_samples: bool,
     pub taps: Divisor,

@@ -31,9 +31,6 @@ impl Sample {
     }
 
     fn launch(&self, gpu: &Gpu, stage: &str, items: usize, params: &PointParams) -> Result<()> {
-        if items == 0 {
-            return Ok(());
-        }
         gpu.launch(
             &POINTS,
             &format!("deform_points_{stage}_{}", self.input.dtype.tag()),

@@ -1,17 +1,16 @@
 //! From the samples' gradient to those of the input, the offset and the mask; and the samples, for the weight's.
 
-use std::ptr::null_mut;
-
 use tenon_core::{DType, Layout, Region, Result, Workspace, gcd};
 use tenon_cuda::params::{BLOCK_THREADS, CHUNK_BYTES, Divisor};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::backward::PIECE_BYTES;
+use super::backward::{PIECE_BYTES, least_column_bytes};
 use super::kernels::{BACKWARD, BACKWARD_CELLS, BACKWARD_TILES};
 use super::params::{BackwardParams, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams};
 use crate::check::{Backward, Bands, Shape};
 
 const THREADS: usize = BLOCK_THREADS as usize;
+const COLUMN_BYTES: usize = least_column_bytes(PIECE_BYTES);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SpreadRoute {
@@ -51,7 +50,7 @@ fn suits_tiles(shape: &Shape, bands: &Bands, dtype: DType, limits: &Limits) -> b
     let row_values = (shape.channels * shape.taps() + shape.output_channels).saturating_mul(shape.output[1]);
     bands.channels.is_multiple_of(shape.offset_group_channels())
         && shape.output[1] > 4
-        && row_values <= PIECE_BYTES[1] / 8 / dtype.size()
+        && row_values <= COLUMN_BYTES / 8 / dtype.size()
         && shape.largest_extent() < MAX_PACKED_EXTENT as usize
         && shape.input[0] * shape.input[1] < 1 << 26
         && tile_shared_bytes(dtype) + 1024 <= limits.shared_bytes
@@ -67,7 +66,7 @@ impl Spread {
         let lists = (shape.input[0] + 1) * (shape.input[1] + 1) * shape.offset_groups;
         // Every piece walks all the lists of its image, so an image of many pieces would take quadratic time.
         let suits_cells = lists.saturating_mul(channels) < 1 << 31
-            && shape.image_pixels().saturating_mul(shape.channels * shape.taps() * dtype.size()) <= 16 * PIECE_BYTES[1];
+            && shape.image_pixels().saturating_mul(shape.channels * shape.taps() * dtype.size()) <= 16 * COLUMN_BYTES;
         let (route, lanes) = match channels {
             32.. if in_fours && suits_cells => (SpreadRoute::Cells, [8, 16]),
             ..32 if in_fours && suits_tiles(shape, bands, dtype, limits) => (SpreadRoute::Tiles, [2, 8]),
@@ -150,14 +149,8 @@ impl Spread {
                 )
             }
             SpreadRoute::Cells => {
-                if params.conv.first_pixel == 0 {
-                    let only_heads = SpreadParams { slopes: null_mut(), ..spread };
-                    launch(&BACKWARD_CELLS, "unlink_samples", Launch::striding(spread.lists as usize), only_heads)?;
-                }
                 let walks = params.images as usize * self.lists * self.slices;
-                launch(&BACKWARD_CELLS, "link_samples", Launch::striding(pixels * shifts), spread)?;
-                launch(&BACKWARD_CELLS, "walk_cell", Launch::blocks(walks.div_ceil(teams)), spread)?;
-                launch(&BACKWARD_CELLS, "unlink_samples", Launch::striding(pixels * shifts), spread)
+                launch(&BACKWARD_CELLS, "walk_cell", Launch::blocks(walks.div_ceil(teams)), spread)
             }
         }
     }

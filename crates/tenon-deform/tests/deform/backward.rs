@@ -141,10 +141,8 @@ fn check(
     }
     for flag in [0, TENON_FLAG_DETERMINISTIC].into_iter().filter(|_| device != Device::Cpu) {
         pass.forward.runner.raw.flags |= flag;
-        let (exec, pieces) = (
-            pass.forward.runner.exec(),
-            [values.input.values.len() * 4, values.offset.values.len() * case.channels / case.offset_groups / 3],
-        );
+        let (exec, pieces) =
+            (pass.forward.runner.exec(), values.offset.values.len() * case.channels / case.offset_groups);
         _ = pass
             .forward
             .runner

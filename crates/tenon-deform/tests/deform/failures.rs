@@ -122,6 +122,7 @@ fn the_same_call_gives_the_same_bits(device: Device) {
     let first = fixture.run().unwrap();
     for threads in 1..6 {
         fixture.runner.raw.threads = threads;
+        fixture.output.write(&first.clone().map(|_| f64::NAN));
         assert!(fixture.run().unwrap() == first, "with {threads} threads");
     }
 }

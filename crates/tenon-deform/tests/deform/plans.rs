@@ -2,6 +2,7 @@
 
 use tenon_core::{DType, Device, Layout};
 use tenon_cuda::Limits;
+use tenon_cuda::tiles::Split;
 use tenon_deform::check::Shape;
 use tenon_deform::cpu::CpuWork;
 use tenon_deform::plan::{Route, Work};
@@ -46,8 +47,14 @@ fn routes_follow_the_problem() {
     assert_eq!(route(layer(1, 8, [1, 1 << 21]), DType::F16), Route::Columns);
     assert_eq!(route(layer(1, 64, [1 << 15, 1 << 15]), DType::F16), Route::Columns);
     assert_eq!(route(Shape { groups: 64, ..layer(1, 64, [50, 50]) }, DType::F16), Route::Depthwise);
-    assert_eq!(route(layer(16, 64, [128, 128]), DType::F16), Route::Fused { width: 64, splits: 1 });
-    assert!(matches!(route(layer(1, 128, [12, 39]), DType::F32), Route::Fused { splits: 2.., .. }));
+    assert_eq!(route(layer(16, 64, [128, 128]), DType::F16), Route::Fused { width: 64, split: Split::WHOLE });
+    assert!(matches!(route(layer(1, 128, [12, 39]), DType::F32), Route::Fused { split: Split { parts: 2.., .. }, .. }));
+    let split_in_two = |limits| Route::choose(&layer(2, 256, [50, 84]), DType::F16, false, &limits);
+    assert_eq!(split_in_two(Limits::H100), Route::Fused { width: 256, split: Split { parts: 2, clustered: true } });
+    assert!(matches!(
+        split_in_two(Limits { image_arch: 80, ..Limits::H100 }),
+        Route::Fused { split: Split { clustered: false, .. }, .. }
+    ));
 }
 
 #[test]

@@ -22,7 +22,10 @@ fn eight_threads_call_at_once(device: Device) {
                 let expected = reference(&CASE, &values);
                 start.wait();
                 let mut fixture = Fixture::new(&CASE, &values, precision, device, [Contiguous; 2]);
-                (0..10).for_each(|_| fixture.run().unwrap().assert_close(&expected, precision.tolerance(), "threaded"));
+                for _ in 0..10 {
+                    fixture.output.write(&Array::full(&expected.shape, f64::NAN));
+                    fixture.run().unwrap().assert_close(&expected, precision.tolerance(), "threaded");
+                }
             });
         }
     });

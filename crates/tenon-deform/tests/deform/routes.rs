@@ -4,7 +4,7 @@ use tenon_core::Device;
 use tenon_core::abi::{TENON_FLAG_LOAD_CUBLAS, TENON_FLAG_NO_CUBLAS};
 use tenon_core::cpu::Isa;
 use tenon_cuda::Limits;
-use tenon_cuda::tiles::Math;
+use tenon_cuda::tiles::{Math, Split};
 use tenon_deform::plan::Route;
 use tenon_testkit::deform::{Case, TABLE, Values, reference};
 use tenon_testkit::{Arrangement, Array, Precision, Rng, on_both_devices, seeds};
@@ -35,7 +35,9 @@ pub fn run_every_route(
     }
     let math = Math::of(precision.dtype(), precision == Precision::Tf32);
     let widths = math.iter().flat_map(|math| math.widths(&Limits::of(0).unwrap()));
-    let fused = widths.flat_map(|width| [1, 3].map(|splits| Route::Fused { width, splits }));
+    let limits = &Limits::of(0).unwrap();
+    let splits = |width| [1, 2 + width / 32 % 3].into_iter().flat_map(|parts| Split::ways(parts, limits));
+    let fused = widths.flat_map(|width| splits(width).map(move |split| Route::Fused { width, split }));
     let depthwise = (math.is_some() && case.groups == case.channels).then_some(Route::Depthwise);
     for route in fused.chain(depthwise).chain([Route::Columns]) {
         fixture.output.write(&poison);
@@ -87,6 +89,17 @@ fn long_sums_of_one_sign_do_not_drift(device: Device) {
         let mut values = case.values(&mut Rng::with_seed(1), precision.dtype());
         (values.input, values.weight) = (values.input.map(f64::abs), values.weight.map(f64::abs));
         check_every_route(&case, &values, precision, device, [Arrangement::Contiguous; 2]);
+    }
+}
+
+/// More blocks than multiprocessors, for which float32 has a kernel of its own.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_many_tiles_match_the_reference() {
+    for channels in [8, 32] {
+        let case = Case::new("many tiles", [1, channels, 40, 130, 135]);
+        let values = case.values(&mut Rng::with_seed(4), Precision::F32.dtype());
+        check_every_route(&case, &values, Precision::F32, Device::Cuda(0), [Arrangement::Contiguous; 2]);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnGpu;
-use tenon_cuda::tiles::{Math, TileRegions, Tiling};
+use tenon_cuda::tiles::{Math, Split, TileRegions, Tiling};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels::{EXPANDED_GRADIENT, GRADIENT};
@@ -26,7 +26,7 @@ impl Backward {
             group_columns: self.pairs.width().next_multiple_of(4),
             steps: other.rows().next_multiple_of(STAGE_WORDS) / STEP_WORDS,
             width: TILE,
-            splits: 1,
+            split: Split::WHOLE,
         })
     }
 

@@ -84,7 +84,7 @@ impl Pairs {
 
     /// Whether tensor cores pay for these rows, and the error bounds of `kernels/distance/expanded.cuh` hold.
     fn suits_tensor_cores(&self, limits: &Limits) -> bool {
-        let fits = Math::F32.widths(limits).any(|width| width == TILE);
+        let fits = Math::F32.pipe_bytes(limits, TILE) <= limits.shared_bytes;
         let rows = self.sides.map(|side| side.rows());
         let tiles = self.batch().saturating_mul(rows[0].div_ceil(TILE) * rows[1].div_ceil(TILE));
         self.real() == DType::F32

@@ -58,7 +58,10 @@ impl Knn {
         let wanted = (2 * limits.multiprocessors / self.query_tiles()).max(8).min(self.point_tiles());
         let shares = wanted.max(self.point_tiles().div_ceil(SCREEN_SHARE_TILES as usize));
         let screens = (pairs.is_euclidean() || pairs.metric == Metric::Cosine) && pairs.suits_tensor_cores(limits);
-        if screens && self.k <= shares.min(8) && self.queries().saturating_mul(48 * shares) <= MAX_BOUND_BYTES {
+        if screens
+            && self.k <= shares.min(8)
+            && self.queries().saturating_mul(size_of::<u32>() * SCREEN_BOUNDS as usize * shares) <= MAX_BOUND_BYTES
+        {
             Route::Screened { shares }
         } else {
             Route::Direct
@@ -78,7 +81,7 @@ impl Knn {
             shares,
             keys: layout.reserve(&[self.queries(), shares, self.k, self.pairs.real().size()])?,
             indices: layout.reserve(&[self.queries(), shares, self.k, size_of::<u32>()])?,
-            bounds: layout.reserve(&[self.queries(), screen_shares, 12, size_of::<u32>()])?,
+            bounds: layout.reserve(&[self.queries(), screen_shares, SCREEN_BOUNDS as usize, size_of::<u32>()])?,
             redo: layout.reserve(&[screen_shares.min(1), self.query_tiles()])?,
         })
     }

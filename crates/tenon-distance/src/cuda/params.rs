@@ -20,6 +20,8 @@ pub const FEW_QUERIES: u32 = 8;
 pub const FEW_WIDTH: u32 = 256;
 /// The most tiles of points in one share of a screened search.
 pub const SCREEN_SHARE_TILES: u32 = 32;
+/// What a query keeps of one share: three bounds for each lane of a quad.
+pub const SCREEN_BOUNDS: u32 = 12;
 
 pub const METRIC_MANHATTAN: i32 = 1;
 pub const METRIC_EUCLIDEAN: i32 = 2;
@@ -98,7 +100,6 @@ pub struct PairParams {
     pub radius: f32,
     /// Null, or for each tile whether the tensor cores left it to the direct kernel.
     pub redo: *mut u8,
-    pub tiles: TileParams,
     /// [batch][query][screen share][lane of a quad][3]; see `kernels/distance/screen.cu`.
     pub bounds: *mut u32,
     pub screen_shares: u32,

@@ -117,6 +117,9 @@ pub fn check(
         ..Growable::new()
     };
     let mut run = || {
+        for (gradient, x) in gradients.iter().zip([a, b]) {
+            gradient.write(&Array::full(&x.shape, f64::NAN));
+        }
         runner.run(tenon_distance_cdist_backward_workspace, tenon_distance_cdist_backward, &args).unwrap();
         gradients.each_ref().map(Placed::read)
     };

@@ -88,11 +88,10 @@ impl Conv {
         params.row_bytes = (params.features.strides[0] as usize * dtype.size()) as u32;
 
         let (route, module, weight_blocks, launch) = if work.narrow {
-            let weight_chunks = tiling.all_column_tiles() * tiling.steps * tiling.width * STEP_CHUNKS as usize;
             (
                 "narrow",
                 &NARROW,
-                weight_chunks.div_ceil(BLOCK_THREADS as usize),
+                tiling.weight_chunks().div_ceil(BLOCK_THREADS as usize),
                 Launch::blocks(tiling.tiles(map.output_rows)),
             )
         } else {

@@ -92,7 +92,7 @@ impl OrderPlan {
         let Some(sort) = &self.0 else { return Ok(()) };
         let mut params = MapParams { map: MapView::new(map), ..MapParams::default() };
         for (slot, tap) in params.sort_taps.iter_mut().zip(rarest_first(map.kernel)) {
-            *slot = tap as u16;
+            *slot = tap;
             params.sort_tap_count += 1;
         }
         params.sort_keys = sort.keys(workspace);
@@ -103,12 +103,12 @@ impl OrderPlan {
 
 /// On a surface, the taps farthest from the centre have the fewest neighbours. Sorting by those first leaves the
 /// most tiles without them, and is within 2% of sorting by their true frequencies.
-fn rarest_first(kernel: [usize; AXES]) -> Vec<usize> {
+fn rarest_first(kernel: [usize; AXES]) -> Vec<u16> {
     let distance = |tap: usize| {
         kernel.iter().rev().fold((tap, 0), |(rest, sum), size| (rest / size, sum + (rest % size).abs_diff(size / 2))).1
     };
-    let mut taps: Vec<usize> = (0..kernel.iter().product()).collect();
-    taps.sort_by_key(|&tap| Reverse(distance(tap)));
+    let mut taps: Vec<u16> = (0..kernel.iter().product::<usize>() as u16).collect();
+    taps.sort_unstable_by_key(|&tap| (Reverse(distance(tap.into())), tap));
     taps
 }
 

@@ -3,16 +3,13 @@
 use tenon_core::{Layout, Region, Result};
 use tenon_cuda::Limits;
 use tenon_cuda::params::*;
-use tenon_cuda::tiles::{Math, TileRegions, Tiling};
+use tenon_cuda::tiles::{MAX_BLOCK_STEPS, Math, Split, TileRegions, Tiling};
 
 use crate::check::Conv;
 use crate::params::{NARROW_STEPS, NARROW_TAPS};
 
 /// Splitting is for layers with few rows, so its partial sums never need more.
 const MAX_PARTIAL_BYTES: usize = 64 << 20;
-
-/// A longer sum inside the tensor cores would drift out of the tolerance.
-const MAX_BLOCK_STEPS: usize = 1 << 12;
 
 /// What L1 holds beside the gathered rows.
 const NARROW_WEIGHT_BYTES: usize = 64 << 10;
@@ -22,8 +19,8 @@ const MAX_PITCH: usize = 1 << 29;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    /// Tensor cores, with tiles `width` channels wide and the reduction in `splits` parts.
-    Tiled { width: usize, splits: usize },
+    /// Tensor cores, with tiles `width` channels wide.
+    Tiled { width: usize, split: Split },
     /// The same with warps that work alone, for many rows and few weights. `width` is 16 or 32.
     Narrow { width: usize },
     /// For float64, for groups too small to fill a tile, and for sizes beyond the other kernels.
@@ -35,32 +32,26 @@ impl Route {
         let (weights, map) = (&conv.weights, &conv.gather.map);
         let tiny = weights.groups > 1 && weights.group_channels * weights.group_outputs <= 16;
         let Some(math) = Math::of(conv.dtype(), allow_tf32).filter(|_| !tiny) else { return Self::Direct };
-        if weights.groups * group_chunks(conv) * math.chunk_elements() >= MAX_PITCH {
-            return Self::Direct;
-        }
         let width = weights.group_outputs.next_power_of_two().max(16);
         // Within one wave of blocks, a warp that waits for its own weights is no faster.
         let crowded = map.expected_rows > 3 * limits.multiprocessors * TILE_ROWS as usize;
         if crowded && width <= 32 && Self::narrow_serves(conv, limits) {
             let tiling = narrow_tiling(conv, math, width);
-            let step_bytes = math.passes() * width * (STEP_CHUNKS * CHUNK_BYTES) as usize;
-            if tiling.groups * tiling.steps * step_bytes <= NARROW_WEIGHT_BYTES {
+            if tiling.groups * tiling.steps * math.slot_bytes(width) / STAGE_STEPS as usize <= NARROW_WEIGHT_BYTES {
                 return Self::Narrow { width };
             }
         }
 
-        let whole = tiling(conv, math, 32, 1);
+        let whole = tiling(conv, math, 32, Split::WHOLE);
         let fewest_splits = whole.steps.div_ceil(MAX_BLOCK_STEPS);
         let possible = whole
             .candidates(map.expected_rows, fewest_splits, whole.steps / STAGE_STEPS as usize, limits)
             .filter(|tiling| {
-                let tiles = tiling.tiles(map.output_rows);
-                let partial_bytes = (tiles * tiling.splits).saturating_mul(4 * TILE_ROWS as usize * tiling.width);
-                tiles.max(tiling.weight_pack_blocks()) < 1 << 30
-                    && (tiling.splits == 1 || partial_bytes <= MAX_PARTIAL_BYTES)
+                tiling.tiles(map.output_rows).max(tiling.weight_pack_blocks()) < 1 << 30
+                    && tiling.partial_bytes(map.output_rows) <= MAX_PARTIAL_BYTES
             });
         let best = possible.min_by_key(|tiling| tiled_cycles(tiling, map.expected_rows, limits));
-        best.map_or(Self::Direct, |Tiling { width, splits, .. }| Self::Tiled { width, splits })
+        best.map_or(Self::Direct, |Tiling { width, split, .. }| Self::Tiled { width, split })
     }
 
     /// Whether the narrow kernels can run a layer at all.
@@ -79,13 +70,20 @@ pub(super) fn group_chunks(conv: &Conv) -> usize {
 
 fn narrow_tiling(conv: &Conv, math: Math, width: usize) -> Tiling {
     let steps = (conv.gather.map.taps() * group_chunks(conv)).div_ceil(STEP_CHUNKS as usize);
-    Tiling { math, groups: conv.weights.groups, group_columns: conv.weights.group_outputs, steps, width, splits: 1 }
+    Tiling {
+        math,
+        groups: conv.weights.groups,
+        group_columns: conv.weights.group_outputs,
+        steps,
+        width,
+        split: Split::WHOLE,
+    }
 }
 
-fn tiling(conv: &Conv, math: Math, width: usize, splits: usize) -> Tiling {
+fn tiling(conv: &Conv, math: Math, width: usize, split: Split) -> Tiling {
     let unpadded = narrow_tiling(conv, math, width);
     let stages = unpadded.steps.div_ceil(STAGE_STEPS as usize);
-    Tiling { steps: stages * STAGE_STEPS as usize, splits: splits.min(stages), ..unpadded }
+    Tiling { steps: stages * STAGE_STEPS as usize, split: split.at_most(stages), ..unpadded }
 }
 
 /// How many blocks a multiprocessor holds, as the kernels' launch bounds promise.
@@ -102,9 +100,9 @@ fn resident_blocks(tiling: &Tiling, limits: &Limits) -> usize {
 
 /// A rough cost, good enough to rank tilings. `examples/sparse_tilings.rs` measures what the constants are fitted to.
 fn tiled_cycles(tiling: &Tiling, rows: usize, limits: &Limits) -> usize {
-    let busiest = (tiling.tiles(rows) * tiling.splits).div_ceil(limits.multiprocessors);
+    let busiest = tiling.busiest(rows, limits);
     let (stages, product) =
-        ((tiling.steps / STAGE_STEPS as usize).div_ceil(tiling.splits), 4 * tiling.width * tiling.math.passes());
+        ((tiling.steps / STAGE_STEPS as usize).div_ceil(tiling.split.parts), 4 * tiling.width * tiling.math.passes());
     let latency = stages * (650 + product * 3 / 4) + 5000 + 10 * tiling.width;
     let throughput = stages * (350 + product) + 2000 + 10 * tiling.width;
     (busiest.div_ceil(resident_blocks(tiling, limits)) * latency).max(busiest * throughput)
@@ -134,7 +132,7 @@ impl ConvPlan {
         let (map, weights) = (&conv.gather.map, &conv.weights);
         let (narrow, tiling) = match (route, Math::of(conv.dtype(), allow_tf32)) {
             _ if conv.gather.output.is_empty() => return Ok(Self::Nothing),
-            (Route::Tiled { width, splits }, Some(math)) => (false, tiling(conv, math, width, splits)),
+            (Route::Tiled { width, split }, Some(math)) => (false, tiling(conv, math, width, split)),
             (Route::Narrow { width }, Some(math)) => (true, narrow_tiling(conv, math, width)),
             _ => return layout.reserve(&[conv.direct_weight_chunks(), CHUNK_BYTES as usize]).map(Self::Direct),
         };

@@ -108,7 +108,8 @@ fn a_small_capacity_is_reported_with_the_size_needed(device: Device) {
     bench.check().unwrap();
     let short = bench.find_sites(&sites, &window(&DOWN), Some(1000)).unwrap();
     let map = bench.map(&sites, &window(&DOWN), Some(&short)).unwrap();
-    assert_eq!((short.read().len(), neighbour_sums(&mut bench, &map, 1000, 1000).len()), (1000, 1000));
+    assert_eq!(short.read().len(), 1000);
+    neighbour_sums(&mut bench, &map, 1000, 1000);
     let text = "sparse_find_sites: output.coordinates has a capacity of 1000 rows; 8000 are needed";
     bench.check().unwrap_err().assert_is(TENON_ERROR_CAPACITY_EXCEEDED, text);
 }
@@ -166,7 +167,8 @@ fn hostile_coordinates_and_maps_stay_in_bounds(device: Device) {
             let args = dense_args(&bench, &sites, &features, &dense);
             bench.runner.run(tenon_sparse_to_dense_workspace, tenon_sparse_to_dense, &args).unwrap();
             bench.runner.run(tenon_sparse_from_dense_workspace, tenon_sparse_from_dense, &args).unwrap();
-            assert_eq!((dense.read().shape.len(), features.read().shape.len()), (5, 2));
+            // Reading checks the guard bands.
+            _ = (dense.read(), features.read());
         }
         assert_eq!(bench.check().unwrap_err().status, INVALID, "seed {seed}");
     }

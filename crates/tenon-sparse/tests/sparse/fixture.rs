@@ -44,7 +44,7 @@ pub fn window(case: &Case) -> tenon_sparse_window {
     tenon_sparse_window { kernel, stride, padding, dilation, output_padding, kind: case.kind as i32, ..Growable::new() }
 }
 
-/// One device's calls, with a report that is checked after each.
+/// One device's calls, and their report.
 pub struct Bench {
     pub runner: Runner,
     pub report: Placed,

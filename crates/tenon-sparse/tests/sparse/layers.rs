@@ -5,7 +5,7 @@ use tenon_core::ffi::Growable;
 use tenon_core::{DType, Device};
 use tenon_cuda::Limits;
 use tenon_cuda::operation::Problem;
-use tenon_cuda::tiles::Math;
+use tenon_cuda::tiles::{Math, Split};
 use tenon_sparse::check::Conv;
 use tenon_sparse::cuda::{ConvPlan, Route};
 use tenon_sparse::ffi::*;
@@ -86,7 +86,8 @@ fn check_every_route(case: &Case, values: &Values, precision: Precision, mut ben
     let allow_tf32 = precision == Precision::Tf32;
     let limits = Limits::of(0).unwrap();
     let widths = Math::of(dtype, allow_tf32).into_iter().flat_map(|math| math.widths(&limits));
-    let tiled = widths.flat_map(|width| [1, 3].map(|splits| Route::Tiled { width, splits }));
+    let splits = |width| [1, 2 + width / 32 % 3].into_iter().flat_map(|parts| Split::ways(parts, &limits));
+    let tiled = widths.flat_map(|width| splits(width).map(move |split| Route::Tiled { width, split }));
     let narrow =
         [16, 32].map(|width| Route::Narrow { width }).into_iter().filter(|_| Route::narrow_serves(&conv, &limits));
     for route in tiled.chain(narrow).chain([Route::Direct]) {

@@ -29,7 +29,7 @@ impl Call {
 
     /// The settings and the workspace for the call.
     pub fn prepare(&self, scene: &Scene) -> Result<tenon_exec, Failure> {
-        let (exec, bytes) = (scene.exec(0), scene.keep(0));
+        let (exec, bytes) = (scene.exec(), scene.keep(0));
         let (raw, target) = (scene.sized(exec), scene.or_null(bytes));
         self.query.iter().try_for_each(|query| call(|error| query(raw, target, error)))?;
         // SAFETY: the scene keeps it.
