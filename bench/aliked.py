@@ -59,6 +59,7 @@ def rows(run: Run) -> Iterator[Row]:
                     "101" if on == "gpu" else "5",
                 ],
                 text=True,
+                env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
             )
         work = partial(
             extract, weights, (torch.from_numpy(picture).permute(2, 0, 1).flip(0).contiguous() / 255).to(device)

@@ -67,10 +67,10 @@ def checked_calls(
     own_call, peer_call = partial(call, own, models[0]), partial(call, peer, models[1])
     # In half precision spconv's own error would hide Tenon's.
     scene, features, indices = inputs
-    expected = by_coordinate(copy.deepcopy(models[1]).float()(fresh(peer, scene, features.float(), indices)))[
-        1
-    ].double()
-    run.check(name, by_coordinate(own_call())[1], expected, tolerances * TOLERANCES[run.precision])
+    expected = copy.deepcopy(models[1]).float()(fresh(peer, scene, features.float(), indices))
+    run.check(
+        name, by_coordinate(own_call())[1], by_coordinate(expected)[1].double(), tolerances * TOLERANCES[run.precision]
+    )
     return own_call, peer_call
 
 

@@ -68,7 +68,7 @@ int main() {
   return demo::run([] {
     std::puts(tenon_deform_build_info());
     bool all_match = true;
-    for (const tenon::Device device : demo::devices()) {
+    for (const tenon::Device device : demo::devices(tenon_deform_prepare)) {
       tenon::Context context(device);
       context.flags = TENON_FLAG_LOAD_CUBLAS;  // safe in a program that will never load libtorch
       for (const Layer& layer : kLayers) all_match &= check(context, layer);

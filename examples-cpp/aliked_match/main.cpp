@@ -78,14 +78,15 @@ void write_features(const std::string& path, const std::vector<std::pair<std::st
 }
 
 int run(int argc, char** argv) {
-  const demo::Options options(argc, argv, kUsage, {"weights", "a", "b"},
-                              {{"weights", ""},
-                               {"a", ""},
-                               {"b", ""},
-                               {"--device", at::hasCUDA() ? "gpu" : "cpu"},
-                               {"--features", ""},
-                               {"--picture", ""},
-                               {"--repeats", "1"}});
+  const demo::Options options(
+      argc, argv, kUsage, {"weights", "a", "b"},
+      {{"weights", ""},
+       {"a", ""},
+       {"b", ""},
+       {"--device", at::hasCUDA() && tenon::best_device(tenon_deform_prepare).is_cuda() ? "gpu" : "cpu"},
+       {"--features", ""},
+       {"--picture", ""},
+       {"--repeats", "1"}});
   std::vector<std::string> files{options["weights"], options["a"], options["b"]};
   if (files[0].empty()) {
     const auto folder = demo::data_folder() / "aliked";

@@ -23,10 +23,11 @@ inline void skip_gpu(const std::string& why) {
   std::printf("GPU: skipped, %s\n", why.c_str());
 }
 
-// The first GPU if there is one, and the CPU.
-inline std::vector<tenon::Device> devices() {
-  if (tenon::cuda_device_count() > 0) return {tenon::Device::cuda(), tenon::Device::cpu()};
-  skip_gpu("there is none");
+// The first GPU if the library of `prepare` can use it, and the CPU.
+template <class Prepare>
+std::vector<tenon::Device> devices(Prepare prepare) {
+  if (tenon::best_device(prepare).is_cuda()) return {tenon::Device::cuda(), tenon::Device::cpu()};
+  skip_gpu("there is none that this build can use");
   return {tenon::Device::cpu()};
 }
 

@@ -45,9 +45,10 @@ class Options {
   }
 
   // What --device names.
-  std::vector<tenon::Device> devices() const {
+  template <class Prepare>
+  std::vector<tenon::Device> devices(Prepare prepare) const {
     const std::string& chosen = one_of("--device", {"both", "cpu", "gpu"});
-    return chosen == "both" ? demo::devices()
+    return chosen == "both" ? demo::devices(prepare)
                             : std::vector{chosen == "gpu" ? tenon::Device::cuda() : tenon::Device::cpu()};
   }
 

@@ -38,7 +38,7 @@ void write_picture(const std::string& path, const demo::Array& map) {
 demo::Array encode(tenon::Device device, const demo::Options& options, const demo::Array& scan,
                    const demo::Safetensors* weights) {
   tenon::Context context(device);
-  context.flags = TENON_FLAG_LOAD_CUBLAS | (options["--precision"] == "tf32" ? TENON_FLAG_ALLOW_TF32 : 0);
+  context.flags = options["--precision"] == "tf32" ? TENON_FLAG_ALLOW_TF32 : 0;
   const auto network = options["--network"] == "second" ? lidar::Network::second : lidar::Network::centerpoint;
   sparse::VoxelOptions voxel_options = lidar::voxel_options(network);
   voxel_options.feature_dtype = options["--precision"] == "fp16" ? tenon::DType::float16 : tenon::DType::float32;
@@ -89,7 +89,7 @@ int main(int argc, char** argv) {
                                  {"--output", ""}});
     options.one_of("--network", {"second", "centerpoint"});
     options.one_of("--precision", {"fp32", "tf32", "fp16"});
-    const auto devices = options.devices();
+    const auto devices = options.devices(tenon_sparse_prepare);
     const demo::Array scan = demo::load_scan(options["scan"], options.number<int64_t>("--columns", 3, 1024));
     std::optional<demo::Safetensors> weights;
     if (!options["--weights"].empty()) weights.emplace(options["--weights"]);

@@ -120,7 +120,8 @@ int main(int argc, char** argv) {
     std::optional<demo::Safetensors> weights;
     if (!options["--weights"].empty()) weights.emplace(options["--weights"]);
     demo::Array tokens;
-    for (const auto device : options.devices()) tokens = embed(device, points, weights ? &*weights : nullptr);
+    for (const auto device : options.devices(tenon_sparse_prepare))
+      tokens = embed(device, points, weights ? &*weights : nullptr);
     if (!options["--output"].empty()) tokens.write(options["--output"]);
     return 0;
   });

@@ -132,7 +132,7 @@ int main(int argc, char** argv) {
   return demo::run([&] {
     const demo::Options options(argc, argv, kUsage, {}, {{"--frames", "1000"}, {"--device", "both"}});
     const int frames = options.number("--frames", 100, 100000000);
-    for (const auto device : options.devices()) run(device, World(), frames);
+    for (const auto device : options.devices(tenon_distance_prepare)) run(device, World(), frames);
     return 0;
   });
 }

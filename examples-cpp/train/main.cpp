@@ -98,7 +98,7 @@ int main(int argc, char** argv) {
   return demo::run([&] {
     if (argc > 2 || (argc == 2 && argv[1][0] == '-')) throw std::runtime_error("usage: train [SCAN.bin]");
     const demo::Array scan = demo::load_scan(argc > 1 ? argv[1] : "", 4);
-    for (const tenon::Device device : demo::devices()) {
+    for (const tenon::Device device : demo::devices(tenon_sparse_prepare)) {
       if (device.is_cuda() && !at::hasCUDA()) demo::skip_gpu("this libtorch has no CUDA");
       else if (!train(device.is_cuda() ? at::kCUDA : at::kCPU, scan))
         throw std::runtime_error("the loss did not halve");

@@ -16,6 +16,14 @@ inline int cuda_device_count() {
   return count;
 }
 
+// GPU 0 if a library can run there, and otherwise the CPU. `prepare` is its `tenon_*_prepare`, which loads its kernels.
+template <class Prepare>
+Device best_device(Prepare prepare) {
+  auto exec = detail::sized<tenon_exec>();
+  exec.flags = TENON_FLAG_NO_CUBLAS;
+  return prepare(&exec, Device::cuda().raw(), nullptr) == TENON_ERROR_CUDA_UNAVAILABLE ? Device::cpu() : Device::cuda();
+}
+
 // GPU work recorded by Context::capture.
 class Graph {
  public:

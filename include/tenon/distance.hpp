@@ -14,7 +14,7 @@ using Matches = BasicMatches<Tensor>;
 // The result has the rows' type; with `wide`, float32 beside a half type, as cdist_backward needs.
 inline Tensor cdist(const Context& context, const Tensor& x1, const Tensor& x2, const Metric& metric = {},
                     bool wide = false) {
-  const DType type = wide && size_of(x1.dtype()) == 2 ? DType::float32 : detail::distance_type<detail::Backend>(x1);
+  const DType type = detail::distance_type<detail::Backend>(x1, wide);
   return detail::distance_matrix(detail::Backend(context), x1, x2, metric, type);
 }
 

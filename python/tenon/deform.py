@@ -36,12 +36,15 @@ def deform_conv2d(
     "silu". Beside half features, ``offset``, ``mask``, ``scale`` and ``bias`` may be float32. The result has the
     input's memory format.
     """
-    plain = input, offset, weight, bias, _sizes(stride), _sizes(padding), _sizes(dilation), mask
-    # Each argument costs the dispatcher time, which shows on small layers.
-    finished = scale is not None or residual is not None or activation != "none"
-    result: Tensor = (
-        _deform_conv2d(*plain, scale, residual, activation, negative_slope) if finished else _deform_conv2d(*plain)
-    )
+    # The dispatcher inspects every Python object that it is given, which shows on small layers.
+    first = input, offset, weight, bias, 1 if stride == (1, 1) else _sizes(stride), _sizes(padding)
+    result: Tensor
+    if scale is not None or residual is not None or activation != "none":
+        result = _deform_conv2d(*first, _sizes(dilation), mask, scale, residual, activation, negative_slope)
+    elif mask is not None or dilation != (1, 1):
+        result = _deform_conv2d(*first, _sizes(dilation), mask)
+    else:
+        result = _deform_conv2d(*first)
     return result
 
 

@@ -115,6 +115,8 @@ void a_refusal_throws_its_status(const Context& context) {
 
 void memory_is_reused(const Context& context) {
   const void* first = context.empty({1000}, DType::float32).data();
+  // This would take the same address if it had been freed.
+  const Tensor other = Context(context.device()).empty({1000}, DType::float32);
   CHECK_THAT(context.empty({999}, DType::float32).data() == first);
 }
 

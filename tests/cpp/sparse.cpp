@@ -9,6 +9,9 @@ using namespace tenon;
 using namespace tenon::sparse;
 using Floats = std::vector<float>;
 
+// Compiles the members that no example calls.
+template class tenon::sparse::BasicOctree<tenon::sparse::detail::ContextBackend>;
+
 namespace {
 
 // Three sites on a line, at 0, 1 and 5, with features 1, 10 and 100.
@@ -58,6 +61,10 @@ void weight_layouts_and_batch_norm_are_honoured(const Context& context) {
   const auto values = [&](const Conv& layer) { return context.download<float>(layer(x).features); };
   CHECK_THAT(values(with({2, 1, 2}, WeightLayout::output_first)) == Floats{1, 3, 2, 4, 3, 7});
   CHECK_THAT(values(with({2, 1, 2}, WeightLayout::spconv2)) == Floats{1, 2, 3, 4, 4, 6});
+  const Conv grouped(Window::submanifold({1}), vector({1, 2, 3, 4, 5, 6, 7, 8}).view({4, 1, 2}), WeightLayout::spconv2,
+                     2);
+  const SparseTensor wide = x.with_features(vector({1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0}).view({3, 4}));
+  CHECK_THAT(context.download<float>(grouped(wide).features) == Floats{1, 3, 0, 0, 2, 4, 0, 0, 0, 0, 5, 7});
   Conv layer = with({1, 2, 2}, WeightLayout::spconv1);
   layer.epilogue.bias = vector({1, 0});
   layer.fold_batch_norm(context, vector({4, 1}), vector({0, 10}), vector({3, 0}), vector({3, 0}), 1);

@@ -138,11 +138,13 @@ def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url
         "tenon_error e; auto exec = context.exec(); tenon_deform_prepare(&exec, {TENON_DEVICE_CUDA, 0}, &e);"
         'std::printf("%d %s\\n", e.status, e.message); auto input'
     )
-    source.write_text(FIRST_CALL.read_text().replace("> 0 ?", "< 0 ?").replace("auto input", ask_for_a_gpu))
+    source.write_text(FIRST_CALL.read_text().replace("auto input", ask_for_a_gpu))
     how += '\nif(NOT TARGET Tenon::torch_deform)\nmessage(FATAL_ERROR "no adapter target")\nendif()'
     options = "-DTENON_NVCC=none", f"-DTENON_CARGO_TARGET_DIR={ROOT}/target/without-nvcc"
     assert "building for the CPU only" in build_consumer(tmp_path, how, *options, source=source)
-    refusal, result = run(tmp_path / "build/app").splitlines()
+    # A GPU that the build cannot use must not keep the program from the CPU.
+    run("cc", "-shared", "-fPIC", ROOT / "tests/stand_in/driver.c", "-o", tmp_path / "libcuda.so.1")
+    refusal, result = run(tmp_path / "build/app", LD_LIBRARY_PATH=str(tmp_path)).splitlines()
     assert refusal.startswith("5 prepare: this Tenon was built without nvcc") and result == "2.5 on CPU"
 
 

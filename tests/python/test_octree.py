@@ -212,6 +212,7 @@ def test_padding_matches_ocnn(trees, dtype, val):
     padded = own.octree_pad(data.to(trees[0].device), trees[0], DEPTH, val)
     assert torch.equal(padded.cpu(), ocnn.nn.octree_pad(data, trees[1], DEPTH, val))
     assert torch.equal(own.octree_depad(padded, trees[0], DEPTH).cpu(), data)
+    assert torch.equal(own.octree_pad(data[:, 0].to(trees[0].device), trees[0], DEPTH, val), padded[:, 0])
 
 
 def test_a_bounding_box_gives_ocnns_tree(device):

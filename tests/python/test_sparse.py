@@ -75,6 +75,19 @@ def test_a_spconv_checkpoint_gives_spconvs_results(device, name):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_one_tap_layer_is_a_matrix_product(device, dtype, bias, training):
+    layer, x = own.SubMConv3d(6, 6, 1, bias=bias).to(device, dtype), scene(own, device, dtype=dtype)
+    with torch.set_grad_enabled(training):
+        got = layer(x, add_input=x)
+    features = x.features.double()
+    expected = features @ layer.weight.double().view(6, 6) + features + (layer.bias.double() if bias else 0)
+    assert got.indices is x.indices and got.features.dtype == dtype
+    assert_close(got.features, expected, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("groups", [1, 2, 6])
 def test_matches_a_dense_convolution(device, dtype, groups):
     x, layer = (

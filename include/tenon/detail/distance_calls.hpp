@@ -82,8 +82,8 @@ Args with_metric(const Metric& metric) {
 }
 
 template <class B, class Tensor>
-DType distance_type(const Tensor& rows) {
-  return B::dtype(rows) == DType::uint8 ? DType::float32 : B::dtype(rows);
+DType distance_type(const Tensor& rows, bool wide = false) {
+  return B::dtype(rows) == DType::uint8 || (wide && size_of(B::dtype(rows)) == 2) ? DType::float32 : B::dtype(rows);
 }
 
 template <class B, class Tensor>

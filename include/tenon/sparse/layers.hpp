@@ -149,7 +149,7 @@ class BasicConv {
     const auto all_one = [](const Shape& sizes) {
       return std::all_of(sizes.begin(), sizes.end(), [](int64_t size) { return size == 1; });
     };
-    if (layout == WeightLayout::spconv2 && all_one(window.kernel) &&
+    if (layout == WeightLayout::spconv2 && groups == 1 && all_one(window.kernel) &&
         (window.kind == Kind::submanifold || window.kind == Kind::inverse || all_one(window.stride)))
       return with_first(unfolded(weight.size(rank - 1), weight.size(0)), rank - 1);
     return layout == WeightLayout::spconv1 ? with_first(weight, rank - 1) : weight;

@@ -63,7 +63,8 @@ struct Window {
 enum class WeightLayout {
   // [Co, kernel..., C / groups].
   output_first,
-  // spconv 2.2 and later: the same, except that a one-tap layer of stride 1 holds a row-major [C, Co] matrix.
+  // spconv 2.2 and later: the same, except that an ungrouped one-tap layer of stride 1 holds a row-major [C, Co]
+  // matrix.
   spconv2,
   // spconv 1.x and mmcv: [kernel..., C / groups, Co].
   spconv1,

@@ -5,7 +5,10 @@
 #pragma once
 
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 #include <torch/version.h>
@@ -109,16 +112,29 @@ void call(Function function, Arguments... arguments) {
   TORCH_CHECK(status == TENON_OK, &error.message[0]);
 }
 
-// Aligned bytes from libtorch's allocator.
+// libtorch's, for the current device. Going through the dispatcher instead shows in a small layer's time.
+inline c10::Allocator* allocator_of(at::Device device) {
+  return device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+}
+
+// Of the type and on the device of `like`, which `describe` has accepted.
+inline at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at::MemoryFormat format) {
+  const c10::DeviceGuard on_device(like.device());
+  const c10::DispatchKeySet keys(like.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  return at::detail::empty_generic(sizes, allocator_of(like.device()), keys, like.scalar_type(), format);
+}
+
+// Aligned bytes from that allocator.
 struct Scratch {
-  at::Tensor storage;
+  c10::DataPtr storage;
   void* data = nullptr;
 
   Scratch(at::Device device, size_t bytes) {
     if (bytes == 0) return;
     constexpr uintptr_t kSlack = TENON_WORKSPACE_ALIGNMENT - 1;
-    storage = at::empty({static_cast<int64_t>(bytes + kSlack)}, at::TensorOptions(device).dtype(at::kByte));
-    data = reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(storage.data_ptr()) + kSlack) & ~kSlack);
+    const c10::DeviceGuard on_device(device);
+    storage = allocator_of(device)->allocate(bytes + kSlack);
+    data = reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(storage.get()) + kSlack) & ~kSlack);
   }
 };
 

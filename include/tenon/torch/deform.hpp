@@ -46,12 +46,17 @@ struct DeformForward {
       "_deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? mask, int[] stride, int[] padding, int[] "
       "dilation, Tensor? scale, Tensor? bias, Tensor? residual, int activation, float negative_slope) -> Tensor";
 
+  static std::array<c10::SymInt, 4> sizes(const Tensor& input, const Tensor& offset, const Tensor& weight) {
+    return {size_or_zero(input, 0), size_or_zero(weight, 0), size_or_zero(offset, 2), size_or_zero(offset, 3)};
+  }
+
+  static at::MemoryFormat format(const Tensor& input) {
+    return input.dim() == 4 ? input.suggest_memory_format() : at::MemoryFormat::Contiguous;
+  }
+
   static Tensor shapes(const Tensor& input, const Tensor& offset, const Tensor& weight, const Optional&, Ints, Ints,
                        Ints, const Optional&, const Optional&, const Optional&, int64_t, double) {
-    const auto format = input.dim() == 4 ? input.suggest_memory_format() : at::MemoryFormat::Contiguous;
-    return at::empty_symint(
-        {size_or_zero(input, 0), size_or_zero(weight, 0), size_or_zero(offset, 2), size_or_zero(offset, 3)},
-        input.options(), format);
+    return at::empty_symint(sizes(input, offset, weight), input.options(), format(input));
   }
 
   static Tensor run(const Tensor& input, const Tensor& offset, const Tensor& weight, const Optional& mask, Ints stride,
@@ -59,7 +64,8 @@ struct DeformForward {
                     int64_t activation, double negative_slope) {
     DeformArguments args(input, offset, weight, mask, stride, padding, dilation);
     const auto epilogue = describe(scale, bias, residual, activation, negative_slope);
-    const Tensor output = shapes(input, offset, weight, {}, {}, {}, {}, {}, {}, {}, 0, 0);
+    const auto output_sizes = sizes(input, offset, weight);
+    const Tensor output = empty_beside(input, c10::asIntArrayRefUnchecked(output_sizes), format(input));
     const Argument raw_output = describe("output", output);
     args.raw.output = raw_output, args.raw.epilogue = epilogue;
     detail::run(input.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args.raw);

@@ -33,7 +33,7 @@ inline at::Tensor empty_paired(const at::Tensor& a, const at::Tensor& b, const c
 }
 
 inline DType distance_type(const at::Tensor& rows, bool wide = false) {
-  return wide && rows.element_size() == 2 ? DType::float32 : tenon::detail::distance_type<Backend>(rows);
+  return tenon::detail::distance_type<Backend>(rows, wide);
 }
 
 struct CdistForward {

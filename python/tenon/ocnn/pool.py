@@ -12,7 +12,7 @@ _CHILDREN = (2, 2, 2)
 
 def octree_pad(data: Tensor, octree: AnyOctree, depth: int, val: float = 0.0) -> Tensor:
     """From the non-empty rows to the stored ones, with ``val`` for the empty."""
-    if data.is_floating_point() and val == 0:
+    if data.is_floating_point() and data.dim() == 2 and val == 0:
         return copy_rows(data, octree, depth, from_nempty=True)
     stored = len(level(octree, depth, False).coordinates)
     return data.new_full((stored, *data.shape[1:]), val).index_copy(0, octree.nempty_index(depth), data)

@@ -75,6 +75,22 @@ class SparseConvolution(SparseModule):
             state_dict[prefix + "weight"] = stored.reshape(shape) if self._holds_a_matrix() else stored.movedim(-1, 0)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
+    def _is_a_plain_product(self, features: Tensor) -> bool:
+        """Whether torch's matrix product serves, which needs no map. Its gradients and its half types on the CPU promise
+        less than Tenon's, and it may refuse the deterministic mode.
+        """
+        return (
+            self._holds_a_matrix()
+            and not (torch.is_grad_enabled() and (features.requires_grad or self.weight.requires_grad))
+            and (features.is_cuda or features.element_size() > 2)
+            and not torch.are_deterministic_algorithms_enabled()
+        )
+
+    def _multiply(self, features: Tensor, residual: Tensor | None) -> Tensor:
+        matrix = self.weight.reshape(self.in_channels, self.out_channels)
+        product = features @ matrix if self.bias is None else torch.addmm(self.bias.to(matrix.dtype), features, matrix)
+        return product if residual is None else product.add_(residual)
+
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if input.features.shape[1] != self.in_channels:
             raise ValueError(
@@ -84,12 +100,14 @@ class SparseConvolution(SparseModule):
         key, weight = self.indice_key, cast(Tensor, self.weight)
         if self.subm or (self.conv1x1 and not any(self.padding) and not self.inverse):
             kind = Kind.SUBMANIFOLD
+        residual = None if add_input is None else add_input.features
+        if kind == Kind.SUBMANIFOLD and self._is_a_plain_product(input.features):
+            return input.replace_feature(self._multiply(input.features, residual))
         if self._holds_a_matrix():
             weight = weight.reshape(*self.kernel_size, self.in_channels, self.out_channels).movedim(-1, 0)
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
         # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
         kernel_map, result = input._through(window, None if self.conv1x1 and kind == Kind.SUBMANIFOLD else key)
-        residual = None if add_input is None else add_input.features
         result.features = ops.sparse_conv.default(input.features, weight, *kernel_map, self.bias, residual)
         return result
 
