@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
+use super::turn::{SIDE, columns_to_rows, rows_to_columns};
 use super::{Real, Threads, prefetch};
 use crate::{DType, Device, Result, Tensor};
 
@@ -88,6 +89,43 @@ impl<T: Pod> Cells<T> {
         // SAFETY: `visit` checked the bounds.
         self.visit(at, stride, values.iter(), |cell, &value| unsafe { cell.write(convert(value)) });
     }
+
+    /// See [`Floats::write_turned`].
+    fn write_turned<R: Real>(
+        &self,
+        at: isize,
+        stride: isize,
+        [height, width]: [usize; 2],
+        rows: &[R],
+        pitch: usize,
+        convert: impl Fn(R) -> T + Copy,
+    ) {
+        let offset = |row: usize, column: usize| at + row as isize + column as isize * stride;
+        let whole = [height / SIDE * SIDE, width / SIDE * SIDE];
+        for first in (0..whole[1]).step_by(SIDE) {
+            let starts: [_; SIDE] = std::array::from_fn(|c| self.run(offset(0, first + c), 1, height));
+            for row in (0..whole[0]).step_by(SIDE) {
+                for (start, values) in starts.iter().zip(rows_to_columns(&rows[row * pitch + first..], pitch)) {
+                    // SAFETY: `run` checked the whole column.
+                    unsafe { start.add(row).cast::<[T; SIDE]>().write(values.map(convert)) };
+                }
+            }
+        }
+        for row in if whole[1] == width { whole[0] } else { 0 }..height {
+            let first = if row < whole[0] { whole[1] } else { 0 };
+            self.write(offset(row, first), stride, &rows[row * pitch..][first..width], convert);
+        }
+    }
+}
+
+#[inline(always)]
+fn to_f16<R: Real>(value: R) -> u16 {
+    f16::from_f32(value.to_f32()).to_bits()
+}
+
+#[inline(always)]
+fn to_bf16<R: Real>(value: R) -> u16 {
+    bf16::from_f32(value.to_f32()).to_bits()
 }
 
 /// A count that the caller passed as a tensor, within `capacity`. None means all of it.
@@ -140,8 +178,8 @@ impl Floats {
     #[inline(always)]
     pub fn write<R: Real>(&self, at: isize, stride: isize, values: &[R]) {
         match self {
-            Self::F16(cells) => cells.write(at, stride, values, |value| f16::from_f32(value.to_f32()).to_bits()),
-            Self::BF16(cells) => cells.write(at, stride, values, |value| bf16::from_f32(value.to_f32()).to_bits()),
+            Self::F16(cells) => cells.write(at, stride, values, to_f16),
+            Self::BF16(cells) => cells.write(at, stride, values, to_bf16),
             Self::F32(cells) => cells.write(at, stride, values, R::to_f32),
             Self::F64(cells) => cells.write(at, stride, values, R::to_f64),
         }
@@ -166,26 +204,50 @@ impl Floats {
         rows: &mut [R],
         pitch: usize,
     ) {
-        const BLOCK: [usize; 2] = [64, 4];
         let offset = |row: usize, column: usize| at + row as isize * strides[0] + column as isize * strides[1];
         if strides[1] == 1 || strides[0] != 1 {
             return (0..sizes[0])
                 .for_each(|row| self.read(offset(row, 0), strides[1], &mut rows[row * pitch..][..sizes[1]]));
         }
-        // The columns are adjacent, so a block of them is read along them and turned.
-        let mut block = [[R::ZERO; BLOCK[0]]; BLOCK[1]];
-        for row in (0..sizes[0]).step_by(BLOCK[0]) {
-            for column in (0..sizes[1]).step_by(BLOCK[1]) {
-                let (height, width) = (BLOCK[0].min(sizes[0] - row), BLOCK[1].min(sizes[1] - column));
-                (0..width).for_each(|c| self.read(offset(row, column + c), 1, &mut block[c][..height]));
-                for r in 0..height {
-                    let (target, values) = (&mut rows[(row + r) * pitch + column..], block.each_ref().map(|c| c[r]));
-                    match target.first_chunk_mut().filter(|_| width == BLOCK[1]) {
-                        Some(whole) => *whole = values,
-                        None => target.iter_mut().zip(values).take(width).for_each(|(to, value)| *to = value),
-                    }
+        // The columns are adjacent, so a few are read along them and turned.
+        const RUN: usize = 64;
+        let (mut converted, whole) = ([[R::ZERO; RUN]; SIDE], sizes[1] / SIDE * SIDE);
+        for row in (0..sizes[0]).step_by(RUN) {
+            let (height, rows) = (RUN.min(sizes[0] - row), &mut rows[row * pitch..]);
+            for first in (0..whole).step_by(SIDE) {
+                let mut columns: [&[R]; SIDE] = [&[]; _];
+                for ((column, values), converted) in (first..).zip(&mut columns).zip(&mut converted) {
+                    self.prefetch(offset(row + RUN, column), height);
+                    *values = self.borrow_or_read(offset(row, column), &mut converted[..height]);
                 }
+                columns_to_rows(columns, &mut rows[first..], pitch);
             }
+            for column in whole..sizes[1] {
+                let values = self.borrow_or_read(offset(row, column), &mut converted[0][..height]);
+                rows[column..].iter_mut().step_by(pitch).zip(values).for_each(|(to, &value)| *to = value);
+            }
+        }
+    }
+
+    /// As many adjacent elements of an input as `converted` has room for.
+    #[inline(always)]
+    fn borrow_or_read<'a, R: Real>(&'a self, at: isize, converted: &'a mut [R]) -> &'a [R] {
+        if let Some(values) = self.slice(at, converted.len()) {
+            return values;
+        }
+        self.read(at, 1, converted);
+        converted
+    }
+
+    /// Writes rows that start `pitch` apart as a matrix of these sizes, whose columns are adjacent elements and
+    /// start `stride` apart.
+    #[inline(always)]
+    pub fn write_turned<R: Real>(&self, at: isize, stride: isize, sizes: [usize; 2], rows: &[R], pitch: usize) {
+        match self {
+            Self::F16(cells) => cells.write_turned(at, stride, sizes, rows, pitch, to_f16),
+            Self::BF16(cells) => cells.write_turned(at, stride, sizes, rows, pitch, to_bf16),
+            Self::F32(cells) => cells.write_turned(at, stride, sizes, rows, pitch, R::to_f32),
+            Self::F64(cells) => cells.write_turned(at, stride, sizes, rows, pitch, R::to_f64),
         }
     }
 

@@ -101,14 +101,14 @@ impl Finisher {
         for index in 0..count {
             self.apply(position(index), channels.start, &mut sums[index * pitch..][..channels.len()]);
         }
-        let mut values = [R::ZERO; BATCH];
-        for start in (0..count).step_by(BATCH) {
-            let values = &mut values[..BATCH.min(count - start)];
-            for (column, channel) in channels.clone().enumerate() {
-                values.iter_mut().enumerate().for_each(|(i, value)| *value = sums[(start + i) * pitch + column]);
-                self.output.values.write(self.output.offset(position(start), channel), 1, values);
-            }
-        }
+        let Operand { values, channel_stride, .. } = self.output;
+        values.write_turned(
+            self.output.offset(first, channels.start),
+            channel_stride,
+            [count, channels.len()],
+            sums,
+            pitch,
+        );
     }
 
     #[inline(always)]

@@ -6,8 +6,9 @@ mod pool;
 pub mod product;
 mod simd;
 mod threads;
+mod turn;
 
 pub use cells::{Cells, Floats, clamped_count};
 pub use finish::Finisher;
-pub use simd::{Isa, Real, prefetch};
+pub use simd::{Isa, Real, apart, prefetch};
 pub use threads::Threads;

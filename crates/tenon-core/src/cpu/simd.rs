@@ -50,6 +50,13 @@ impl Isa {
     }
 }
 
+/// Runs `work`, an `#[inline(always)]` closure, as a function of its own. A loop that is inlined into a whole task
+/// loses registers to the loops around it.
+#[inline(never)]
+pub fn apart<S: Simd>(simd: S, work: impl FnOnce()) {
+    simd.vectorize(work)
+}
+
 /// Starts to bring `count` values into the cache. They need not exist.
 #[inline(always)]
 pub fn prefetch<T>(first: *const T, count: usize) {

@@ -9,7 +9,6 @@ use tenon_cuda::operation::OnCpu;
 use super::MAX_TILE_PIXELS;
 use super::backward_tile::{Round, Stage, Task};
 use super::images::{BORDER_TOP, Images};
-use super::sample::Sampler;
 use crate::check::{Backward, Bands};
 
 /// Columns of the weight's gradient that one task sums. A multiple of every panel.
@@ -107,14 +106,14 @@ impl Backward {
 
         for first_image in (0..shape.batch).step_by(plan.images) {
             let images = first_image..shape.batch.min(first_image + plan.images);
-            let sampler = &Sampler::new(conv, Images::pack(conv, images.clone(), threads, packed_images)?);
+            let packed = &Images::pack(conv, images.clone(), threads, packed_images)?;
             let end = images.end * shape.image_pixels();
             sums.fill(R::ZERO);
             for first in (first_image * shape.image_pixels()..end).step_by(plan.tiles * MAX_TILE_PIXELS) {
                 let round = &Round {
                     problem: self,
                     plan,
-                    sampler,
+                    images: packed,
                     pixels: first..end.min(first + plan.tiles * MAX_TILE_PIXELS),
                 };
                 let used = &mut tiles[..round.pixels.len().div_ceil(MAX_TILE_PIXELS) * plan.tile_values()];

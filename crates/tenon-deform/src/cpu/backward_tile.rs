@@ -10,14 +10,15 @@ use tenon_core::cpu::{Floats, Real};
 use super::MAX_TILE_PIXELS;
 use super::backward::{Plan, TASK_COLUMNS};
 use super::images::Images;
-use super::sample::{Positions, Sampler, Samples};
+use super::positions::Positions;
+use super::sample::{Sampler, Samples};
 use super::tile::DEPTH;
 use crate::check::Backward;
 
 pub struct Round<'a, R> {
     pub problem: &'a Backward,
     pub plan: &'a Plan,
-    pub sampler: &'a Sampler<'a, R>,
+    pub images: &'a Images<'a, R>,
     pub pixels: Range<usize>,
 }
 
@@ -53,19 +54,19 @@ impl<R: Real> WithSimd for Task<'_, R> {
             (MAX_TILE_PIXELS * plan.incoming_pitch, MAX_TILE_PIXELS * plan.column_pitch);
         match self.stage {
             Stage::Tile { weights, tile } => {
-                let (positions, (incoming, rest)) = (round.positions(self.index), tile.split_at_mut(incoming_values));
+                let (sampler, (incoming, rest)) = (&round.sampler(self.index), tile.split_at_mut(incoming_values));
                 let (gradients, samples) = rest.split_at_mut(column_values);
-                round.read_incoming(&positions, incoming);
+                round.read_incoming(&sampler.positions, incoming);
                 if round.problem.reaches_samples() {
-                    round.multiply(simd, positions.count(), incoming, weights, gradients);
+                    round.multiply(simd, sampler.positions.count(), incoming, weights, gradients);
                 }
-                round.sample(simd, &positions, gradients, samples);
+                round.sample(simd, sampler, gradients, samples);
             }
             Stage::Input { tiles, sums } => {
                 for (index, tile) in tiles.chunks_exact(plan.tile_values()).enumerate() {
                     round.spread(
                         simd,
-                        &round.positions(index),
+                        &round.sampler(index),
                         self.index * plan.part_channels,
                         &tile[incoming_values..],
                         sums,
@@ -94,8 +95,8 @@ impl<R: Real> Round<'_, R> {
         first..self.pixels.end.min(first + MAX_TILE_PIXELS)
     }
 
-    fn positions(&self, tile: usize) -> Positions {
-        Positions::new(&self.problem.conv.shape, self.tile_pixels(tile))
+    fn sampler(&self, tile: usize) -> Sampler<'_, R> {
+        Sampler::new(&self.problem.conv, self.images, self.tile_pixels(tile))
     }
 
     /// The first column and the channels of each stretch of `channels` that lies in one band.
@@ -149,18 +150,18 @@ impl<R: Real> Round<'_, R> {
     }
 
     #[inline(always)]
-    fn sample<S: Simd>(&self, simd: S, positions: &Positions, gradients: &[R], samples: &mut [R]) {
+    fn sample<S: Simd>(&self, simd: S, sampler: &Sampler<R>, gradients: &[R], samples: &mut [R]) {
         let (Backward { conv, offset, mask, weight, .. }, pitch) = (self.problem, self.plan.column_pitch);
         let (taps, width) = (conv.shape.taps(), conv.shape.offset_group_channels());
-        let located = &mut Samples::default();
+        let (positions, located) = (&sampler.positions, &mut Samples::default());
         for shift in 0..conv.shape.offset_groups * taps {
             let (group, tap) = (shift / taps, shift % taps);
             let mut products = [[R::ZERO; 4]; MAX_TILE_PIXELS];
-            self.sampler.locate(positions, group, tap, located);
+            sampler.locate(simd, group, tap, located);
             for (column, run) in self.runs(tap, group * width..(group + 1) * width) {
-                let plane = self.sampler.images.plane(run.start);
+                let plane = self.images.plane(run.start);
                 if weight.is_some() {
-                    plane.blend(simd, located, run.len(), &mut samples[column..], pitch);
+                    plane.blend(simd, located, samples, pitch, column..column + run.len());
                 }
                 for i in (0..positions.count()).filter(|_| offset.is_some() || mask.is_some()) {
                     let corners = plane.corners(located.index[i], run.len());
@@ -192,15 +193,15 @@ impl<R: Real> Round<'_, R> {
 
     /// Adds to the part of the input's gradient that starts at channel `first`. What lands in the border is never read.
     #[inline(always)]
-    fn spread<S: Simd>(&self, simd: S, positions: &Positions, first: usize, gradients: &[R], sums: &mut [R]) {
+    fn spread<S: Simd>(&self, simd: S, sampler: &Sampler<R>, first: usize, gradients: &[R], sums: &mut [R]) {
         let (shape, part, lanes) = (&self.problem.conv.shape, self.plan.part_channels, R::lanes::<S>());
         let (width, end, pitch) =
             (shape.offset_group_channels(), shape.channels.min(first + part), Images::<R>::padded_size(shape)[1]);
-        let located = &mut Samples::default();
+        let (positions, located) = (&sampler.positions, &mut Samples::default());
         for (group, tap) in
             (first / width..end.div_ceil(width)).flat_map(|group| (0..shape.taps()).map(move |tap| (group, tap)))
         {
-            self.sampler.locate(positions, group, tap, located);
+            sampler.locate(simd, group, tap, located);
             for (column, run) in self.runs(tap, first.max(group * width)..end.min((group + 1) * width)) {
                 for i in 0..positions.count() {
                     let gradient = &gradients[i * self.plan.column_pitch + column..][..run.len()];

@@ -1,10 +1,11 @@
 //! The copy of the input that is sampled.
 
 use std::ops::Range;
+use std::slice::ChunksExactMut;
 
 use pulp::Simd;
 use tenon_core::Result;
-use tenon_core::cpu::{Floats, Real, Threads};
+use tenon_core::cpu::{Floats, Real, Threads, apart, prefetch};
 
 use super::MAX_TILE_PIXELS;
 use super::sample::Samples;
@@ -19,6 +20,7 @@ pub struct Images<'a, R> {
     values: &'a [R],
     shape: &'a Shape,
     pub first: usize,
+    count: usize,
 }
 
 impl<'a, R: Real> Images<'a, R> {
@@ -57,7 +59,18 @@ impl<'a, R: Real> Images<'a, R> {
                 input.read_matrix(first, strides, [width, channels], &mut packed[channels..], channels);
             }
         })?;
-        Ok(Self { values, shape, first: images.start })
+        Ok(Self { values, shape, first: images.start, count: images.len() })
+    }
+
+    /// Starts to fetch the part of these columns of a row that is inside the image.
+    #[inline(always)]
+    pub fn prefetch(&self, offset_group: usize, image: usize, y: usize, columns: Range<usize>) {
+        let ([rows, pitch], width) = (Self::padded_size(self.shape), self.shape.offset_group_channels());
+        if y < self.shape.input[0] {
+            let row = ((offset_group * self.count + image - self.first) * rows + BORDER_TOP + y) * pitch + 1;
+            let count = columns.end.min(self.shape.input[1]).saturating_sub(columns.start);
+            prefetch(self.values.as_ptr().wrapping_add((row + columns.start) * width), count * width);
+        }
     }
 
     /// The channels from `channel` to the end of its offset group.
@@ -81,54 +94,90 @@ impl<R: Real> Plane<'_, R> {
     #[inline(always)]
     pub fn corners(&self, index: usize, count: usize) -> [&[R]; 4] {
         let Self { values, right, down } = *self;
-        let window = &values[index * right..][..down + right + count];
-        [&window[..count], &window[right..][..count], &window[down..][..count], &window[down + right..][..count]]
+        // Slices of one length share their bounds check, and the clamp, which never acts, moves it out of a loop.
+        let length = values.len() - down - right;
+        let at = (index * right).min(length.checked_sub(count).expect("a pixel's channels"));
+        let corner = |step: usize| &values[step..][..length][at..at + count];
+        [corner(0), corner(right), corner(down), corner(down + right)]
     }
 
-    /// Writes each pixel's `count` samples to the start of its row.
+    /// Writes each pixel's samples to these columns of its row.
     #[inline(always)]
-    pub fn blend<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
-        let lanes = R::lanes::<S>();
+    pub fn blend<S: Simd>(self, simd: S, samples: &Samples<R>, rows: &mut [R], pitch: usize, columns: Range<usize>) {
+        let (lanes, first, count) = (R::lanes::<S>(), columns.start, columns.len());
+        let rows = &mut rows[..samples.count * pitch];
+        let each = rows.chunks_exact_mut(pitch);
         // Narrow runs get loops of a known length.
-        if count < lanes {
-            match count {
-                1 => self.blend_short::<1>(samples, 1, rows, pitch),
-                2..4 => self.blend_short::<2>(samples, count, rows, pitch),
-                4..8 => self.blend_short::<4>(samples, count, rows, pitch),
-                _ => self.blend_short::<8>(samples, count, rows, pitch),
-            }
-        } else if count == lanes {
-            self.blend_runs(simd, samples, lanes, rows, pitch)
-        } else if count == 2 * lanes {
-            self.blend_runs(simd, samples, 2 * lanes, rows, pitch)
-        } else if count == 4 * lanes {
-            self.blend_runs(simd, samples, 4 * lanes, rows, pitch)
-        } else {
-            self.blend_runs(simd, samples, count, rows, pitch)
+        match count {
+            _ if count == lanes => self.blend_vectors::<S, 1>(simd, samples, each, first),
+            _ if count == 2 * lanes => self.blend_vectors::<S, 2>(simd, samples, each, first),
+            _ if count == 4 * lanes => self.blend_vectors::<S, 4>(simd, samples, each, first),
+            _ if count == 8 * lanes => self.blend_vectors::<S, 8>(simd, samples, each, first),
+            _ if count > lanes => apart(
+                simd,
+                #[inline(always)]
+                move || self.blend_runs(simd, samples, each, first, count),
+            ),
+            1 => self.blend_short::<S, 1>(simd, samples, rows, pitch, columns),
+            2..4 => self.blend_short::<S, 2>(simd, samples, rows, pitch, columns),
+            4..8 => self.blend_short::<S, 4>(simd, samples, rows, pitch, columns),
+            _ => self.blend_short::<S, 8>(simd, samples, rows, pitch, columns),
         }
     }
 
     /// For `N` to `2 * N` channels, in two parts that may overlap.
     #[inline(always)]
-    fn blend_short<const N: usize>(&self, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
-        for done in (0..count.div_ceil(N)).map(|part| part * (count - N)) {
-            let (part, [a, b, c, d]) = (Self { values: &self.values[done..], ..*self }, &samples.weights);
-            for i in 0..samples.count.min(MAX_TILE_PIXELS) {
-                let [p, q, r, s] = part.corners(samples.index[i], N);
-                let mut sums = [R::ZERO; N];
-                for k in 0..N {
-                    sums[k] = a[i] * p[k] + b[i] * q[k] + c[i] * r[k] + d[i] * s[k];
-                }
-                rows[i * pitch + done..][..N].copy_from_slice(&sums);
-            }
+    fn blend_short<S: Simd, const N: usize>(
+        self,
+        simd: S,
+        samples: &Samples<R>,
+        rows: &mut [R],
+        pitch: usize,
+        columns: Range<usize>,
+    ) {
+        for done in (0..columns.len().div_ceil(N)).map(|part| part * (columns.len() - N)) {
+            let (part, first) = (Self { values: &self.values[done..], ..self }, columns.start + done);
+            let rows = rows.chunks_exact_mut(pitch);
+            apart(
+                simd,
+                #[inline(always)]
+                move || part.blend_part::<N>(samples, rows, first),
+            )
         }
     }
 
     #[inline(always)]
-    fn blend_runs<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
+    fn blend_part<const N: usize>(self, samples: &Samples<R>, rows: ChunksExactMut<R>, first: usize) {
+        let [a, b, c, d] = &samples.weights;
+        for (i, row) in (0..MAX_TILE_PIXELS).zip(rows) {
+            let ([p, q, r, s], mut sums) = (self.corners(samples.index[i], N), [R::ZERO; N]);
+            for k in 0..N {
+                sums[k] = a[i] * p[k] + b[i] * q[k] + c[i] * r[k] + d[i] * s[k];
+            }
+            row[first..][..N].copy_from_slice(&sums);
+        }
+    }
+
+    #[inline(always)]
+    fn blend_vectors<S: Simd, const N: usize>(
+        self,
+        simd: S,
+        samples: &Samples<R>,
+        rows: ChunksExactMut<R>,
+        first: usize,
+    ) {
+        apart(
+            simd,
+            #[inline(always)]
+            move || self.blend_runs(simd, samples, rows, first, N * R::lanes::<S>()),
+        )
+    }
+
+    #[inline(always)]
+    fn blend_runs<S: Simd>(self, simd: S, samples: &Samples<R>, rows: ChunksExactMut<R>, first: usize, count: usize) {
         let lanes = R::lanes::<S>();
-        for i in 0..samples.count.min(MAX_TILE_PIXELS) {
-            let (target, corners) = (&mut rows[i * pitch..][..count], self.corners(samples.index[i], count));
+        for (i, row) in (0..MAX_TILE_PIXELS).zip(rows) {
+            let (target, corners) = (&mut row[first..][..count], self.corners(samples.index[i], count));
             let weights = [samples.weights[0][i], samples.weights[1][i], samples.weights[2][i], samples.weights[3][i]];
 
             for vector in 0..count.div_ceil(lanes) {

@@ -5,6 +5,7 @@ mod backward;
 mod backward_tile;
 mod images;
 mod points;
+mod positions;
 mod sample;
 mod tile;
 
@@ -51,7 +52,7 @@ impl CpuWork {
             (shape.output_channels, shape.output_channels)
         } else {
             let padded = shape.group_output_channels().next_multiple_of(panel);
-            (padded, shape.groups * padded)
+            (tile::groups_at_once(shape) * padded, shape.groups * padded)
         };
         Ok(Self {
             threads,
@@ -92,12 +93,12 @@ fn forward_as<R: Real>(conv: &Conv, exec: &Exec, work: &CpuWork, workspace: &mut
     for first_image in (0..shape.batch).step_by(work.images) {
         let images = first_image..shape.batch.min(first_image + work.images);
         let pixels = images.start * shape.image_pixels()..images.end * shape.image_pixels();
-        let sampler = &Sampler::new(conv, Images::pack(conv, images, &work.threads, packed_images)?);
+        let images = &Images::pack(conv, images, &work.threads, packed_images)?;
         let per_thread = scratch.chunks_exact_mut(work.tile_pixels * (DEPTH + work.sum_pitch));
         work.threads.for_each_with(per_thread, pixels.clone().step_by(work.tile_pixels), |scratch, first| {
             let (samples, sums) = scratch.split_at_mut(work.tile_pixels * DEPTH);
-            let pixels = first..pixels.end.min(first + work.tile_pixels);
-            exec.isa.run(Task { shape, sampler, weights, finisher, pixels, samples, sums, sum_pitch: work.sum_pitch });
+            let sampler = &Sampler::new(conv, images, first..pixels.end.min(first + work.tile_pixels));
+            exec.isa.run(Task { shape, sampler, weights, finisher, samples, sums, sum_pitch: work.sum_pitch });
         })?;
     }
     Ok(())

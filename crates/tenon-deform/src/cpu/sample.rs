@@ -2,60 +2,14 @@
 
 use std::ops::Range;
 
-use tenon_core::cpu::{Floats, Real};
+use pulp::Simd;
+use tenon_core::Tensor;
+use tenon_core::cpu::{Floats, Real, apart};
 
 use super::MAX_TILE_PIXELS;
-use super::images::{BORDER_TOP, Images};
+use super::images::Images;
+use super::positions::{BAND, Positions, STRIP};
 use crate::check::{Conv, Shape};
-
-/// The output pixels of a tile, as (image, row, column).
-pub struct Positions {
-    all: [[usize; 3]; MAX_TILE_PIXELS],
-    /// The image, and the input row and column of the first tap, counted from the border's last. Float64 holds them
-    /// exactly, and has the vector instructions that 64-bit integers lack.
-    origins: [[f64; MAX_TILE_PIXELS]; 3],
-    count: usize,
-    width: usize,
-}
-
-impl Positions {
-    /// `pixels` are numbered across the whole batch.
-    pub fn new(shape: &Shape, pixels: Range<usize>) -> Self {
-        let ([height, width], first) = (shape.output, pixels.start);
-        let mut positions =
-            Self { all: [[0; 3]; MAX_TILE_PIXELS], origins: [[0.0; MAX_TILE_PIXELS]; 3], count: pixels.len(), width };
-        let mut at = [first / width / height, first / width % height, first % width];
-        for i in 0..pixels.len() {
-            let along = |axis: usize| ((at[1 + axis] * shape.stride[axis] + 1) as i64 - shape.pad[axis] as i64) as f64;
-            let [images, tops, lefts] = &mut positions.origins;
-            (positions.all[i], images[i], tops[i], lefts[i]) = (at, at[0] as i64 as f64, along(0), along(1));
-            at = match at {
-                [image, y, x] if x + 1 < width => [image, y, x + 1],
-                [image, y, _] if y + 1 < height => [image, y + 1, 0],
-                [image, ..] => [image + 1, 0, 0],
-            };
-        }
-        positions
-    }
-
-    pub fn count(&self) -> usize {
-        self.count
-    }
-
-    pub fn all(&self) -> &[[usize; 3]] {
-        &self.all[..self.count]
-    }
-
-    /// The first position and the indices of each stretch that lies in one row.
-    pub fn rows(&self) -> impl Iterator<Item = ([usize; 3], Range<usize>)> {
-        let mut end = 0;
-        std::iter::from_fn(move || {
-            let (start, first) = (end, *self.all[..self.count].get(end)?);
-            end = self.count.min(start + self.width - first[2]);
-            Some((first, start..end))
-        })
-    }
-}
 
 /// Where one tap of each pixel of a tile reads. Arrays of fields let the arithmetic vectorise.
 pub struct Samples<R> {
@@ -75,57 +29,126 @@ impl<R: Real> Default for Samples<R> {
     }
 }
 
+/// The offsets or the mask, as one tile reads them.
+struct Source {
+    values: Floats,
+    strides: [isize; 4],
+    /// Of each of the tile's runs, in channel 0.
+    starts: [isize; MAX_TILE_PIXELS],
+}
+
+impl Source {
+    fn new(tensor: &Tensor, positions: &Positions) -> Self {
+        let mut starts = [0; _];
+        for (start, ([image, y, x], _)) in starts.iter_mut().zip(positions.rows()) {
+            *start = tensor.offset([image, 0, y, x]);
+        }
+        Self { values: Floats::new(tensor), strides: tensor.stride_array(), starts }
+    }
+
+    #[inline(always)]
+    fn read<R: Real>(&self, positions: &Positions, channel: usize, target: &mut [R; MAX_TILE_PIXELS]) {
+        let (values, [_, channel_stride, _, stride]) = (self.values, self.strides);
+        for (start, run) in self.starts.iter().zip(positions.runs()) {
+            let (first, target) = (start + channel as isize * channel_stride, &mut target[run]);
+            // A copy of a known length needs no call.
+            match (stride == 1 && target.len() == STRIP).then(|| values.slice(first, STRIP)).flatten() {
+                Some(run) => target[..STRIP].copy_from_slice(run),
+                None => values.read(first, stride, target),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, positions: &Positions, channel: usize) {
+        let values = self.values;
+        for start in self.starts[..positions.runs().len()].iter().filter(|_| self.strides[3] == 1) {
+            values.prefetch(start + channel as isize * self.strides[1], STRIP);
+        }
+    }
+}
+
 pub struct Sampler<'a, R> {
     shape: &'a Shape,
-    pub images: Images<'a, R>,
-    offset: (Floats, [isize; 4]),
-    mask: Option<(Floats, [isize; 4])>,
+    pub images: &'a Images<'a, R>,
+    pub positions: Positions,
+    offset: Source,
+    mask: Option<Source>,
 }
 
 impl<'a, R: Real> Sampler<'a, R> {
-    pub fn new(conv: &'a Conv, images: Images<'a, R>) -> Self {
-        let strided = |tensor| (Floats::new(tensor), tenon_core::Tensor::stride_array(tensor));
-        Self { shape: &conv.shape, images, offset: strided(&conv.offset), mask: conv.mask.as_ref().map(strided) }
+    /// `pixels` are numbered across the whole batch.
+    pub fn new(conv: &'a Conv, images: &'a Images<'a, R>, pixels: Range<usize>) -> Self {
+        let positions = Positions::new(&conv.shape, pixels, images.first);
+        let source = |tensor| Source::new(tensor, &positions);
+        Self {
+            shape: &conv.shape,
+            images,
+            offset: source(&conv.offset),
+            mask: conv.mask.as_ref().map(source),
+            positions,
+        }
     }
 
-    /// Also starts to fetch the channel that is `ahead`, since a tile reads too many for the processor to foresee.
+    /// Starts to fetch this tap's share of the pixels around the tile in the next offset group. The taps of a narrow
+    /// group do too little with a cache line to hide its miss.
     #[inline(always)]
-    fn read(from: &(Floats, [isize; 4]), positions: &Positions, channel: usize, ahead: isize, target: &mut [R]) {
-        let (values, strides) = from;
-        for ([image, y, x], range) in positions.rows() {
-            let first: isize =
-                [image, channel, y, x].iter().zip(strides).map(|(&index, stride)| index as isize * stride).sum();
-            if strides[3] == 1 {
-                values.prefetch(first + ahead * strides[1], range.len());
+    fn prefetch_pixels(&self, offset_group: usize, tap: usize) {
+        /// Covers a small kernel and most offsets.
+        const MARGIN: usize = 5;
+        let shape = self.shape;
+        if offset_group + 1 < shape.offset_groups && shape.offset_group_channels() <= 32 && shape.stride == [1, 1] {
+            let [image, y, x] = self.positions.all()[self.positions.count() - 1];
+            let (top, left) = (y / BAND * BAND, x / STRIP * STRIP);
+            for y in (top.saturating_sub(MARGIN)..top + BAND + MARGIN).skip(tap).step_by(shape.taps()) {
+                self.images.prefetch(offset_group + 1, image, y, left.saturating_sub(MARGIN)..left + STRIP + MARGIN);
             }
-            values.read(first, strides[3], &mut target[range]);
         }
     }
 
     #[inline(always)]
-    pub fn locate(&self, positions: &Positions, offset_group: usize, tap: usize, samples: &mut Samples<R>) {
-        let (shape, shift) = (self.shape, offset_group * self.shape.taps() + tap);
+    pub fn locate<S: Simd>(&self, simd: S, offset_group: usize, tap: usize, samples: &mut Samples<R>) {
+        apart(
+            simd,
+            #[inline(always)]
+            || self.locate_tap(offset_group, tap, samples),
+        )
+    }
+
+    #[inline(always)]
+    fn locate_tap(&self, offset_group: usize, tap: usize, samples: &mut Samples<R>) {
+        let (shape, positions, shift) = (self.shape, &self.positions, offset_group * self.shape.taps() + tap);
         let Samples { index, weights: [a, b, c, d], fractions: [down, across], mask, count } = samples;
-        Self::read(&self.offset, positions, 2 * shift, 4, down);
-        Self::read(&self.offset, positions, 2 * shift + 1, 4, across);
-        if let Some(values) = &self.mask {
-            Self::read(values, positions, shift, 2, mask);
+        self.offset.read(positions, 2 * shift, down);
+        self.offset.read(positions, 2 * shift + 1, across);
+        // A tile reads too many channels for the processor to foresee.
+        let later = shift + 2;
+        self.offset.prefetch(positions, 2 * later);
+        self.offset.prefetch(positions, 2 * later + 1);
+        if let Some(source) = &self.mask {
+            source.read(positions, shift, mask);
+            source.prefetch(positions, later);
         }
-        let in_kernel = [tap / shape.kernel[1] * shape.dilation[0], tap % shape.kernel[1] * shape.dilation[1]];
-        let [in_kernel, [height, width], [rows, pitch]] =
-            [in_kernel, shape.input, Images::<R>::padded_size(shape)].map(|pair| pair.map(|size| size as f64));
-        let ([images, tops, lefts], first_image) = (&positions.origins, self.images.first as f64);
-        *count = positions.count;
-        for i in 0..positions.count.next_multiple_of(8).min(MAX_TILE_PIXELS) {
+        *count = positions.count();
+
+        // Two loops, since float64 would halve the width of the first.
+        let (padded, mut whole) = (count.next_multiple_of(8).min(MAX_TILE_PIXELS), [[R::ZERO; MAX_TILE_PIXELS]; 2]);
+        for i in 0..padded {
             let ((dy, fy), (dx, fx)) = (split(down[i]), split(across[i]));
             let (upper, lower) = (mask[i] * (R::ONE - fy), mask[i] * fy);
-            (down[i], across[i]) = (fy, fx);
+            (whole[0][i], whole[1][i], down[i], across[i]) = (dy, dx, fy, fx);
             (a[i], b[i], c[i], d[i]) = (upper * (R::ONE - fx), upper * fx, lower * (R::ONE - fx), lower * fx);
-
-            let (row, column) = (tops[i] + in_kernel[0] + dy, lefts[i] + in_kernel[1] + dx);
+        }
+        self.prefetch_pixels(offset_group, tap);
+        let in_kernel = [tap / shape.kernel[1] * shape.dilation[0], tap % shape.kernel[1] * shape.dilation[1]];
+        let ([bases, tops, lefts], pitch) = (&positions.origins, Images::<R>::padded_size(shape)[1] as f64);
+        let [tap_row, tap_column, height, width] =
+            [in_kernel[0] as f64, in_kernel[1] as f64, shape.input[0] as f64, shape.input[1] as f64];
+        for i in 0..padded {
+            let (row, column) =
+                (tops[i] + tap_row + whole[0][i].to_f64(), lefts[i] + tap_column + whole[1][i].to_f64());
             let inside = (row >= 0.0) & (row <= height) & (column >= 0.0) & (column <= width);
-            let pixel = ((images[i] - first_image) * rows + (BORDER_TOP - 1) as f64 + row) * pitch + column;
-            index[i] = to_index(if inside { pixel } else { 0.0 });
+            index[i] = to_index(if inside { row * pitch + (bases[i] + column) } else { 0.0 });
         }
     }
 }
@@ -140,9 +163,9 @@ fn to_index(value: f64) -> usize {
 /// The whole part and the fraction of an offset, so that a large pixel index cannot round the fraction away.
 /// An offset beyond every image is outside whatever its sign, and NaN gives 0 and NaN.
 #[inline(always)]
-fn split<R: Real>(offset: R) -> (f64, R) {
+fn split<R: Real>(offset: R) -> (R, R) {
     let far = R::from_f64((1u64 << 60) as f64);
     let bounded = if offset.abs() > far { far } else { offset };
     let whole = if bounded <= far { bounded.floor() } else { R::ZERO };
-    (whole.to_f64(), bounded - whole)
+    (whole, bounded - whole)
 }

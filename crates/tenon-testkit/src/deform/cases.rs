@@ -80,6 +80,13 @@ pub const TABLE: &[Case] = &[
     Case { offset_groups: 8, ..Case::new("narrow offset groups", [1, 64, 64, 10, 18]) },
     Case { offset_groups: 12, ..Case::new("an offset group a channel", [1, 12, 20, 8, 9]) },
     Case { groups: 4, offset_groups: 2, ..Case::new("wide groups", [1, 256, 160, 6, 7]) },
+    Case { groups: 42, offset_groups: 2, ..Case::new("narrow groups", [1, 168, 126, 5, 7]) },
+    Case {
+        groups: 3,
+        epilogue: EpilogueCase::all(Activation::Relu),
+        ..Case::new("narrow groups, many outputs", [2, 15, 111, 4, 6])
+    },
+    Case { offset_groups: 2, ..Case::new("several strips", [2, 14, 7, 8, 75]) },
     Case { groups: 64, offset_groups: 4, ..Case::new("depthwise", [2, 64, 64, 9, 21]) },
     Case {
         groups: 300,
