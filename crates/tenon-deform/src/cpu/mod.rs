@@ -3,6 +3,7 @@
 
 mod backward;
 mod backward_tile;
+mod blend;
 mod images;
 mod points;
 mod positions;

@@ -30,6 +30,7 @@ pub fn is_channelwise(shape: &Shape) -> bool {
 /// would locate every tap again and use a fraction of each cache line.
 pub fn groups_at_once(shape: &Shape) -> usize {
     let (channels, width) = (shape.group_channels(), shape.offset_group_channels());
+    // Of the channels and of the padded sums, so that both stay in the cache.
     let most = (64 / channels).min(256 / shape.group_output_channels().next_multiple_of(16));
     if channels <= 16 && width.is_multiple_of(channels) { most.clamp(1, width / channels) } else { 1 }
 }
