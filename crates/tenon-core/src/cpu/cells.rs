@@ -254,11 +254,10 @@ impl Floats {
     /// Fills the rows of a panel of weights `width` wide, with zeros past `columns`. `strides` are along its
     /// rows and its columns.
     pub fn read_panel<R: Real>(&self, at: isize, strides: [isize; 2], columns: usize, width: usize, panel: &mut [R]) {
-        for (index, row) in panel.chunks_exact_mut(width).enumerate() {
-            let (present, padding) = row.split_at_mut(width.min(columns));
-            self.read(at + index as isize * strides[0], strides[1], present);
-            padding.fill(R::ZERO);
+        if columns < width {
+            panel.fill(R::ZERO);
         }
+        self.read_matrix(at, strides, [panel.len() / width, width.min(columns)], panel, width);
     }
 
     /// Zeroes every element of `tensor`, which is the one that `self` was made from.

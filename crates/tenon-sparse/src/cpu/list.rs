@@ -87,7 +87,12 @@ impl List {
     /// Stores the count and zeroes the rows past it.
     pub fn close(&self, found: usize) -> Option<Fault> {
         self.count.iter().for_each(|count| Cells::new(count).set(0, found.min(self.capacity) as i32));
-        (found..self.capacity).for_each(|row| self.put(row, &Site::default()));
+        let columns = 1 + AXES - self.grid.first_axis();
+        if self.strides == [columns as isize, 1] {
+            self.coordinates.fill(self.offset(found, 0), self.capacity.saturating_sub(found) * columns, 0);
+        } else {
+            (found..self.capacity).for_each(|row| self.put(row, &Site::default()));
+        }
         (found > self.capacity).then(|| self.fault(FAULT_CAPACITY, [found, self.capacity], &Site::default()))
     }
 }
