@@ -4,7 +4,7 @@ use tenon_core::cpu::Floats;
 use tenon_core::{Exec, Layout, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
-use super::hash::{Hash, HashRegions};
+use super::index::{Index, IndexRegions};
 use super::list::List;
 use crate::check::{Dense, DenseSites, FromDense, ToDense};
 use crate::geometry::Site;
@@ -21,15 +21,15 @@ impl Dense {
 }
 
 impl OnCpu for ToDense {
-    type Plan = HashRegions;
+    type Plan = IndexRegions;
 
-    fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<HashRegions> {
-        HashRegions::reserve(layout, Hash::INDEX_SLOTS * self.0.sites.capacity())
+    fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<IndexRegions> {
+        Index::reserve(layout, self.0.sites.capacity())
     }
 
-    fn run(&self, exec: &Exec, regions: &HashRegions, workspace: &mut Workspace) -> Result<()> {
+    fn run(&self, exec: &Exec, regions: &IndexRegions, workspace: &mut Workspace) -> Result<()> {
         let (Self(problem, features), list) = (self, List::new(&self.0.sites, Source::ToDense));
-        problem.report.record(Hash::new(&mut workspace.slices(), regions).index(&list))?;
+        problem.report.record(Index::new(&mut workspace.slices(), regions).fill(&list))?;
         let (dense, values, [row_stride, stride]) =
             (Floats::new(&problem.dense), Floats::new(features), features.stride_array());
         dense.clear(&problem.dense, &exec.threads)?;

@@ -4,7 +4,7 @@ use tenon_core::cpu::Floats;
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
-use super::hash::{Hash, HashRegions};
+use super::index::{Index, IndexRegions};
 use super::list::{List, sample_of};
 use crate::check::Interpolation;
 use crate::geometry::Site;
@@ -12,7 +12,7 @@ use crate::report::Source;
 
 impl<const BACKWARD: bool> Interpolation<BACKWARD> {
     /// The row and the weight of each site around a point.
-    fn corners(&self, hash: &Hash, point: usize) -> impl Iterator<Item = (usize, f64)> + use<BACKWARD> {
+    fn corners(&self, index: &Index, point: usize) -> impl Iterator<Item = (usize, f64)> + use<BACKWARD> {
         let (grid, mut corners) = (&self.sites.grid, [(0, 0.0); 16]);
         let position = |column: usize| {
             let value: f64 = Floats::new(&self.points).get(self.points.offset([point, column]));
@@ -34,8 +34,8 @@ impl<const BACKWARD: bool> Interpolation<BACKWARD> {
             }
             *found = grid
                 .key(&site)
-                .filter(|&key| hash.may_have(key))
-                .and_then(|key| hash.get(key))
+                .filter(|&key| index.may_have(key))
+                .and_then(|key| index.get(key))
                 .map_or((0, 0.0), |row| (row as usize, weight));
         }
         let total: f64 = corners.iter().map(|corner| corner.1).sum();
@@ -45,27 +45,25 @@ impl<const BACKWARD: bool> Interpolation<BACKWARD> {
 
 impl<const BACKWARD: bool> OnCpu for Interpolation<BACKWARD> {
     /// With one row of values, and then the sums of one point or of every site.
-    type Plan = (HashRegions, Region);
+    type Plan = (IndexRegions, Region);
 
     fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
-        let (hash, rows) = (
-            HashRegions::reserve(layout, Hash::INDEX_SLOTS * self.sites.capacity())?,
-            if BACKWARD { self.sites.capacity() } else { 1 },
-        );
-        Ok((hash, layout.reserve(&[1 + rows, self.features.shape()[1], size_of::<f64>()])?))
+        let (index, rows) =
+            (Index::reserve(layout, self.sites.capacity())?, if BACKWARD { self.sites.capacity() } else { 1 });
+        Ok((index, layout.reserve(&[1 + rows, self.features.shape()[1], size_of::<f64>()])?))
     }
 
-    fn run(&self, _: &Exec, (hash, scratch): &Self::Plan, workspace: &mut Workspace) -> Result<()> {
+    fn run(&self, _: &Exec, (index, scratch): &Self::Plan, workspace: &mut Workspace) -> Result<()> {
         let (mut slices, channels) = (workspace.slices(), self.features.shape()[1]);
-        let mut hash = Hash::new(&mut slices, hash);
-        self.report.record(hash.index(&List::new(&self.sites, Source::Interpolate)))?;
+        let mut index = Index::new(&mut slices, index);
+        self.report.record(index.fill(&List::new(&self.sites, Source::Interpolate)))?;
         let (values, sums) = slices.take::<f64>(*scratch).split_at_mut(channels);
         let (source, target) = if BACKWARD { (&self.output, &self.features) } else { (&self.features, &self.output) };
         let write =
             |row: usize, sums: &[f64]| Floats::new(target).write(target.offset([row]), target.strides()[1], sums);
         sums.fill(0.0);
         for point in 0..self.points.shape()[0] {
-            for (row, weight) in self.corners(&hash, point) {
+            for (row, weight) in self.corners(&index, point) {
                 let (from, to) = if BACKWARD { (point, row) } else { (row, 0) };
                 Floats::new(source).read(source.offset([from]), source.strides()[1], values);
                 sums[to * channels..].iter_mut().zip(&*values).for_each(|(sum, value)| *sum += weight * value);

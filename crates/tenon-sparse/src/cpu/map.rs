@@ -7,7 +7,8 @@ use tenon_core::cpu::Cells;
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
-use super::hash::{Hash, HashRegions};
+use super::hash::Hash;
+use super::index::{Index, IndexRegions};
 use super::list::List;
 use super::rows::{Table, ones};
 use super::walk::{Joined, Walker};
@@ -22,17 +23,17 @@ const LOOKUP_COST: usize = 200;
 
 impl OnCpu for FindSites {
     /// With the keys that each input row reaches.
-    type Plan = (HashRegions, Region);
+    type Plan = (Region, Region);
 
     fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
         let most = self.most_sites();
-        Ok((HashRegions::reserve(layout, 2 * most)?, layout.reserve(&[most, size_of::<u64>()])?))
+        Ok((Hash::reserve(layout, 2 * most)?, layout.reserve(&[most, size_of::<u64>()])?))
     }
 
     fn run(&self, exec: &Exec, (hash, keys): &Self::Plan, workspace: &mut Workspace) -> Result<()> {
         let (input, output) = (List::new(&self.input, Source::FindInput), List::new(&self.output, Source::FindOutput));
         let (mut slices, window) = (workspace.slices(), &self.geometry.window);
-        let (mut seen, each) = (Hash::new(&mut slices, hash), window.candidates());
+        let (mut seen, each) = (Hash::new(&mut slices, *hash), window.candidates());
         let keys = &mut slices.take::<u64>(*keys)[..input.count() * each];
 
         // Threads find each task's keys and pack them at the front of its share. Only the numbering is serial.
@@ -71,23 +72,23 @@ impl OnCpu for FindSites {
 }
 
 impl OnCpu for MapBuild {
-    type Plan = HashRegions;
+    type Plan = IndexRegions;
 
-    fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<HashRegions> {
-        HashRegions::reserve(layout, Hash::INDEX_SLOTS * self.most_sites())
+    fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<IndexRegions> {
+        Index::reserve(layout, self.most_sites())
     }
 
-    fn run(&self, exec: &Exec, regions: &HashRegions, workspace: &mut Workspace) -> Result<()> {
+    fn run(&self, exec: &Exec, regions: &IndexRegions, workspace: &mut Workspace) -> Result<()> {
         let (input, output) = (
             List::new(&self.input, Source::MapInput),
             self.output.as_ref().map(|sites| List::new(sites, Source::MapOutput)),
         );
-        let (mut hash, window) = (Hash::new(&mut workspace.slices(), regions), &self.geometry.window);
+        let (mut index, window) = (Index::new(&mut workspace.slices(), regions), &self.geometry.window);
         // The table is filled from the side that has fewer sites to look up: a strided layer's inputs each reach few outputs.
         let from_output = output.is_none() || window.transposed;
         let (walked, indexed) =
             if from_output { (output.unwrap_or(input), input) } else { (input, output.unwrap_or(input)) };
-        let fault = output.and_then(|_| hash.index(&walked)).or_else(|| hash.index(&indexed));
+        let fault = output.and_then(|_| index.fill(&walked)).or_else(|| index.fill(&indexed));
         self.report.record(fault)?;
 
         let (words, count, taps) =
@@ -112,9 +113,9 @@ impl OnCpu for MapBuild {
                 for part in stencil.chunks(32) {
                     let likely = part
                         .iter()
-                        .rfold(0, |mask, &(_, step)| mask << 1 | u32::from(hash.may_have(centre.wrapping_add(step))));
-                    for (tap, step) in ones(likely).map(|index| part[index]) {
-                        let Some(other) = hash.get(centre.wrapping_add(step)) else { continue };
+                        .rfold(0, |mask, &(_, step)| mask << 1 | u32::from(index.may_have(centre.wrapping_add(step))));
+                    for (tap, step) in ones(likely).map(|at| part[at]) {
+                        let Some(other) = index.get(centre.wrapping_add(step)) else { continue };
                         if from_output {
                             set(row, tap, other as usize);
                         }

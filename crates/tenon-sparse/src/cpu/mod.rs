@@ -4,6 +4,7 @@ mod backward;
 mod conv;
 mod dense;
 mod hash;
+mod index;
 mod interpolate;
 mod list;
 mod map;

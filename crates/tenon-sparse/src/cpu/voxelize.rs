@@ -4,7 +4,7 @@ use tenon_core::cpu::{Cells, Floats};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnCpu;
 
-use super::hash::{Hash, HashRegions};
+use super::hash::Hash;
 use super::list::{List, write_integers};
 use crate::check::Voxelize;
 use crate::geometry::{AXES, Site};
@@ -14,7 +14,7 @@ use crate::report::Source;
 const DROPPED: u64 = u64::MAX;
 
 pub struct Plan {
-    hash: HashRegions,
+    hash: Region,
     /// For each point: first its key, then its voxel.
     of_point: Region,
     /// The distinct keys, for dynamic voxelisation to sort.
@@ -29,7 +29,7 @@ impl OnCpu for Voxelize {
     fn plan(&self, _: &Exec, layout: &mut Layout) -> Result<Plan> {
         let (points, voxels) = (self.point_rows(), self.point_rows().min(self.output.capacity()));
         Ok(Plan {
-            hash: HashRegions::reserve(layout, 2 * points)?,
+            hash: Hash::reserve(layout, 2 * points)?,
             of_point: layout.reserve(&[points, size_of::<u64>()])?,
             distinct: layout.reserve(&[(!self.hard).into(), points, size_of::<u64>()])?,
             kept: layout.reserve(&[voxels, size_of::<u32>()])?,
@@ -39,7 +39,7 @@ impl OnCpu for Voxelize {
 
     fn run(&self, exec: &Exec, plan: &Plan, workspace: &mut Workspace) -> Result<()> {
         let (mut slices, list) = (workspace.slices(), List::new(&self.output, Source::Voxels));
-        let mut hash = Hash::new(&mut slices, &plan.hash);
+        let mut hash = Hash::new(&mut slices, plan.hash);
         let (of_point, distinct) = (slices.take::<u64>(plan.of_point), slices.take::<u64>(plan.distinct));
         self.report.record(self.find_keys(&list, of_point))?;
 
