@@ -104,6 +104,8 @@ impl<T: Pod> Cells<T> {
         let whole = [height / SIDE * SIDE, width / SIDE * SIDE];
         for first in (0..whole[1]).step_by(SIDE) {
             let starts: [_; SIDE] = std::array::from_fn(|c| self.run(offset(0, first + c), 1, height));
+            // The next call usually continues these columns.
+            starts.iter().for_each(|start| prefetch(start.wrapping_add(height), height));
             for row in (0..whole[0]).step_by(SIDE) {
                 for (start, values) in starts.iter().zip(rows_to_columns(&rows[row * pitch + first..], pitch)) {
                     // SAFETY: `run` checked the whole column.
