@@ -122,7 +122,7 @@ impl<'a, R: Real> Sampler<'a, R> {
         self.offset.read(positions, 2 * shift, down);
         self.offset.read(positions, 2 * shift + 1, across);
         // A tile reads too many channels for the processor to foresee.
-        let later = shift + 2;
+        let later = shift + 5;
         self.offset.prefetch(positions, 2 * later);
         self.offset.prefetch(positions, 2 * later + 1);
         if let Some(source) = &self.mask {
