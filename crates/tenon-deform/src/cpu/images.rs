@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use pulp::Simd;
 use tenon_core::Result;
-use tenon_core::cpu::{Floats, Real, Threads};
+use tenon_core::cpu::{Floats, Real, Threads, prefetch};
 
-use super::MAX_TILE_PIXELS;
-use super::sample::Samples;
+use super::blend::Plane;
 use crate::check::{Conv, Shape};
 
 /// Two rows of zeros, so that a sample far outside has a whole 2x2 block of them to read.
@@ -19,6 +17,7 @@ pub struct Images<'a, R> {
     values: &'a [R],
     shape: &'a Shape,
     pub first: usize,
+    count: usize,
 }
 
 impl<'a, R: Real> Images<'a, R> {
@@ -57,7 +56,18 @@ impl<'a, R: Real> Images<'a, R> {
                 input.read_matrix(first, strides, [width, channels], &mut packed[channels..], channels);
             }
         })?;
-        Ok(Self { values, shape, first: images.start })
+        Ok(Self { values, shape, first: images.start, count: images.len() })
+    }
+
+    /// Starts to fetch the part of these columns of a row that is inside the image.
+    #[inline(always)]
+    pub fn prefetch(&self, offset_group: usize, image: usize, y: usize, columns: Range<usize>) {
+        let ([rows, pitch], width) = (Self::padded_size(self.shape), self.shape.offset_group_channels());
+        if y < self.shape.input[0] {
+            let row = ((offset_group * self.count + image - self.first) * rows + BORDER_TOP + y) * pitch + 1;
+            let count = columns.end.min(self.shape.input[1]).saturating_sub(columns.start);
+            prefetch(self.values.as_ptr().wrapping_add((row + columns.start) * width), count * width);
+        }
     }
 
     /// The channels from `channel` to the end of its offset group.
@@ -66,79 +76,5 @@ impl<'a, R: Real> Images<'a, R> {
         let (right, plane_values) = (self.shape.offset_group_channels(), self.values.len() / self.shape.offset_groups);
         let values = &self.values[channel / right * plane_values..][channel % right..plane_values];
         Plane { values, right, down: Self::padded_size(self.shape)[1] * right }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Plane<'a, R> {
-    values: &'a [R],
-    right: usize,
-    down: usize,
-}
-
-impl<R: Real> Plane<'_, R> {
-    /// `count` channels of the four pixels around a sample.
-    #[inline(always)]
-    pub fn corners(&self, index: usize, count: usize) -> [&[R]; 4] {
-        let Self { values, right, down } = *self;
-        let window = &values[index * right..][..down + right + count];
-        [&window[..count], &window[right..][..count], &window[down..][..count], &window[down + right..][..count]]
-    }
-
-    /// Writes each pixel's `count` samples to the start of its row.
-    #[inline(always)]
-    pub fn blend<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
-        let lanes = R::lanes::<S>();
-        // Narrow runs get loops of a known length.
-        if count < lanes {
-            match count {
-                1 => self.blend_short::<1>(samples, 1, rows, pitch),
-                2..4 => self.blend_short::<2>(samples, count, rows, pitch),
-                4..8 => self.blend_short::<4>(samples, count, rows, pitch),
-                _ => self.blend_short::<8>(samples, count, rows, pitch),
-            }
-        } else if count == lanes {
-            self.blend_runs(simd, samples, lanes, rows, pitch)
-        } else if count == 2 * lanes {
-            self.blend_runs(simd, samples, 2 * lanes, rows, pitch)
-        } else if count == 4 * lanes {
-            self.blend_runs(simd, samples, 4 * lanes, rows, pitch)
-        } else {
-            self.blend_runs(simd, samples, count, rows, pitch)
-        }
-    }
-
-    /// For `N` to `2 * N` channels, in two parts that may overlap.
-    #[inline(always)]
-    fn blend_short<const N: usize>(&self, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
-        for done in (0..count.div_ceil(N)).map(|part| part * (count - N)) {
-            let (part, [a, b, c, d]) = (Self { values: &self.values[done..], ..*self }, &samples.weights);
-            for i in 0..samples.count.min(MAX_TILE_PIXELS) {
-                let [p, q, r, s] = part.corners(samples.index[i], N);
-                let mut sums = [R::ZERO; N];
-                for k in 0..N {
-                    sums[k] = a[i] * p[k] + b[i] * q[k] + c[i] * r[k] + d[i] * s[k];
-                }
-                rows[i * pitch + done..][..N].copy_from_slice(&sums);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn blend_runs<S: Simd>(&self, simd: S, samples: &Samples<R>, count: usize, rows: &mut [R], pitch: usize) {
-        let lanes = R::lanes::<S>();
-        for i in 0..samples.count.min(MAX_TILE_PIXELS) {
-            let (target, corners) = (&mut rows[i * pitch..][..count], self.corners(samples.index[i], count));
-            let weights = [samples.weights[0][i], samples.weights[1][i], samples.weights[2][i], samples.weights[3][i]];
-
-            for vector in 0..count.div_ceil(lanes) {
-                // The last vector may overlap the one before.
-                let (done, mut sum) = ((vector * lanes).min(count - lanes), R::splat(simd, R::ZERO));
-                for c in 0..4 {
-                    sum = R::mul_add(simd, R::splat(simd, weights[c]), R::load::<S>(&corners[c][done..]), sum);
-                }
-                R::store::<S>(&mut target[done..], sum);
-            }
-        }
     }
 }
