@@ -44,6 +44,11 @@ impl Limits {
     pub const H100: Self = Self { image_arch: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
     pub const T4: Self = Self { image_arch: 75, multiprocessors: 40, shared_bytes: 64 << 10 };
 
+    /// Whether Hopper's routes serve. PTX for sm_90 also runs on later chips, some of which lack the shared memory.
+    pub fn is_hopper(&self) -> bool {
+        self.image_arch == 90 && self.shared_bytes >= Self::H100.shared_bytes
+    }
+
     /// Needs no context, so a workspace query creates none.
     pub fn of(ordinal: i32) -> Result<Self> {
         Ok(DeviceInfo::of(ordinal)?.limits)

@@ -66,7 +66,7 @@ impl Math {
 
     /// The shared memory of a ring of weights.
     pub fn pipe_bytes(self, limits: &Limits, width: usize) -> usize {
-        let slots = if limits.image_arch == 90 { HOPPER_PIPE_SLOTS } else { PIPE_SLOTS };
+        let slots = if limits.is_hopper() { HOPPER_PIPE_SLOTS } else { PIPE_SLOTS };
         PIPE_HEADER_BYTES as usize + slots as usize * self.slot_bytes(width)
     }
 
@@ -88,7 +88,7 @@ impl Split {
     pub const WHOLE: Self = Self { parts: 1, clustered: false };
 
     fn can_cluster(parts: usize, limits: &Limits) -> bool {
-        limits.image_arch == 90 && (2..=Launch::MAX_CLUSTER).contains(&parts)
+        limits.is_hopper() && (2..=Launch::MAX_CLUSTER).contains(&parts)
     }
 
     /// The ways that a GPU has to split a reduction into `parts`.

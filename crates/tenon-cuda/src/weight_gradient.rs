@@ -151,9 +151,9 @@ impl WeightGradient {
         let (math, blocks) =
             (Math::of(dtype, request.allow_tf32), Launch::blocks(request.blocks(self.side) * self.splits));
         let plain_rows = params.table.is_null() && params.sides.iter().all(|side| side.whole_chunks);
-        if let Some(math) =
-            math.filter(|_| arch == 90 && dtype == DType::F32 && self.side == TILE_ROWS as usize && plain_rows)
-        {
+        if let Some(math) = math.filter(|_| {
+            gpu.limits().is_hopper() && dtype == DType::F32 && self.side == TILE_ROWS as usize && plain_rows
+        }) {
             let launch = Launch { shared_bytes: math.pipe_bytes(&gpu.limits(), self.side), ..blocks };
             return gpu.launch(&WIDE_WEIGHT_GRADIENT, &format!("wide_weight_gradient_{}", math.tag()), launch, params);
         }

@@ -61,7 +61,7 @@ impl Route {
 
 /// Whether a tiling takes the kernel that gives up some speed for a second resident block.
 pub fn is_lean(tiling: &Tiling, pixels: usize, limits: &Limits) -> bool {
-    limits.image_arch == 90 && (tiling.math, tiling.width) == (Math::F32, 64) && tiling.busiest(pixels, limits) > 1
+    limits.is_hopper() && (tiling.math, tiling.width) == (Math::F32, 64) && tiling.busiest(pixels, limits) > 1
 }
 
 /// A rough cost of the fused route, good enough to rank tilings. `examples/deform_tilings.rs` measures what the

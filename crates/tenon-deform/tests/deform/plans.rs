@@ -51,10 +51,9 @@ fn routes_follow_the_problem() {
     assert!(matches!(route(layer(1, 128, [12, 39]), DType::F32), Route::Fused { split: Split { parts: 2.., .. }, .. }));
     let split_in_two = |limits| Route::choose(&layer(2, 256, [50, 84]), DType::F16, false, &limits);
     assert_eq!(split_in_two(Limits::H100), Route::Fused { width: 256, split: Split { parts: 2, clustered: true } });
-    assert!(matches!(
-        split_in_two(Limits { image_arch: 80, ..Limits::H100 }),
-        Route::Fused { split: Split { clustered: false, .. }, .. }
-    ));
+    for limits in [Limits { image_arch: 80, ..Limits::H100 }, Limits { shared_bytes: 99 << 10, ..Limits::H100 }] {
+        assert!(matches!(split_in_two(limits), Route::Fused { split: Split { clustered: false, .. }, .. }));
+    }
 }
 
 #[test]

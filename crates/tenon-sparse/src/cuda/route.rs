@@ -94,8 +94,7 @@ fn resident_blocks(tiling: &Tiling, limits: &Limits) -> usize {
         (_, 32) => 3,
         _ => 2,
     };
-    portable
-        + usize::from(limits.image_arch == 90 && tiling.width <= 64 && (tiling.math, tiling.width) != (Math::F32, 32))
+    portable + usize::from(limits.is_hopper() && tiling.width <= 64 && (tiling.math, tiling.width) != (Math::F32, 32))
 }
 
 /// A rough cost, good enough to rank tilings. `examples/sparse_tilings.rs` measures what the constants are fitted to.
