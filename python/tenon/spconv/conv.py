@@ -76,8 +76,9 @@ class SparseConvolution(SparseModule):
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _is_a_plain_product(self, features: Tensor) -> bool:
-        """Whether torch's matrix product serves, which needs no map. Its gradients and its half types on the CPU promise
-        less than Tenon's, and it may refuse the deterministic mode.
+        """Whether torch's matrix product serves, which needs no map.
+
+        Its gradients and its half types on the CPU promise less than Tenon's, and it may refuse the deterministic mode.
         """
         return (
             self._holds_a_matrix()
