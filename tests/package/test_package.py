@@ -218,5 +218,16 @@ def test_colcon_builds_the_checkout_and_a_package_that_uses_it(tmp_path, git_url
     assert run("sh", "-c", script).splitlines().count("2.5 on CPU") == 1
 
 
+def test_a_target_folder_outlives_the_checkout_that_filled_it(tmp_path, git_url):
+    settings = {"TENON_NVCC": "none", "CARGO_TARGET_DIR": f"{ROOT}/target/without-nvcc"}
+    first, second = tmp_path / "first", tmp_path / "second"
+    build = "cargo", "build", "--release", "--locked", "-p", "tenon-cuda", "--manifest-path"
+    run("git", "clone", "-q", git_url, first)
+    run(*build, first / "Cargo.toml", **settings)
+    first.rename(second)
+    (second / "kernels/common/tile.cuh").touch()
+    assert "Compiling tenon-cuda" in run(*build, second / "Cargo.toml", **settings)
+
+
 def test_the_readme_shows_the_first_example():
     assert FIRST_CALL.read_text() in (ROOT / "README.md").read_text()

@@ -24,7 +24,7 @@ pub fn embed_kernels(folder: &str, params: &str) {
 fn try_embed(folder: &str, params: &str) -> Result<()> {
     let (root, out) = (repository_root(), PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")));
     for input in ["kernels/common", &format!("kernels/{folder}"), COMMON_PARAMS, params, "include/tenon/common.h"] {
-        println!("cargo::rerun-if-changed={}", root.join(input).display());
+        println!("cargo::rerun-if-changed=../../{input}");
     }
     std::fs::write(out.join("common_params.h"), headers::kernel_params(&root.join(COMMON_PARAMS))?)?;
     std::fs::write(out.join(format!("{folder}_params.h")), headers::kernel_params(&root.join(params))?)?;

@@ -26,8 +26,10 @@ pub enum BuildError {
 
 pub type Result<T> = std::result::Result<T, BuildError>;
 
+/// Asked of cargo at run time, since another checkout may have compiled this crate into a shared target folder.
 pub fn repository_root() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("crates/ has a parent").into()
+    let package = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&package).ancestors().nth(2).expect("crates/ has a parent").into()
 }
 
 /// Names the shared library, and keeps it mapped after `dlclose`, since its threads may still run.
