@@ -38,13 +38,12 @@ def deform_conv2d(
     """
     # The dispatcher inspects every Python object that it is given, which shows on small layers.
     first = input, offset, weight, bias, 1 if stride == (1, 1) else _sizes(stride), _sizes(padding)
-    result: Tensor
+    rest: tuple[object, ...] = ()
     if scale is not None or residual is not None or activation != "none":
-        result = _deform_conv2d(*first, _sizes(dilation), mask, scale, residual, activation, negative_slope)
+        rest = _sizes(dilation), mask, scale, residual, activation, negative_slope
     elif mask is not None or dilation != (1, 1):
-        result = _deform_conv2d(*first, _sizes(dilation), mask)
-    else:
-        result = _deform_conv2d(*first)
+        rest = _sizes(dilation), mask
+    result: Tensor = _deform_conv2d(*first + rest)
     return result
 
 
