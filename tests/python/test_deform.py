@@ -188,3 +188,13 @@ def test_gpu_float64_uses_the_cublas_of_pytorch_and_maps_no_other(cuda):
 def test_the_module_can_be_scripted():
     layer, input, offset = tenon.DeformConv2d(4, 6, 3, padding=1), torch.randn(1, 4, 5, 6), torch.randn(1, 18, 5, 6)
     assert torch.equal(torch.jit.script(layer)(input, offset), layer(input, offset))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("step", [1, 2])
+def test_every_finite_float16_passes_through_the_cpu_unchanged(layout, step):
+    halves = torch.arange(2**16, dtype=torch.int32).short().view(torch.float16).nan_to_num(0, 0, 0)
+    input = halves.repeat(2)[: 131 * 4 * 133].view(1, 131, 4, 133).repeat_interleave(step, 3)
+    input = input.contiguous(memory_format=layout)[..., ::step]
+    got = tenon.deform_conv2d(input, torch.zeros(1, 2, 4, 133), torch.eye(131).half()[..., None, None])
+    assert torch.equal(got, input)

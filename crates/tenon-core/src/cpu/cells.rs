@@ -1,10 +1,10 @@
 //! Bounds-checked access to the elements of CPU tensors. All raw loads and stores of the CPU back ends are here.
 
 use bytemuck::Pod;
-use half::{bf16, f16};
+use half::bf16;
 
 use super::turn::{SIDE, columns_to_rows, rows_to_columns};
-use super::{Real, Threads, prefetch};
+use super::{Real, Threads, halves, prefetch};
 use crate::{DType, Device, Result, Tensor};
 
 /// A tensor's elements, addressed by their offset from the first one.
@@ -121,11 +121,6 @@ impl<T: Pod> Cells<T> {
 }
 
 #[inline(always)]
-fn to_f16<R: Real>(value: R) -> u16 {
-    f16::from_f32(value.to_f32()).to_bits()
-}
-
-#[inline(always)]
 fn to_bf16<R: Real>(value: R) -> u16 {
     bf16::from_f32(value.to_f32()).to_bits()
 }
@@ -170,7 +165,7 @@ impl Floats {
     #[inline(always)]
     pub fn read<R: Real>(&self, at: isize, stride: isize, values: &mut [R]) {
         match self {
-            Self::F16(cells) => cells.read(at, stride, values, |bits| R::from_f32(f16::from_bits(bits).to_f32())),
+            Self::F16(cells) => halves::read(cells, at, stride, values),
             Self::BF16(cells) => cells.read(at, stride, values, |bits| R::from_f32(bf16::from_bits(bits).to_f32())),
             Self::F32(cells) => cells.read(at, stride, values, R::from_f32),
             Self::F64(cells) => cells.read(at, stride, values, R::from_f64),
@@ -180,7 +175,7 @@ impl Floats {
     #[inline(always)]
     pub fn write<R: Real>(&self, at: isize, stride: isize, values: &[R]) {
         match self {
-            Self::F16(cells) => cells.write(at, stride, values, to_f16),
+            Self::F16(cells) => halves::write(cells, at, stride, values),
             Self::BF16(cells) => cells.write(at, stride, values, to_bf16),
             Self::F32(cells) => cells.write(at, stride, values, R::to_f32),
             Self::F64(cells) => cells.write(at, stride, values, R::to_f64),
@@ -246,7 +241,7 @@ impl Floats {
     #[inline(always)]
     pub fn write_turned<R: Real>(&self, at: isize, stride: isize, sizes: [usize; 2], rows: &[R], pitch: usize) {
         match self {
-            Self::F16(cells) => cells.write_turned(at, stride, sizes, rows, pitch, to_f16),
+            Self::F16(cells) => halves::write_turned(cells, at, stride, sizes, rows, pitch),
             Self::BF16(cells) => cells.write_turned(at, stride, sizes, rows, pitch, to_bf16),
             Self::F32(cells) => cells.write_turned(at, stride, sizes, rows, pitch, R::to_f32),
             Self::F64(cells) => cells.write_turned(at, stride, sizes, rows, pitch, R::to_f64),

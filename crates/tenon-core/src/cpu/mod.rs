@@ -2,6 +2,7 @@
 
 mod cells;
 mod finish;
+mod halves;
 mod pool;
 pub mod product;
 mod simd;
