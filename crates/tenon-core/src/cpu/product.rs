@@ -15,34 +15,68 @@ pub fn panel_width<R: Real>(isa: Isa) -> usize {
     TILE_VECTORS * isa.lanes::<R>()
 }
 
-/// Adds `rows[r] · panel` to the values of `sums` from `targets[r]` on.
+/// [`accumulate`] for each of `tiles` tiles with every panel. `tile` gives one's rows and its targets for the first panel.
 #[inline(always)]
-pub fn accumulate<S: Simd, R: Real>(
+pub fn multiply<'a, S: Simd, R: Real>(
+    simd: S,
+    mut panels: impl Iterator<Item = &'a [R]>,
+    tiles: usize,
+    tile: impl Fn(usize) -> ([&'a [R]; TILE_ROWS], [usize; TILE_ROWS]),
+    sums: &mut [R],
+) {
+    // AVX-512 has the registers for two panels at once, which saves loads.
+    let (paired, width, mut column) = (size_of::<S::f32s>() == 64, TILE_VECTORS * R::lanes::<S>(), 0);
+    while let Some(first) = panels.next() {
+        let (second, sums) = (if paired { panels.next() } else { None }, &mut sums[column..]);
+        for index in 0..tiles {
+            let (rows, targets) = tile(index);
+            match second {
+                Some(second) => accumulate(simd, rows, [first, second], sums, targets),
+                None => accumulate(simd, rows, [first], sums, targets),
+            }
+        }
+        column += width << usize::from(paired);
+    }
+}
+
+/// Adds `rows[r] · panels`, side by side, to the values of `sums` from `targets[r]` on.
+#[inline(always)]
+pub fn accumulate<S: Simd, R: Real, const PANELS: usize>(
     simd: S,
     rows: [&[R]; TILE_ROWS],
-    panel: &[R],
+    panels: [&[R]; PANELS],
     sums: &mut [R],
     targets: [usize; TILE_ROWS],
 ) {
-    let lanes = R::lanes::<S>();
-    let depth = panel.len() / (TILE_VECTORS * lanes);
-    assert!(rows.iter().all(|row| row.len() >= depth));
-    let mut tile = [[R::splat(simd, R::ZERO); TILE_VECTORS]; TILE_ROWS];
-    for (k, weights) in panel.chunks_exact(TILE_VECTORS * lanes).enumerate() {
-        let weights = [R::load::<S>(weights), R::load::<S>(&weights[lanes..])];
+    let (lanes, width) = (R::lanes::<S>(), TILE_VECTORS * R::lanes::<S>());
+    let depth = panels[0].len() / width;
+    assert!(rows.iter().all(|row| row.len() >= depth) && panels.iter().all(|panel| panel.len() >= depth * width));
+    let zeros = [[R::splat(simd, R::ZERO); TILE_VECTORS]; PANELS];
+    let mut tile = [zeros; TILE_ROWS];
+    for k in 0..depth {
+        let mut weights = zeros;
+        for p in 0..PANELS {
+            // SAFETY: `k < depth`, checked against every panel above. The compiler keeps a check a step otherwise.
+            let values = unsafe { panels[p].get_unchecked(k * width..(k + 1) * width) };
+            weights[p] = [R::load::<S>(values), R::load::<S>(&values[lanes..])];
+        }
         for r in 0..TILE_ROWS {
-            // SAFETY: `k < depth`, checked against every row above. The compiler keeps six checks a step otherwise.
+            // SAFETY: likewise for every row.
             let value = R::splat(simd, unsafe { *rows[r].get_unchecked(k) });
-            for v in 0..TILE_VECTORS {
-                tile[r][v] = R::mul_add(simd, value, weights[v], tile[r][v]);
+            for p in 0..PANELS {
+                for v in 0..TILE_VECTORS {
+                    tile[r][p][v] = R::mul_add(simd, value, weights[p][v], tile[r][p][v]);
+                }
             }
         }
     }
     for r in 0..TILE_ROWS {
-        let sums = &mut sums[targets[r]..][..TILE_VECTORS * lanes];
-        for v in 0..TILE_VECTORS {
-            let total = R::add_vectors(simd, R::load::<S>(&sums[v * lanes..]), tile[r][v]);
-            R::store::<S>(&mut sums[v * lanes..], total);
+        let sums = &mut sums[targets[r]..][..PANELS * width];
+        for p in 0..PANELS {
+            for v in 0..TILE_VECTORS {
+                let sums = &mut sums[p * width + v * lanes..];
+                R::store::<S>(sums, R::add_vectors(simd, R::load::<S>(sums), tile[r][p][v]));
+            }
         }
     }
 }

@@ -140,7 +140,7 @@ impl<R: Real> Round<'_, R> {
                     accumulate(
                         simd,
                         rows,
-                        weights,
+                        [weights],
                         gradients,
                         from_fn(|r| (first + r) * plan.column_pitch + index * panel),
                     );

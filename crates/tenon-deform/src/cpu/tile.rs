@@ -4,13 +4,13 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
-use tenon_core::cpu::product::{TILE_ROWS, accumulate};
+use tenon_core::cpu::product::{TILE_ROWS, accumulate, multiply};
 use tenon_core::cpu::{Finisher, Real};
 
 use super::sample::{Sampler, Samples};
 use crate::check::Shape;
 
-/// Samples of a pixel that are multiplied at a time: a panel of weights this deep stays in L1.
+/// Samples of a pixel that are multiplied at a time: a panel of AVX2's weights this deep stays in L1.
 pub const DEPTH: usize = 288;
 
 /// The stretches of `channels` that each lie in one offset group. A reduction runs over them, then over the taps, and
@@ -114,14 +114,12 @@ impl<R: Real> Task<'_, R> {
     fn multiply<S: Simd>(&mut self, simd: S, group: usize, part: Range<usize>) {
         let (depth, panel) = (self.shape.group_channels() * self.shape.taps(), 2 * R::lanes::<S>());
         let weights = &self.weights[group * depth * self.sum_pitch..][..depth * self.sum_pitch];
-        let pixels = self.sampler.positions.count();
-        for (index, weights) in weights.chunks_exact(depth * panel).enumerate() {
-            for first in (0..pixels).step_by(TILE_ROWS) {
-                let rows = tile_rows(self.samples, first, part.len());
-                let targets = from_fn(|r| (first + r) * self.sum_pitch + index * panel);
-                accumulate(simd, rows, &weights[part.start * panel..part.end * panel], self.sums, targets);
-            }
-        }
+        let panels = weights.chunks_exact(depth * panel).map(|weights| &weights[part.start * panel..part.end * panel]);
+        let tile = |index: usize| {
+            let first = index * TILE_ROWS;
+            (tile_rows(self.samples, first, part.len()), from_fn(|r| (first + r) * self.sum_pitch))
+        };
+        multiply(simd, panels, self.sampler.positions.count().div_ceil(TILE_ROWS), tile, self.sums);
     }
 
     /// For groups within one offset group, whose sums lie side by side.
@@ -145,7 +143,7 @@ impl<R: Real> Task<'_, R> {
                 for first in (0..located.count).step_by(TILE_ROWS) {
                     let rows = tile_rows(samples, first, channels);
                     let targets = from_fn(|r| (first + r) * self.sum_pitch + index * panel);
-                    accumulate(simd, rows, &weights[..channels * panel], self.sums, targets);
+                    accumulate(simd, rows, [&weights[..channels * panel]], self.sums, targets);
                 }
             }
         }

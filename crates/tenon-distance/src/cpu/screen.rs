@@ -93,7 +93,7 @@ impl<R: Real> WithSimd for Estimate<'_, R> {
             // The nearest point has the largest ab - |b|² / 2.
             for row in (0..rows.len()).step_by(TILE_ROWS) {
                 let mut sums = [start; TILE_ROWS];
-                accumulate(simd, from_fn(|r| own(row + r)), panel, sums.as_flattened_mut(), from_fn(|r| 32 * r));
+                accumulate(simd, from_fn(|r| own(row + r)), [panel], sums.as_flattened_mut(), from_fn(|r| 32 * r));
                 for (row, sums) in (row..rows.len()).zip(&sums) {
                     let largest =
                         R::largest(simd, R::max_vectors(simd, R::load::<S>(sums), R::load::<S>(&sums[lanes..])));

@@ -145,7 +145,7 @@ impl<R: Real> Task<'_, R> {
                         accumulate(
                             simd,
                             from_fn(|r| inputs[r]),
-                            weights,
+                            [weights],
                             self.sums,
                             from_fn(|r| pairs[r].1 + index * panel),
                         );
