@@ -35,7 +35,8 @@ beside = ($(1)) & $(2); status=$$?; wait $$! && exit $$status
 
 # Keeps a command's output out of another's, and shows its end.
 reported = ($(2) > build/$(1).log 2>&1; status=$$?; tail -n 60 build/$(1).log; exit $$status)
-PYTEST := PYTHONPATH=$(SITE) pytest -p no:cacheprovider
+# Beside other work, a spinning OpenMP thread takes the core from the one that it waits for.
+PYTEST := OMP_WAIT_POLICY=passive PYTHONPATH=$(SITE) pytest -p no:cacheprovider
 FUZZ_AND_PACKAGES = $(call beside,$(call reported,fuzz,$(MAKE) fuzz),$(call reported,package,$(PYTEST) tests/package))
 
 .PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench gpu-bundle fuzz aarch64 dist clean
@@ -55,15 +56,15 @@ test: demo $(call conda,libtorch-oldest libtorch-current)
 
 # The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
 FUZZ ?= -seed=1 -runs=30000
-SANITIZED = target/fuzz/$(shell rustc --print host-tuple)/release
-FUZZER = $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=target/fuzz/
+SANITIZED = target/$(shell rustc --print host-tuple)/release
+FUZZER = $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=$(SANITIZED)/
 COVERAGE := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=3 inline-8bit-counters pc-table)
 # The shared libraries are linked too, and the sanitizer's runtime comes only with a program.
 RUNTIME_LATER := -Clink-arg=-Wl,--warn-unresolved-symbols
 fuzz:
-	RUSTC_BOOTSTRAP=1 TENON_NVCC=none RUSTFLAGS="-Zsanitizer=address -Copt-level=1 -Coverflow-checks $(COVERAGE) $(RUNTIME_LATER)" \
-		cargo build --release --locked -p tenon-stress --features libfuzzer-sys \
-		--target $(shell rustc --print host-tuple) --target-dir target/fuzz
+	RUSTC_BOOTSTRAP=1 TENON_NVCC=none CARGO_PROFILE_RELEASE_OPT_LEVEL=1 \
+		RUSTFLAGS="-Zsanitizer=address -Coverflow-checks $(COVERAGE) $(RUNTIME_LATER)" \
+		cargo build --release --locked -p tenon-stress --features libfuzzer-sys --target $(shell rustc --print host-tuple)
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000
 	TENON_TEST_NO_GUARDS=1 $(FUZZER) $(FUZZ)
 	TENON_TEST_NO_GUARDS=1 TENON_TEST_PLANT=overrun $(FUZZER) -seed=1 -runs=5000 2>&1 | grep -q 'AddressSanitizer: heap-'

@@ -23,6 +23,7 @@ def setting(file: str, pattern: str) -> str:
 
 LIBRARIES = setting("cmake/TenonTargets.cmake", r"^set\(TENON_LIBRARIES (.+)\)").split()
 SO_VERSION = setting("cmake/TenonTargets.cmake", r"^set\(TENON_SOVERSION (.+)\)")
+OPTIMISATION = [] if re.search(r"(^|\s)-O", os.environ.get("CXXFLAGS", "")) else ["-O2"]
 CARGO_TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 
 
@@ -58,7 +59,7 @@ adapter = Extension(
     include_dirs=[str(ROOT / "include")],
     define_macros=[("_GLIBCXX_USE_CXX11_ABI", str(int(torch.compiled_with_cxx11_abi())))],
     extra_compile_args=[
-        *["-std=c++17", "-O2", "-g0", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"],
+        *["-std=c++17", *OPTIMISATION, "-g0", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"],
         *[f"-isystem{TORCH / path}" for path in ("include", "include/torch/csrc/api/include")],
     ],
     library_dirs=[str(CARGO_TARGET / "release"), str(TORCH / "lib")],

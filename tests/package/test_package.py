@@ -20,12 +20,22 @@ FIRST_CALL = ROOT / "examples-cpp/first_call/main.cpp"
 def unoptimised(monkeypatch):
     """Several tests build the libraries again, and speed is not what they test."""
     monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+    monkeypatch.setenv("CXXFLAGS", "-O0")
 
 
 def run(*command, **environment):
     done = subprocess.run([str(word) for word in command], env=os.environ | environment, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def cargo_target():
+    """For builds without nvcc. It starts as a copy of the main one, whose build tools cargo then reuses."""
+    folder = ROOT / "target/without-nvcc"
+    if not (folder / "release").exists():
+        shutil.copytree(ROOT / "target/release", folder / "release")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +141,7 @@ def git_url(tmp_path_factory):
     ],
     ids=["add_subdirectory", "FetchContent"],
 )
-def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url, how):
+def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url, cargo_target, how):
     how = how.replace("URL", git_url)
     source = tmp_path / "main.cpp"
     ask_for_a_gpu = (
@@ -140,7 +150,7 @@ def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url
     )
     source.write_text(FIRST_CALL.read_text().replace("auto input", ask_for_a_gpu))
     how += '\nif(NOT TARGET Tenon::torch_deform)\nmessage(FATAL_ERROR "no adapter target")\nendif()'
-    options = "-DTENON_NVCC=none", f"-DTENON_CARGO_TARGET_DIR={ROOT}/target/without-nvcc"
+    options = "-DTENON_NVCC=none", f"-DTENON_CARGO_TARGET_DIR={cargo_target}"
     assert "building for the CPU only" in build_consumer(tmp_path, how, *options, source=source)
     # A GPU that the build cannot use must not keep the program from the CPU.
     run("cc", "-shared", "-fPIC", ROOT / "tests/stand_in/driver.c", "-o", tmp_path / "libcuda.so.1")
@@ -148,10 +158,10 @@ def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url
     assert refusal.startswith("5 prepare: this Tenon was built without nvcc") and result == "2.5 on CPU"
 
 
-def test_pip_makes_a_working_wheel_from_a_git_url(tmp_path, git_url):
+def test_pip_makes_a_working_wheel_from_a_git_url(tmp_path, git_url, cargo_target):
     pip, settings = (
         [sys.executable, "-m", "pip", "-q"],
-        {"TENON_NVCC": "none", "CARGO_TARGET_DIR": f"{ROOT}/target/without-nvcc"},
+        {"TENON_NVCC": "none", "CARGO_TARGET_DIR": str(cargo_target)},
     )
     run(*pip, "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, f"git+{git_url}", **settings)
     run(*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("tenon-*.whl"))
@@ -201,7 +211,7 @@ def test_launches_fit_the_shared_memory_unless_kernels_grow():
         check(folder, 90, kernels | {"deform_column_gradient_f32": 200_000}, 20)
 
 
-def test_colcon_builds_the_checkout_and_a_package_that_uses_it(tmp_path, git_url):
+def test_colcon_builds_the_checkout_and_a_package_that_uses_it(tmp_path, git_url, cargo_target):
     run("git", "clone", "-q", git_url, tmp_path / "src/tenon")
     app = tmp_path / "src/app"
     app.mkdir()
@@ -213,13 +223,13 @@ def test_colcon_builds_the_checkout_and_a_package_that_uses_it(tmp_path, git_url
         add_executable(app "{FIRST_CALL}")
         target_link_libraries(app PRIVATE Tenon::deform)
         install(TARGETS app)""")
-    options = f"--cmake-args -DTENON_NVCC=none -DTENON_CARGO_TARGET_DIR={ROOT}/target/without-nvcc"
+    options = f"--cmake-args -DTENON_NVCC=none -DTENON_CARGO_TARGET_DIR={cargo_target}"
     script = f"cd {tmp_path} && colcon build {options} && . install/setup.sh && install/app/bin/app"
     assert run("sh", "-c", script).splitlines().count("2.5 on CPU") == 1
 
 
-def test_a_target_folder_outlives_the_checkout_that_filled_it(tmp_path, git_url):
-    settings = {"TENON_NVCC": "none", "CARGO_TARGET_DIR": f"{ROOT}/target/without-nvcc"}
+def test_a_target_folder_outlives_the_checkout_that_filled_it(tmp_path, git_url, cargo_target):
+    settings = {"TENON_NVCC": "none", "CARGO_TARGET_DIR": str(cargo_target)}
     first, second = tmp_path / "first", tmp_path / "second"
     build = "cargo", "build", "--release", "--locked", "-p", "tenon-cuda", "--manifest-path"
     run("git", "clone", "-q", git_url, first)
