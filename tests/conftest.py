@@ -14,6 +14,11 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
 
 
+def pytest_collection_modifyitems(items):
+    # These use every core, so they go last, when nothing runs beside them.
+    items.sort(key=lambda item: item.path.stem.endswith("_large"))
+
+
 @pytest.fixture
 def cuda():
     if not torch.cuda.is_available():
