@@ -56,6 +56,12 @@ def wall_times(*works: Work) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
+def peak_times(device: str, *works: Work) -> list[float]:
+    """On the CPU the best of eight wall times, since a shared one can run at half its speed for seconds."""
+    tries = [wall_times(*works) for _ in range(8 if device == "cpu" else 1)]
+    return [min(times) for times in zip(*tries, strict=True)]
+
+
 def allow_tf32(allowed: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
@@ -67,7 +73,7 @@ def operation_rate(device: str, precision: str, _threads: int) -> float:
     matrix, image, weight = draw(size, size), draw(size // 2048, 256, 64, 64), draw(256, 256, 3, 3)
     before = torch.backends.cuda.matmul.allow_tf32
     allow_tf32(precision == "tf32")
-    times = wall_times(partial(torch.mm, matrix, matrix), partial(torch.conv2d, image, weight, padding=1))
+    times = peak_times(device, partial(torch.mm, matrix, matrix), partial(torch.conv2d, image, weight, padding=1))
     allow_tf32(before)
     return 2 * max(matrix.numel() * size / times[0], image.numel() * 256 * 9 / times[1])
 
@@ -76,7 +82,7 @@ def operation_rate(device: str, precision: str, _threads: int) -> float:
 def byte_rate(device: str, _threads: int) -> float:
     """Bytes a microsecond that a large copy reads and writes."""
     source, target = torch.ones(2, 1 << 27, device=device)
-    return 2 * total_bytes([source]) / wall_times(partial(target.copy_, source))[0]
+    return 2 * total_bytes([source]) / peak_times(device, partial(target.copy_, source))[0]
 
 
 def total_bytes(tensors: Iterable[Tensor]) -> int:
