@@ -53,6 +53,7 @@ typedef struct tenon_deform_conv2d_backward_args {
   const tenon_tensor *grad_output;
   // On a GPU its last bits vary from run to run, unless `TENON_FLAG_DETERMINISTIC` is set.
   const tenon_tensor *grad_input;
+  // May be float32 beside a half type.
   const tenon_tensor *grad_weight;
   const tenon_tensor *grad_offset;
   // Only with a mask.

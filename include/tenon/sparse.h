@@ -94,6 +94,7 @@ typedef struct tenon_sparse_conv_backward_args {
   // [output capacity, Co], of the features' type: the gradient of the sum, before any scale or activation.
   const tenon_tensor *grad_output;
   const tenon_tensor *grad_features;
+  // May be float32 beside a half type.
   const tenon_tensor *grad_weight;
   // [Co], of the features' type, or float32 beside a half type.
   const tenon_tensor *grad_bias;
@@ -341,14 +342,14 @@ typedef struct tenon_sparse_octree_level_args {
 // Points to voxels in D = 1 to 4 dimensions, with the same result on every device.
 //
 // A point's cell is `floor((p - range_min) / voxel_size)`, in float32 unless the points are float64. Points outside
-// the grid, or whose position is not finite, are dropped. Positions are (x, y, z); coordinates are (batch, z, y, x).
+// the range, or whose position is not finite, are dropped. Positions are (x, y, z); coordinates are (batch, z, y, x).
 typedef struct tenon_sparse_voxelize_args {
   // `sizeof(tenon_sparse_voxelize_args)`.
   size_t struct_size;
   // [N, F], of a float type. The first D columns are the position.
   const tenon_tensor *points;
-  // int32 [batch_size + 1] on the same device: sample b is the rows from entry b up to entry b + 1, and other rows
-  // are not read. Null means one sample of all rows.
+  // int32 [batch_size + 1] on the same device, from 0 up: sample b is the rows from entry b up to entry b + 1, and
+  // rows after the last are not read. Null means one sample of all rows.
   const tenon_tensor *batch_offsets;
   // Written: int32 [capacity, 1 + D].
   const tenon_tensor *coordinates;
@@ -366,7 +367,8 @@ typedef struct tenon_sparse_voxelize_args {
   const tenon_tensor *report;
   // Positive.
   double voxel_size[4];
-  // The grid has `round((range_max - range_min) / voxel_size)` cells an axis. If both are all zeros it is unbounded.
+  // The range is from `range_min` up to but not including `range_max`, and the grid covers it. If both are all zeros
+  // there are no bounds: cells may be up to 2^30 from the origin, and a farther point is a fault.
   double range_min[4];
   double range_max[4];
   // Hard only; at least 1.
@@ -377,6 +379,9 @@ typedef struct tenon_sparse_voxelize_args {
   int32_t mode;
   // A `TENON_SPARSE_REDUCE_*` value, if there are `features`.
   int32_t reduction;
+  // Unless all zeros, the grid's cells along (x, y, z), in the place of `range_max`: a point is kept if its cell is
+  // one of them. This is spconv's rule.
+  int64_t grid_size[4];
 } tenon_sparse_voxelize_args;
 
 #ifdef __cplusplus

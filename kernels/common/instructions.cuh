@@ -17,20 +17,28 @@ TENON_DEVICE Chunk* dynamic_shared() {
   return reinterpret_cast<Chunk*>(bytes);
 }
 
-// Tensor cores would truncate instead, which biases every product toward zero.
-TENON_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+// The largest bfloat16. Up to here, neither rounding to it nor to TF32 overflows.
+constexpr float kLargestRoundable = 0x1.fep127f;
+
+// For a value within ±kLargestRoundable. Tensor cores would truncate instead, which biases every product toward zero.
+TENON_DEVICE uint32_t round_to_tf32(float value) {
 #if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-#elif __CUDA_ARCH__ >= 800
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  bits &= 0xffffe000u;
-#endif
+  uint32_t bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return bits;
+#else
+  return (__float_as_uint(value) + 0x1000) & 0xffffe000u;
+#endif
 }
 
-// What a float32's TF32 part leaves out, and the float32 itself, in bfloat16; see product.cuh.
-TENON_DEVICE uint32_t remainder_and_whole(uint32_t bits, uint32_t tf32_part) {
-  return pack_pair<bf16>(__uint_as_float(bits) - __uint_as_float(tf32_part), __uint_as_float(bits));
+// NaN becomes one of the bounds.
+TENON_DEVICE float within_roundable(float value) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(kLargestRoundable));
+  return value;
+#else
+  return fmaxf(fminf(value, kLargestRoundable), -kLargestRoundable);
+#endif
 }
 
 // Four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8, and receives word i % 4 of

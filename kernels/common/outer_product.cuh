@@ -66,16 +66,17 @@ class OuterProduct {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float value = outputs[first + i / 2 % 2 * 4 * kPitch + i / 4 * 16 + i % 2 * 8];
-      a[i / 4][i % 4] = round_to_tf32(__float_as_uint(value));
-      a_rest[i / 4][i % 4] = remainder_and_whole(__float_as_uint(value), a[i / 4][i % 4]);
+      const OperandWord word = operand_word<Math, Factor::rows>(__float_as_uint(value));
+      a[i / 4][i % 4] = word.main, a_rest[i / 4][i % 4] = word.rest;
     }
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {
       uint32_t b[2], b_rest[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const float value = channels[first + 4 * i * kPitch + n];
-        b[i] = round_to_tf32(__float_as_uint(value)), b_rest[i] = pack_pair<bf16>(value, value - __uint_as_float(b[i]));
+        const OperandWord word =
+            operand_word<Math, Factor::weights>(__float_as_uint(channels[first + 4 * i * kPitch + n]));
+        b[i] = word.main, b_rest[i] = word.rest;
       }
 #pragma unroll
       for (int m = 0; m < 2; ++m) {

@@ -15,9 +15,9 @@ template <class Math>
 TENON_DEVICE void arrange(const Chunk (&rows)[2], uint32_t (*main)[4], uint32_t (*rest)[4]) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const uint32_t bits = rows[i % 2].at[i / 2];
-    main[i / 4][i % 4] = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
-    if constexpr (kPasses<Math> == 2) rest[i / 4][i % 4] = remainder_and_whole(bits, main[i / 4][i % 4]);
+    const OperandWord word = operand_word<Math, Factor::rows>(rows[i % 2].at[i / 2]);
+    main[i / 4][i % 4] = word.main;
+    if constexpr (kPasses<Math> == 2) rest[i / 4][i % 4] = word.rest;
   }
 }
 

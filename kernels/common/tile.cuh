@@ -39,6 +39,29 @@ constexpr bool kOnTensorCores =
 template <class Math>
 constexpr int kPasses = kSame<Math, f32> ? 2 : 1;
 
+// A word of an operand as the tensor cores take it. Only float32 has a `rest`; see product.cuh.
+struct OperandWord {
+  uint32_t main, rest;
+};
+
+enum class Factor { rows, weights };
+
+template <class Math, Factor kFactor>
+TENON_DEVICE OperandWord operand_word(uint32_t bits) {
+  const float value = __uint_as_float(bits);
+  if constexpr (sizeof(Element<Math>) == 2 || !kOnTensorCores<Math>) {
+    return {bits, 0};
+  } else if constexpr (kSame<Math, tf32>) {
+    return {fabsf(value) < kLargestRoundable ? round_to_tf32(value) : bits, 0};
+  } else {
+    // Only the remainder may be infinite or NaN. It meets the other factor whole, so an infinity keeps its sign.
+    const float whole = within_roundable(value);
+    const uint32_t main = round_to_tf32(whole);
+    const float remainder = value - __uint_as_float(main);
+    return {main, kFactor == Factor::rows ? pack_pair<bf16>(remainder, whole) : pack_pair<bf16>(whole, remainder)};
+  }
+}
+
 template <class Math, int kWidth>
 constexpr int kStepChunks = kPasses<Math> * STEP_CHUNKS * kWidth;
 

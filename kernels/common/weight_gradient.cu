@@ -180,6 +180,7 @@ TENON_DEVICE void merge_weights(const OuterParams& p) {
   const size_t band_sums = size_t{p.sides[0].tiles} * p.sides[1].tiles * p.side * p.side,
                split_sums = band_sums * p.bands * p.table_taps;
   const uint32_t runs = w.group_outputs / kOutputs, shift = __ffs(p.side) - 1;
+  const Real factor = p.weight_factor ? *p.weight_factor : 1;
   const bool taps_first = w.values.strides[2] != 1 && !p.table;
   for_each_item(int64_t{w.groups} * runs * w.taps * w.group_channels, [&](int64_t group) {
     const uint32_t fast = take(group, taps_first ? w.taps : w.group_channels),
@@ -201,7 +202,7 @@ TENON_DEVICE void merge_weights(const OuterParams& p) {
     }
     const int64_t first = weight_offset(w, group, output, tap) + channel * w.values.strides[2];
 #pragma unroll
-    for (uint32_t i = 0; i < kOutputs; ++i) store_any(w.values, first + i * w.values.strides[1], totals[i]);
+    for (uint32_t i = 0; i < kOutputs; ++i) store_any(w.values, first + i * w.values.strides[1], factor * totals[i]);
   });
 }
 

@@ -11,9 +11,8 @@ TENON_DEVICE void store_weights(Chunk* target, size_t pass_chunks, const Chunk& 
   Chunk main, rest;
 #pragma unroll
   for (int t = 0; t < STEP_CHUNKS; ++t) {
-    const uint32_t bits = words.at[t];
-    main.at[t] = sizeof(Element<Math>) == 4 ? round_to_tf32(bits) : bits;
-    rest.at[t] = pack_pair<bf16>(__uint_as_float(bits), __uint_as_float(bits) - __uint_as_float(main.at[t]));
+    const OperandWord word = operand_word<Math, Factor::weights>(words.at[t]);
+    main.at[t] = word.main, rest.at[t] = word.rest;
   }
   *target = main;
   if constexpr (kPasses<Math> == 2) target[pass_chunks] = rest;

@@ -5,56 +5,10 @@
 // in its place, for the weight's gradient. That step needs far fewer atomics in backward_cells.cu, for wide offset
 // groups, and in backward_tiles.cu, for narrow ones.
 //
-// The deterministic mode adds in fixed point, where order does not matter. Terms that are not finite still go to the
-// float sums, where it does not matter either.
+// The deterministic mode leaves the corners to backward_ordered.cu.
 #include "backward.cuh"
 
 namespace tenon {
-
-// Over the whole batch, which `conv.pixels` is for this launch.
-template <class T>
-TENON_DEVICE void find_largest(const BackwardParams& p) {
-  const auto search = [&](int which, int64_t count, auto value_at) {
-    Sum<T> largest = 0;
-    for_each_item(count, [&](int64_t item) {
-      value_at(item, [&](Sum<T> value) { largest = isfinite(value) ? max(largest, fabs(value)) : largest; });
-    });
-    largest = across_warp(largest, [](Sum<T> a, Sum<T> b) { return max(a, b); });
-    if (threadIdx.x % 32 == 0)
-      atomicMax(reinterpret_cast<unsigned long long*>(p.largest + which), __double_as_longlong(largest));
-  };
-  const auto of_pixels = [&](int which, const Strided& tensor, int64_t channels) {
-    search(which, p.conv.pixels * ((channels + 15) / 16), [&](int64_t item, auto visit) {
-      const int64_t first = quotient(item, p.conv.pixels),
-                    start = Position(p.conv, item - first * p.conv.pixels).in(tensor, 0);
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        visit(16 * first + i < channels ? load_mixed<T>(tensor, start + (16 * first + i) * tensor.strides[1]) : 0);
-    });
-  };
-  const WeightParams& w = p.weight;
-  of_pixels(0, p.incoming, p.conv.output_channels);
-  of_pixels(1, p.conv.mask, p.conv.mask.data ? p.conv.offset_groups * w.taps : 0);
-  search(2, p.conv.output_channels * w.taps * w.group_channels, [&](int64_t item, auto visit) {
-    const uint32_t tap = take(item, w.taps), channel = take(item, w.group_channels),
-                   output = take(item, w.group_outputs);
-    visit(load_any(w.values, weight_offset(w, item, output, tap) + channel * w.values.strides[2]));
-  });
-}
-
-template <class Real>
-TENON_DEVICE void add_to_pixel(const BackwardParams& p, int64_t at, Real term, double scale) {
-  if (p.limbs == 0 || !isfinite(term)) {
-    atomicAdd(static_cast<Real*>(p.sums) + at, term);
-    return;
-  }
-  auto* target = reinterpret_cast<unsigned long long*>(p.fixed_sums + at);
-  const double scaled = term * scale;
-  atomicAdd(target, __double2ll_rn(scaled));
-  if (p.limbs > 1)
-    atomicAdd(target + p.images * image_pixels(p) * p.channels,
-              __double2ll_rn(ldexp(scaled - rint(scaled), p.term_bits)));
-}
 
 // A block takes one tap of one offset group for a run of pixels, and a team of lanes one pixel.
 template <class T, int N>
@@ -71,7 +25,7 @@ TENON_DEVICE void spread(const BackwardParams& p) {
   const bool present = pixel < conv.pixels;
   const Position at(conv, present ? pixel : 0);
   const auto [rows, columns, mask] = Tap<T>(conv, at, tap, shift);
-  const double scale = p.limbs ? ldexp(1.0, fixed_exponent(p)) : 0;
+  const Real scaled_mask = mask * sample_scale<T>(p).apply;
 
   bool inside[4];
   int64_t corners[4];
@@ -82,7 +36,7 @@ TENON_DEVICE void spread(const BackwardParams& p) {
     inside[k] = rows.inside[k / 2] && columns.inside[k % 2];
     const uint64_t row = (at.image - p.first_image) * conv.input_size[0] + rows.first + k / 2;
     corners[k] = (row * conv.input_size[1] + columns.first + k % 2) * p.channels;
-    weights[k] = mask * rows.weights[k / 2] * columns.weights[k % 2];
+    weights[k] = scaled_mask * rows.weights[k / 2] * columns.weights[k % 2];
   }
   T* const pixel_columns = static_cast<T*>(conv.columns) + size_t{pixel} * p.channels * taps;
   for (uint32_t channel = group * group_channels + N * lane; present && channel < (group + 1) * group_channels;
@@ -106,14 +60,13 @@ TENON_DEVICE void spread(const BackwardParams& p) {
         terms[i] = weights[k] * widen(gradient.at[i]);
       }
       if (!p.sums || !inside[k] || weights[k] == 0) continue;
+      Real* const sums = static_cast<Real*>(p.sums) + corners[k];
       if constexpr (N == 4 && kSame<Real, float>) {
-        if (p.limbs == 0) {
-          add_four(p, static_cast<float*>(p.sums) + corners[k], channel, terms);
-          continue;
-        }
-      }
+        add_four(p, sums, channel, terms);
+      } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) add_to_pixel(p, corners[k] + place_of(p, channel + i), terms[i], scale);
+        for (int i = 0; i < N; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
+      }
     }
     if (p.keeps_samples) column = narrow_all<T, N>(samples, 1);
   }
@@ -126,10 +79,5 @@ TENON_DEVICE void spread(const BackwardParams& p) {
 
 #define TENON_BACKWARD(T)                                                       \
   TENON_KERNEL(deform_spread_1_##T, BackwardParams) { tenon::spread<T, 1>(p); } \
-  TENON_KERNEL(deform_spread_4_##T, BackwardParams) { tenon::spread<T, 4>(p); } \
-  TENON_KERNEL(deform_find_largest_##T, BackwardParams) { tenon::find_largest<T>(p); }
+  TENON_KERNEL(deform_spread_4_##T, BackwardParams) { tenon::spread<T, 4>(p); }
 TENON_FOR_EACH_FLOAT(TENON_BACKWARD)
-
-TENON_KERNEL(deform_clear_largest, BackwardParams) {
-  if (threadIdx.x < 3) p.largest[threadIdx.x] = 0;
-}

@@ -1,8 +1,8 @@
 // What the ways of spreading the samples' gradient share.
 #pragma once
 
+#include "backward_scales.cuh"
 #include "common/epilogue.cuh"
-#include "positions.cuh"
 
 namespace tenon {
 
@@ -10,6 +10,11 @@ TENON_DEVICE int64_t image_pixels(const BackwardParams& p) { return p.conv.input
 
 TENON_DEVICE int64_t plane_values(const BackwardParams& p) {
   return p.images * image_pixels(p) * p.spread.plane_channels.value;
+}
+
+// Where the pixel starts in the channel's plane.
+TENON_DEVICE int64_t row_of(const BackwardParams& p, int64_t pixel, uint32_t channel) {
+  return channel / p.spread.plane_channels * plane_values(p) + pixel * p.spread.plane_channels.value;
 }
 
 // Among a pixel's sums in one plane.
@@ -28,12 +33,14 @@ TENON_DEVICE Vector<T, 4>& four_columns(const BackwardParams& p, uint32_t pixel,
                                           size_t{pixel} * (p.channels * p.weight.taps) + column_of(p, tap, channel));
 }
 
-// The power of two that makes the largest possible term fill its bits.
-TENON_DEVICE int fixed_exponent(const BackwardParams& p) {
-  int exponent = p.term_bits - (32 - __clz(p.weight.group_outputs));
-  for (int i = 0; i < 3; ++i) exponent -= p.largest[i] ? int(p.largest[i] >> 52) - 1022 : 0;
-  return max(min(exponent, 1000), -1000);
-}
+constexpr uint32_t kEnd = ~0u;
+
+// A sample in the list of its cell, which is the square between its four corners.
+template <class Real>
+struct alignas(16) Link {
+  uint32_t next;
+  Real down, across, mask;
+};
 
 TENON_DEVICE void add_four(const BackwardParams& p, float* sums, uint32_t channel, const float (&terms)[4]) {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
@@ -96,9 +103,10 @@ TENON_DEVICE Vector<Real, 4> across_team(const BackwardParams& p, Vector<Real, 4
 template <class T>
 TENON_DEVICE void store_slopes(const BackwardParams& p, const Position& at, uint32_t shift, Sum<T> mask,
                                const Vector<Sum<T>, 4>& slopes) {
+  const Sum<T> undo = gradient_scale<T>(p, at.image).undo;
   for (int i = 0; i < 2 && p.grad_offset.data; ++i)
-    store_mixed<T>(p.grad_offset, at.in(p.grad_offset, 2 * shift + i), mask * slopes.at[i]);
-  if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), slopes.at[2]);
+    store_mixed<T>(p.grad_offset, at.in(p.grad_offset, 2 * shift + i), mask * (undo * slopes.at[i]));
+  if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), undo * slopes.at[2]);
 }
 
 }  // namespace tenon

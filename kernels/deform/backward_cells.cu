@@ -55,7 +55,7 @@ TENON_DEVICE void walk_cell(const BackwardParams& p) {
   struct Visit {
     uint32_t link_index;  // kEnd past the list's end
     Vector<T, 4>* column;
-    Link link;
+    CellLink link;
     Vector<T, 4> gradient;
   };
   const auto fetch = [&](uint32_t sample) {
@@ -64,16 +64,17 @@ TENON_DEVICE void walk_cell(const BackwardParams& p) {
     const uint32_t pixel = sample / p.taps, tap = sample - pixel * p.taps.value;
     visit.link_index = (group * p.taps.value + tap) * pixels + pixel,
     visit.column = &four_columns<T>(p, pixel, tap, channel);
-    visit.link = bit_cast<Link>(load_chunk(static_cast<const Link*>(p.spread.links) + visit.link_index));
+    visit.link = bit_cast<CellLink>(load_chunk(static_cast<const CellLink*>(p.spread.links) + visit.link_index));
     if (used && p.has_column_gradient) visit.gradient = *visit.column;
     return visit;
   };
   float* const slopes = static_cast<float*>(p.spread.slopes) + size_t{slice} * sample_count(p) * 4 + lane;
+  const float sample_factor = sample_scale<T>(p).apply;
   float sums[4][4] = {};
   for (Visit next = fetch(sample); __any_sync(kAllLanes, next.link_index != kEnd);) {
     const auto [link_index, column, link, gradient] = next;
     next = fetch(link.next);
-    const PerCorner weights = corner_weights(link.down, link.across, link.mask);
+    const PerCorner weights = corner_weights(link.down, link.across, link.mask * sample_factor);
     add_to_corners(sums, gradient, weights);
     if (used && link_index != kEnd && p.keeps_samples) *column = blend_four(values, weights);
     const float slope = share_of_team(p, slopes_of(corner_products(values, gradient), link.down, link.across));

@@ -83,11 +83,6 @@ TENON_DEVICE Vector<T, N>& run_at(void* values, int64_t offset) {
   return *reinterpret_cast<Vector<T, N>*>(static_cast<T*>(values) + offset);
 }
 
-// Where the pixel starts in the channel's plane.
-TENON_DEVICE int64_t row_of(const BackwardParams& p, int64_t pixel, uint32_t channel) {
-  return channel / p.spread.plane_channels * plane_values(p) + pixel * p.spread.plane_channels.value;
-}
-
 template <class T, int N>
 TENON_DEVICE void turn_images(const BackwardParams& p, Blocks blocks) {
   const int64_t count = p.images * image_pixels(p);
@@ -96,8 +91,6 @@ TENON_DEVICE void turn_images(const BackwardParams& p, Blocks blocks) {
                      const int64_t at = row_of(p, pixel, channel) + channel % p.spread.plane_channels;
                      run_at<T, N>(p.image_rows, at) = run;
                      if (p.sums) run_at<Sum<T>, N>(p.sums, at) = {};
-                     for (uint32_t limb = 0; limb < 2 && limb < p.limbs; ++limb)
-                       run_at<uint64_t, N>(p.fixed_sums, limb * count * p.channels + at) = {};
                    });
 }
 
@@ -109,20 +102,21 @@ TENON_DEVICE void turn_incoming(const BackwardParams& p, Blocks blocks) {
                    });
 }
 
-// Runs of several channels are only for sums that are neither interleaved nor in fixed point.
+// Runs of several channels are only for sums that are not interleaved.
 template <class T, int N>
 TENON_DEVICE void finish_images(const BackwardParams& p, Blocks blocks) {
   const int64_t count = p.images * image_pixels(p);
-  const bool fixed = N == 1 && p.limbs;
-  const double unit = fixed ? ldexp(1.0, -fixed_exponent(p)) : 0, fine_unit = ldexp(1.0, -p.term_bits);
+  const float undo_samples = sample_scale<T>(p).undo;
   turn<T, N, false>(blocks, p.grad_input, p.conv.input_size, p.first_image * image_pixels(p), count, p.channels,
                     [&](int64_t pixel, uint32_t channel, Vector<T, N>& run) {
                       const int64_t at = row_of(p, pixel, channel) + place_of(p, channel % p.spread.plane_channels);
                       auto sums = run_at<Sum<T>, N>(p.sums, at);
-                      if (fixed)
-                        sums.at[0] +=
-                            unit * (int64_t(p.fixed_sums[at]) +
-                                    (p.limbs > 1 ? fine_unit * int64_t(p.fixed_sums[count * p.channels + at]) : 0));
+                      if constexpr (kScalesColumns<T>) {
+                        const int64_t image = p.first_image + quotient(pixel, image_pixels(p));
+                        const float undo = gradient_scale<T>(p, image).undo * undo_samples;
+#pragma unroll
+                        for (float& sum : sums.at) sum *= undo;
+                      }
                       run = narrow_all<T, N>(sums.at, 1);
                     });
 }
@@ -133,6 +127,9 @@ TENON_DEVICE void open_piece(const BackwardParams& p) {
   if constexpr (kHasCells<T>) {
     if (blocks.split_off(p.list_blocks)) return link_samples<T>(p, blocks);
   }
+  if constexpr (kScalesColumns<T>) {
+    if (blocks.split_off(p.search_blocks)) return find_largest(p, blocks);
+  }
   if (blocks.split_off(p.image_blocks))
     p.channels_in_fours ? turn_images<T, 4>(p, blocks) : turn_images<T, 1>(p, blocks);
   else p.conv.output_channels % 4 == 0 ? turn_incoming<T, 4>(p, blocks) : turn_incoming<T, 1>(p, blocks);
@@ -140,10 +137,12 @@ TENON_DEVICE void open_piece(const BackwardParams& p) {
 
 template <class T>
 TENON_DEVICE void close_piece(const BackwardParams& p) {
+  if (kScalesColumns<T> && blockIdx.x == 0 && threadIdx.x == 0) p.scales->weight_factor = sample_scale<T>(p).undo;
   Blocks blocks;
   if constexpr (kHasCells<T>) {
     if (blocks.split_off(p.list_blocks)) return unlink_samples<T>(p, blocks);
   }
+  if (p.image_blocks == 0) return;
   if (p.channels_in_fours && !p.spread.interleaved) finish_images<T, 4>(p, blocks);
   else finish_images<T, 1>(p, blocks);
 }

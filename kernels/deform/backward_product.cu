@@ -94,16 +94,24 @@ TENON_DEVICE void fetch_incoming(const BackwardParams& p, const Tile& tile, uint
 }
 
 template <class T>
+TENON_DEVICE float column_factor(const BackwardParams& p, uint32_t pixel) {
+  return gradient_scale<T>(p, quotient(p.conv.first_pixel + pixel, p.conv.output_size[0] * p.conv.output_size[1]))
+      .apply;
+}
+
+template <class T>
 TENON_DEVICE void store_columns(const BackwardParams& p, const Tile& tile, const float (&sums)[kBackwardWidth / 2]) {
   constexpr int N = kChunkElements<T>;
   const uint32_t row = tile.row_tile * TILE_ROWS + first_tile_row(), pitch = p.channels * p.weight.taps;
   T* const first = static_cast<T*>(p.conv.columns) + size_t{row} * pitch + (tile.first_channel + quad_lane() * N);
+  float factors[2] = {1, 1};
+  for (int r = 0; r < 2 && kScalesColumns<T>; ++r) factors[r] = column_factor<T>(p, row + r);
   const auto each = [&](auto store) {
 #pragma unroll
     for (int i = 0; i < kBackwardWidth / 2 / N; ++i) {
       float values[N];
 #pragma unroll
-      for (int e = 0; e < N; ++e) values[e] = sums[sum_index(i % 2, i / 2 * N + e)];
+      for (int e = 0; e < N; ++e) values[e] = factors[i % 2] * sums[sum_index(i % 2, i / 2 * N + e)];
       const int count = row + i % 2 < uint32_t(p.conv.pixels) ? int(tile.channels - quad_lane() * N) : 0;
       store(first + i % 2 * pitch + i / 2 * 4 * N, count - i / 2 * 4 * N, narrow_all<T, N>(values, 1));
     }
@@ -152,11 +160,42 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
   }
 }
 
+// The zeros between a band's groups turn one group's NaN or infinity into NaN for all. An item is one band of one
+// pixel, which is computed again without the zeros if it has such a value.
+template <class T>
+TENON_DEVICE void separate_groups(const BackwardParams& p) {
+  const WeightParams& w = p.weight;
+  const uint32_t bands = w.groups / p.band_groups;
+  for_each_item(p.conv.pixels * bands, [&](int64_t item) {
+    const T* const incoming = static_cast<const T*>(p.incoming_rows) + item * p.band_outputs;
+    bool finite = true;
+    for (uint32_t output = 0; output < p.band_outputs; ++output) finite &= bool(isfinite(widen(incoming[output])));
+    if (finite) return;
+    const uint32_t band = take(item, bands), pixel = item;
+    T* const columns = static_cast<T*>(p.conv.columns) + size_t{pixel} * p.channels * w.taps;
+    for (uint32_t index = 0; index < p.band_channels.value * w.taps; ++index) {
+      const uint32_t channel = index / p.taps, tap = index % p.taps,
+                     first = channel / w.group_channels * w.group_outputs;
+      const ColumnWeights<T> weights(p, band, tap, channel);
+      Sum<T> sum = 0;
+      for (uint32_t output = first; output < first + w.group_outputs; ++output)
+        sum += widen(incoming[output]) * widen(weights[output]);
+      columns[column_of(p, tap, band * p.band_channels.value + channel)] = narrow<T>(sum * column_factor<T>(p, pixel));
+    }
+  });
+}
+
 }  // namespace tenon
 
-// Packing is a call's first launch, so it also empties the cells' lists.
-#define TENON_COLUMN_GRADIENT(Math, blocks)                                                                         \
-  TENON_KERNEL(deform_pack_bands_##Math, BackwardParams) { tenon::pack_bands<Math>(p), tenon::empty_lists(p, {}); } \
+#define TENON_SEPARATE(T) \
+  TENON_KERNEL(deform_separate_groups_##T, BackwardParams) { tenon::separate_groups<T>(p); }
+TENON_FOR_EACH_FLOAT(TENON_SEPARATE)
+
+// Packing is a call's first launch, so it also empties the cells' lists and clears the scales.
+#define TENON_COLUMN_GRADIENT(Math, blocks)                                        \
+  TENON_KERNEL(deform_pack_bands_##Math, BackwardParams) {                         \
+    tenon::pack_bands<Math>(p), tenon::empty_lists(p, {}), tenon::clear_scales(p); \
+  }                                                                                \
   TENON_RESIDENT_KERNEL(deform_column_gradient_##Math, BackwardParams, blocks) { tenon::column_gradient<Math>(p); }
 TENON_COLUMN_GRADIENT(f16, 2)
 TENON_COLUMN_GRADIENT(bf16, 2)

@@ -142,6 +142,7 @@ TENON_DEVICE bool locate_samples(const BackwardParams& p, const SpreadTile& tile
     dy[i] = load_mixed<T>(conv.offset, along), dx[i] = load_mixed<T>(conv.offset, along + conv.offset.strides[1]);
     mask[i] = conv.mask.data ? load_mixed<T>(conv.mask, masks + shift * conv.mask.strides[1]) : 1;
   }
+  const float sample_factor = sample_scale<T>(p).apply;
   meanwhile();
   const uint32_t top = at.y * conv.stride[0] - conv.pad[0] + 1, left = at.x * conv.stride[1] - conv.pad[1] + 1,
                  image_top = (at.image - p.first_image) * height;
@@ -154,7 +155,8 @@ TENON_DEVICE bool locate_samples(const BackwardParams& p, const SpreadTile& tile
                    x = left + tap % p.weight.kernel[3] * uint32_t(conv.dilation[1]) + whole_part(dx[i], across);
     const uint32_t inside =
         ((y - 1 < height ? 3 : 0) | (y < height ? 12 : 0)) & ((x - 1 < width ? 5 : 0) | (x < width ? 10 : 0));
-    shared.samples[id] = {{present && inside ? ((image_top + y) * width + x) << 4 | inside : 0}, down, across, mask[i]};
+    shared.samples[id] = {
+        {present && inside ? ((image_top + y) * width + x) << 4 | inside : 0}, down, across, mask[i] * sample_factor};
     const uint32_t bucket =
         (image_top + y) % kBucketSide * kBucketSide + (x + kBucketSide / 4 - tile.left) % kBucketSide;
     shared.buckets[id] = bucket;
@@ -237,14 +239,15 @@ TENON_DEVICE void store_tile_slopes(const BackwardParams& p, const SpreadTile& t
   const uint32_t first = threadIdx.x << tile.team_shift >> 8,
                  shift = tile.group * p.weight.taps + tile.first_tap + first;
   int64_t offset = at.in(p.grad_offset, 2 * shift), mask = at.in(p.grad_mask, shift);
+  const float undo = gradient_scale<T>(p, at.image).undo, undo_masked = undo * sample_scale<T>(p).undo;
 #pragma unroll 1
   for (uint32_t tap = first, id = threadIdx.x; present && tap < tile.taps; tap += p.spread.team, id += BLOCK_THREADS) {
     const TileSample slopes = shared.samples[id];
     if (p.grad_offset.data) {
-      store_mixed<T>(p.grad_offset, offset, slopes.down);
-      store_mixed<T>(p.grad_offset, offset + p.grad_offset.strides[1], slopes.across);
+      store_mixed<T>(p.grad_offset, offset, undo_masked * slopes.down);
+      store_mixed<T>(p.grad_offset, offset + p.grad_offset.strides[1], undo_masked * slopes.across);
     }
-    if (p.grad_mask.data) store_mixed<T>(p.grad_mask, mask, slopes.mask);
+    if (p.grad_mask.data) store_mixed<T>(p.grad_mask, mask, undo * slopes.mask);
     offset += 2 * p.spread.team * p.grad_offset.strides[1], mask += p.spread.team * p.grad_mask.strides[1];
   }
 }

@@ -8,13 +8,10 @@ namespace tenon {
 template <class T>
 constexpr bool kHasCells = kSame<Sum<T>, float>;
 
-constexpr uint32_t kEnd = ~0u, kOutside = ~1u;
+constexpr uint32_t kOutside = kEnd - 1;
 
-// A sample, which its list names as pixel * taps + tap. Links are stored as [offset group][tap][pixel].
-struct alignas(16) Link {
-  uint32_t next;
-  float down, across, mask;
-};
+// A list names a sample as pixel * taps + tap. Links are stored as [offset group][tap][pixel].
+using CellLink = Link<float>;
 
 TENON_DEVICE uint32_t cell_columns(const BackwardParams& p) { return p.conv.input_size[1] + 1; }
 TENON_DEVICE uint32_t cell_rows(const BackwardParams& p) { return p.conv.input_size[0] + 1; }
@@ -36,7 +33,7 @@ TENON_DEVICE void link_samples(const BackwardParams& p, Blocks blocks) {
           (uint32_t(at.image - p.first_image) * cell_rows(p) + rows.first + 1) * cell_columns(p) + columns.first + 1;
       next = atomicExch(p.spread.heads + cell * p.conv.offset_groups + group, pixel * p.taps.value + tap);
     }
-    static_cast<Link*>(p.spread.links)[item] = {next, rows.weights[1], columns.weights[1], mask};
+    static_cast<CellLink*>(p.spread.links)[item] = {next, rows.weights[1], columns.weights[1], mask};
   });
 }
 
@@ -61,7 +58,7 @@ template <class T>
 TENON_DEVICE void unlink_samples(const BackwardParams& p, Blocks blocks) {
   for_each_item(blocks, (sample_count(p) + 31) / 32 * 32, [&](int64_t item) {
     const bool present = item < sample_count(p);
-    const Link link = present ? static_cast<const Link*>(p.spread.links)[item] : Link{};
+    const CellLink link = present ? static_cast<const CellLink*>(p.spread.links)[item] : CellLink{};
     int64_t shift = item;
     const uint32_t pixel = take(shift, p.conv.pixels);
     if (present && p.spread.slopes) {

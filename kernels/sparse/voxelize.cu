@@ -23,20 +23,85 @@ TENON_DEVICE int64_t sample_of(const VoxelParams& p, int64_t point) {
   return low - 1;
 }
 
-TENON_DEVICE uint64_t key_of_point(const VoxelParams& p, int64_t point) {
+// False for a point that is not read, is not finite or is past the range's end. Without bounds, one that is too far
+// for any cell is reported.
+TENON_DEVICE bool locate(const VoxelParams& p, int64_t point, Site& site) {
   const Grid& grid = p.output.grid;
-  Site site{sample_of(p, point), {}};
-  if (site.batch < 0 || site.batch >= grid.batch_size) return p.dropped_key;
+  site = {sample_of(p, point), {}};
+  if (site.batch < 0 || site.batch >= grid.batch_size) return false;
+  int far_column = -1;
 #pragma unroll
-  for (int column = 0; column < kAxes; ++column) {
-    if (column >= grid.dimensions) break;
+  for (int column = kAxes - 1; column >= 0; --column) {
+    if (column >= grid.dimensions) continue;
     const double position = load_any(p.points, offset_in(p.points, point, column));
-    const double cell = p.points.bytes == 8 ? (position - p.origin[column]) / p.size[column]
-                                            : __fdiv_rn(__fsub_rn(position, p.origin[column]), p.size[column]);
-    if (!(fabs(cell) < 0x1p40)) return p.dropped_key;
-    site.at[kAxes - 1 - column] = floor(cell);
+    const bool wide = p.points.bytes == 8;
+    double cell = floor(wide ? (position - p.origin[column]) / p.size[column]
+                             : __fdiv_rn(__fsub_rn(position, p.origin[column]), p.size[column]));
+    if (!isfinite(position) || (p.has_end && position >= (wide ? p.end[column] : float(p.end[column])))) return false;
+    // Rounding can take a point just before the end past the last cell.
+    if (p.has_end && cell >= grid.extent[kAxes - 1 - column]) cell = grid.extent[kAxes - 1 - column] - 1;
+    if (fabs(cell) <= FARTHEST_CELL) site.at[kAxes - 1 - column] = cell;
+    else far_column = column;
   }
-  return min(key_of(grid, site), p.dropped_key);
+  if (far_column >= 0 && p.corners) {
+    const double position = load_any(p.points, offset_in(p.points, point, far_column));
+    report(p.output, FAULT_FAR_POINT, point, far_column, {0, {__double_as_longlong(position)}});
+  }
+  return far_column < 0;
+}
+
+TENON_DEVICE void find_corners(const VoxelParams& p) {
+  uint32_t own[2 * kAxes];
+#pragma unroll
+  for (uint32_t& corner : own) corner = ~0u;
+  for_each_item(p.point_rows, [&](int64_t point) {
+    Site site;
+    if (!locate(p, point, site)) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kAxes; ++i)
+      own[i] = min(own[i], uint32_t(FARTHEST_CELL + (i < kAxes ? 1 : -1) * site.at[i % kAxes]));
+  });
+#pragma unroll
+  for (int i = 0; i < 2 * kAxes; ++i) {
+    const uint32_t least = across_warp(own[i], [](uint32_t a, uint32_t b) { return min(a, b); });
+    if (threadIdx.x % 32 == 0) atomicMin(p.corners + i, least);
+  }
+}
+
+// The grid that the keys count in: without bounds, the one just around the points.
+TENON_DEVICE Grid grid_of_keys(const VoxelParams& p) {
+  Grid grid = p.output.grid;
+  if (!p.corners || p.corners[0] == ~0u) return grid;
+#pragma unroll
+  for (int axis = 0; axis < kAxes; ++axis) {
+    grid.lower[axis] = int64_t{p.corners[axis]} - FARTHEST_CELL;
+    grid.extent[axis] = FARTHEST_CELL - int64_t{p.corners[kAxes + axis]} - grid.lower[axis] + 1;
+  }
+  return grid;
+}
+
+TENON_DEVICE bool has_room_for_keys(const Grid& grid) {
+  uint64_t volume = grid.batch_size, overflow = 0;
+#pragma unroll
+  for (const uint64_t extent : grid.extent) overflow |= __umul64hi(volume, extent), volume *= extent;
+  return !overflow && volume != kNoKey;
+}
+
+TENON_DEVICE void make_keys(const VoxelParams& p) {
+  const Grid grid = grid_of_keys(p);
+  const bool has_room = has_room_for_keys(grid);
+  for_each_item(grid.batch_size + 1, [&](int64_t entry) {
+    const int64_t start = sample_start(p, entry);
+    if (entry == 0 ? start != 0 : start < sample_start(p, entry - 1) || start > p.point_rows)
+      report(p.output, FAULT_OFFSETS, entry, start);
+    if (entry == 0 && !has_room)
+      report(p.output, FAULT_WIDE_CLOUD, 0, 0, {0, {grid.extent[0], grid.extent[1], grid.extent[2], grid.extent[3]}});
+  });
+  for_each_item(p.point_rows, [&](int64_t point) {
+    Site site;
+    p.keys[point] = has_room && locate(p, point, site) ? min(key_of(grid, site), p.dropped_key) : p.dropped_key;
+    p.voxel_of_start[point] = -1;
+  });
 }
 
 TENON_DEVICE bool is_start(const VoxelParams& p, int64_t position) {
@@ -51,11 +116,12 @@ TENON_DEVICE bool within_limit(const VoxelParams& p, int64_t point) {
 }
 
 TENON_DEVICE void number_voxels(const VoxelParams& p) {
+  const Grid grid = grid_of_keys(p);
   close_list(p.output, for_each_marked(p.compaction, [&](int64_t item, bool kept, int64_t voxel) {
                if (!kept || voxel >= p.output.capacity) return;
                const uint32_t start = p.hard ? p.start_of_point[item] : item;
                p.start_of_voxel[voxel] = start, p.voxel_of_start[start] = voxel;
-               store_site(p.output, voxel, site_of(p.output.grid, p.sorted_keys[start]));
+               store_site(p.output, voxel, site_of(grid, p.sorted_keys[start]));
              }));
 }
 
@@ -91,15 +157,8 @@ TENON_DEVICE void gather_points(const VoxelParams& p) {
 
 using namespace tenon;
 
-TENON_KERNEL(sparse_voxel_keys, VoxelParams) {
-  for_each_item(p.output.grid.batch_size + 1, [&](int64_t entry) {
-    const int64_t start = sample_start(p, entry);
-    if (start < (entry == 0 ? 0 : sample_start(p, entry - 1)) || start > p.point_rows)
-      report(p.output, FAULT_OFFSETS, entry, start);
-  });
-  for_each_item(p.point_rows,
-                [&](int64_t point) { p.keys[point] = key_of_point(p, point), p.voxel_of_start[point] = -1; });
-}
+TENON_KERNEL(sparse_voxel_corners, VoxelParams) { find_corners(p); }
+TENON_KERNEL(sparse_voxel_keys, VoxelParams) { make_keys(p); }
 
 TENON_KERNEL(sparse_voxel_starts, VoxelParams) {
   for_each_item(p.point_rows, [&](int64_t position) {

@@ -1,7 +1,8 @@
 /* A stand-in libcuda.so.1 with two GPUs. It runs no kernels, keeps count, and fails on request.
  *
  * STAND_IN_VERSION, STAND_IN_CAPABILITY and STAND_IN_INIT set what the driver supports, the GPUs' architecture, and
- * what cuInit returns. STAND_IN_KERNELS names a file with a line of each kernel's name and static shared memory.
+ * what cuInit returns; STAND_IN_IMAGE is the loaded kernels' architecture, if that is another.
+ * STAND_IN_KERNELS names a file with a line of each kernel's name and static shared memory.
  * A context is its GPU's number plus 16, a stream its context plus 16. */
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,7 +12,7 @@
 #include <string.h>
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, UNKNOWN = 999 };
-enum { RELAXED = 2, BLOCKS = 4096 };
+enum { RELAXED = 2, PTX_VERSION = 5, BLOCKS = 4096 };
 
 static atomic_int countdown, failure, lasting_failure, failure_was_cublas, resources, work, handles, last_gpu;
 static _Thread_local uintptr_t contexts[16];
@@ -168,7 +169,8 @@ int cuKernelGetFunction(uintptr_t* function, uintptr_t kernel) {
   return *function = kernel + contexts[depth], kernel_failed();
 }
 int cuFuncGetAttribute(int* value, int which, uintptr_t function) {
-  return *value = (int)(function / 256), kernel_failed();
+  const int image = setting("STAND_IN_IMAGE", setting("STAND_IN_CAPABILITY", 90));
+  return *value = which == PTX_VERSION ? image : (int)(function / 256), kernel_failed();
 }
 int cuFuncSetAttribute(void) {
   const int code = kernel_failed();

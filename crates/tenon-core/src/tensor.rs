@@ -237,6 +237,12 @@ impl Tensor {
         self.expect_like(of)
     }
 
+    /// The same, or float32 beside a half type: a weight's gradient is a long sum, which a half type may not hold.
+    pub fn expect_gradient_of_weight(&self, of: &Self) -> Result<()> {
+        self.expect_shape(of.shape(), &format!("like {}", of.name))?;
+        self.expect_like_or_float32(of)
+    }
+
     /// Requires `other`'s device, and its type or float32 beside a half type.
     pub fn expect_like_or_float32(&self, other: &Self) -> Result<()> {
         if !other.dtype.is_half() {

@@ -58,7 +58,7 @@ impl Cublas {
 pub struct Handle {
     cublas: &'static Cublas,
     context_id: u64,
-    raw: usize,
+    pub raw: usize,
 }
 
 /// The handles of threads that have ended. Destroying one would wait for the whole GPU.

@@ -1,10 +1,11 @@
 //! What a GPU can do, and which of the embedded images it will run.
 
-use std::sync::{PoisonError, RwLock};
+use std::sync::{OnceLock, PoisonError, RwLock};
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute::*};
-use tenon_core::{Error, Result, require};
+use tenon_core::{Error, Exec, Result, require};
 
+use crate::Gpu;
 use crate::driver::{Driver, call};
 use crate::kernels::BUILD;
 
@@ -16,7 +17,8 @@ pub struct Build {
 }
 
 impl Build {
-    /// The architecture of the image that the driver picks: machine code if some fits, else PTX.
+    /// The architecture of the best image for a GPU: machine code if some fits, else PTX. The driver can be told to
+    /// take another, so no plan relies on this.
     fn image_for(&self, capability: u32) -> Option<u32> {
         let fitting = self.targets.split_whitespace().filter_map(|target| {
             let (kind, name) = target.split_once('_')?;
@@ -49,33 +51,44 @@ impl Limits {
         self.image_arch == 90 && self.shared_bytes >= Self::H100.shared_bytes
     }
 
-    /// Needs no context, so a workspace query creates none.
-    pub fn of(ordinal: i32) -> Result<Self> {
-        Ok(DeviceInfo::of(ordinal)?.limits)
+    /// The first time, this loads a kernel in the context that a call with `exec` would use.
+    pub fn of(ordinal: i32, exec: &Exec) -> Result<Self> {
+        DeviceInfo::of(ordinal)?
+            .limits
+            .get()
+            .map_or_else(|| Gpu::with(ordinal, exec, |gpu| Ok(gpu.limits())), |known| Ok(*known))
     }
 }
 
-#[derive(Clone, Copy)]
+/// The architecture of this build's best image for a GPU. Needs no context.
+pub fn best_image(ordinal: i32) -> Result<u32> {
+    Ok(DeviceInfo::of(ordinal)?.best_image)
+}
+
 pub(crate) struct DeviceInfo {
     pub ordinal: i32,
     pub handle: CUdevice,
-    pub limits: Limits,
+    best_image: u32,
+    pub multiprocessors: usize,
+    pub shared_bytes: usize,
     pub reads_pageable_memory: bool,
-    /// Whether a kernel in a graph may start before the one in front of it ends.
-    pub overlaps_launches: bool,
+    pub driver_version: i32,
+    /// Known once a kernel has been loaded.
+    pub limits: OnceLock<Limits>,
 }
 
 impl DeviceInfo {
-    pub fn of(ordinal: i32) -> Result<Self> {
-        static KNOWN: RwLock<Vec<DeviceInfo>> = RwLock::new(Vec::new());
-        if let Some(info) =
-            KNOWN.read().unwrap_or_else(PoisonError::into_inner).iter().find(|info| info.ordinal == ordinal)
-        {
-            return Ok(*info);
+    pub fn of(ordinal: i32) -> Result<&'static Self> {
+        static KNOWN: RwLock<Vec<&DeviceInfo>> = RwLock::new(Vec::new());
+        let find = |known: &[&'static Self]| known.iter().copied().find(|info| info.ordinal == ordinal);
+        if let Some(info) = find(&KNOWN.read().unwrap_or_else(PoisonError::into_inner)) {
+            return Ok(info);
         }
-        let info = Self::query(ordinal)?;
-        KNOWN.write().unwrap_or_else(PoisonError::into_inner).push(info);
-        Ok(info)
+        let (queried, mut known) = (Self::query(ordinal)?, KNOWN.write().unwrap_or_else(PoisonError::into_inner));
+        Ok(find(&known).unwrap_or_else(|| {
+            known.push(Box::leak(Box::new(queried)));
+            known[known.len() - 1]
+        }))
     }
 
     fn query(ordinal: i32) -> Result<Self> {
@@ -95,23 +108,21 @@ impl DeviceInfo {
         };
         let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let image_arch = BUILD.image_for(capability).ok_or_else(|| Error::CudaUnavailable {
+        let best_image = BUILD.image_for(capability).ok_or_else(|| Error::CudaUnavailable {
             message: format!(
                 "GPU {ordinal} is sm_{capability} and this Tenon has kernels only for {}; rebuild it with {capability} in TENON_CUDA_ARCHS",
                 BUILD.targets
             ),
             driver_code: 0,
         })?;
-        let limits = Limits {
-            image_arch,
-            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
-            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.max(48 << 10) as usize,
-        };
         Ok(Self {
             ordinal,
             handle,
-            limits,
-            overlaps_launches: image_arch >= 90 && version >= 12030,
+            best_image,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
+            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.max(48 << 10) as usize,
+            driver_version: version,
+            limits: OnceLock::new(),
             reads_pageable_memory: attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0,
         })
     }

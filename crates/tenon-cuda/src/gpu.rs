@@ -9,8 +9,9 @@ use cudarc::driver::sys::CUlaunchAttributeID::{
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION as CLUSTER, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION as OVERLAP,
 };
 use cudarc::driver::sys::{
-    CUcontext, CUlaunchAttribute, CUlaunchAttributeValue, CUlaunchAttributeValue_union__bindgen_ty_1 as ClusterShape,
-    CUlaunchConfig, CUmemorytype, CUpointer_attribute::*, CUstream,
+    CUcontext, CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION, CUlaunchAttribute, CUlaunchAttributeValue,
+    CUlaunchAttributeValue_union__bindgen_ty_1 as ClusterShape, CUlaunchConfig, CUmemorytype, CUpointer_attribute::*,
+    CUstream,
 };
 use tenon_core::exec::CublasUse;
 use tenon_core::ffi::{catch, fault_point};
@@ -52,7 +53,7 @@ pub struct Gpu {
     pub(crate) context_id: u64,
     pub(crate) stream: CUstream,
     pub(crate) cublas: CublasUse,
-    device: DeviceInfo,
+    pub(crate) device: &'static DeviceInfo,
     capturing: Cell<Option<bool>>,
 }
 
@@ -75,7 +76,7 @@ impl Gpu {
         } else if !current.is_null() && current_device()? == device.handle {
             context = current;
         } else {
-            context = primary_context(driver, &device)?;
+            context = primary_context(driver, device)?;
         }
 
         let borrowed = context != current;
@@ -91,15 +92,29 @@ impl Gpu {
             let mut context_id = 0;
             // SAFETY: the pointer is to a local.
             unsafe { call!(driver, cuCtxGetId(context, &mut context_id)) }?;
-            work(&Self { driver, context_id, stream, cublas: exec.cublas, device, capturing: Cell::new(None) })
+            let gpu = Self { driver, context_id, stream, cublas: exec.cublas, device, capturing: Cell::new(None) };
+            gpu.learn_limits()?;
+            work(&gpu)
         });
         // SAFETY: this undoes the push above.
         let restored = if borrowed { unsafe { call!(driver, cuCtxPopCurrent_v2(&mut context)) } } else { Ok(()) };
         result.and_then(|value| restored.map(|()| value))
     }
 
+    /// Only a loaded kernel knows its image: `CUDA_FORCE_PTX_JIT`, for one, makes the driver pass over machine code.
+    fn learn_limits(&self) -> Result<()> {
+        let &DeviceInfo { multiprocessors, shared_bytes, ref limits, .. } = self.device;
+        if limits.get().is_none() {
+            let (probe, mut arch) = (crate::kernels::PROBE.function(self, "probe")?, 0);
+            // SAFETY: the pointer is to a local, and the function has just been loaded.
+            unsafe { call!(self.driver, cuFuncGetAttribute(&mut arch, CU_FUNC_ATTRIBUTE_PTX_VERSION, probe)) }?;
+            _ = limits.set(Limits { image_arch: arch as u32, multiprocessors, shared_bytes });
+        }
+        Ok(())
+    }
+
     pub fn limits(&self) -> Limits {
-        self.device.limits
+        *self.device.limits.get().expect("`with` has learnt them")
     }
 
     pub fn load(&self, modules: &[&Module]) -> Result<()> {
@@ -193,7 +208,7 @@ impl Gpu {
             (OVERLAP, CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 }),
         ]
         .map(|(id, value)| CUlaunchAttribute { id, pad: [0; 4], value });
-        let overlaps = self.device.overlaps_launches && self.is_capturing()?;
+        let overlaps = self.limits().image_arch >= 90 && self.device.driver_version >= 12030 && self.is_capturing()?;
         let attributes = &mut attributes[usize::from(!launch.clustered)..1 + usize::from(overlaps)];
         let config = CUlaunchConfig {
             gridDimX: x,

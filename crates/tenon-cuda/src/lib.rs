@@ -13,7 +13,7 @@ pub mod self_test;
 pub mod tiles;
 pub mod weight_gradient;
 
-pub use device::Limits;
+pub use device::{Limits, best_image};
 pub use driver::explain;
 pub use gpu::{Gpu, Launch};
 pub use module::{Image, Module};

@@ -92,7 +92,7 @@ impl Library {
             call!(driver, cuLibraryGetKernel(&mut kernel, self.handle as CUlibrary, name.as_ptr()))?;
             call!(driver, cuKernelGetFunction(&mut function, kernel))?;
             call!(driver, cuFuncGetAttribute(&mut static_shared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))?;
-            let dynamic_shared = gpu.limits().shared_bytes as i32 - static_shared;
+            let dynamic_shared = gpu.device.shared_bytes as i32 - static_shared;
             call!(
                 driver,
                 cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_shared)

@@ -51,7 +51,7 @@ pub fn run<P: OnCpu + OnGpu>(problem: &P, exec: &Exec) -> Result<()> {
     match problem.device() {
         Device::Cpu => run_on_cpu(problem, exec, &OnCpu::plan(problem, exec, &mut layout)?, &layout),
         Device::Cuda(ordinal) => {
-            let plan = OnGpu::plan(problem, exec, &Limits::of(ordinal)?, &mut layout)?;
+            let plan = OnGpu::plan(problem, exec, &Limits::of(ordinal, exec)?, &mut layout)?;
             run_on_gpu(problem, ordinal, exec, &plan, &layout)
         }
     }
@@ -61,7 +61,7 @@ fn workspace_bytes<P: OnCpu + OnGpu>(problem: &P, exec: &Exec) -> Result<usize> 
     let mut layout = Layout::default();
     match problem.device() {
         Device::Cpu => OnCpu::plan(problem, exec, &mut layout).map(drop)?,
-        Device::Cuda(ordinal) => OnGpu::plan(problem, exec, &Limits::of(ordinal)?, &mut layout).map(drop)?,
+        Device::Cuda(ordinal) => OnGpu::plan(problem, exec, &Limits::of(ordinal, exec)?, &mut layout).map(drop)?,
     }
     Ok(layout.bytes())
 }

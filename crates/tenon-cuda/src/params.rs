@@ -241,6 +241,8 @@ pub struct OuterParams {
     /// Whether the partial sums already hold earlier rows.
     pub accumulate: bool,
     pub weight: WeightParams,
+    /// Null, or what multiplies the weight's gradient.
+    pub weight_factor: *const f32,
     pub bias: AnyFloats,
     /// [part][output].
     pub bias_partial: *mut f64,

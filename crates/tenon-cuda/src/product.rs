@@ -1,5 +1,7 @@
 //! Plain batched matrix products: cuBLAS where it is at hand and worth it, else Tenon's own kernel.
 
+use std::cell::Cell;
+
 use tenon_core::{DType, Result};
 
 use crate::cublas::Handle;
@@ -8,6 +10,11 @@ use crate::{Gpu, Launch, kernels};
 
 /// Below this many multiply-adds, cuBLAS's lead is too small for the 64 MiB and the start-up that a handle costs.
 const CUBLAS_FROM: u128 = 1 << 28;
+
+thread_local! {
+    /// For tests: the cuBLAS handle that served this thread's last product, unless Tenon's own kernel did.
+    pub static LAST_HANDLE: Cell<Option<usize>> = const { Cell::new(None) };
+}
 
 pub struct Product {
     pub params: ProductParams,
@@ -25,7 +32,9 @@ impl Product {
     pub fn run(&self, gpu: &Gpu) -> Result<()> {
         let p = &self.params;
         let work: u128 = [p.batch, p.rows, p.columns, p.depth].map(|size| size as u128).iter().product();
-        if work >= CUBLAS_FROM && Handle::of(gpu).and_then(|handle| handle.multiply(gpu, self)).is_some() {
+        let handle = (work >= CUBLAS_FROM).then(|| Handle::of(gpu)).flatten();
+        LAST_HANDLE.set(handle.and_then(|handle| handle.multiply(gpu, self).map(|()| handle.raw)));
+        if LAST_HANDLE.get().is_some() {
             return Ok(());
         }
         let tiles = |size: i64| (size as usize).div_ceil(PLAIN_TILE as usize);

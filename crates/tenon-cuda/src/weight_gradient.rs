@@ -32,6 +32,8 @@ pub struct Batch {
     pub rows: [usize; 2],
     pub table: *const i32,
     pub count: *const i32,
+    /// Null, or what undoes a scaling of the input.
+    pub weight_factor: *const f32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -139,6 +141,7 @@ impl WeightGradient {
             run_channels: Divisor::new(request.run_channels.unwrap_or(1)),
             accumulate: false,
             weight: request.weight.as_ref().map(WeightParams::new).unwrap_or_default(),
+            weight_factor: batch.weight_factor,
             bias: AnyFloats::optional(&request.bias),
             bias_partial: workspace.pointer(self.bias_partial),
             bias_parts: self.bias_parts as u32,

@@ -21,7 +21,7 @@ fn main() {
                 fixture::Fixture::new(case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
             fixture.runner.raw.flags |= TENON_FLAG_LOAD_CUBLAS;
             let conv = fixture.conv();
-            let (limits, allow_tf32) = (tenon_cuda::Limits::of(0).unwrap(), precision == Precision::Tf32);
+            let (limits, allow_tf32) = (tenon_testkit::gpu::limits(), precision == Precision::Tf32);
             let chosen = Route::choose(&conv.shape, precision.dtype(), allow_tf32, &limits);
             let mut time = |route| gpu::microseconds(fixture.run_route(&conv, route));
             print!("{} {precision:?}: {chosen:?} {:.1}, columns {:.0};", case.name, time(chosen), time(Route::Columns));

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 
 use tenon_cuda::loader::Library;
-use tenon_cuda::{Limits, explain, function_table};
+use tenon_cuda::{explain, function_table};
 
 use crate::report::{Gpu, Report};
 
@@ -60,14 +60,16 @@ fn describe(driver: &Driver, report: &mut Report) -> Result<(), (&'static str, i
         ask!(cuDeviceGetName(name.as_mut_ptr(), 255, device));
         ask!(cuDeviceGetAttribute(&mut capability[0], CAPABILITY[0], device));
         ask!(cuDeviceGetAttribute(&mut capability[1], CAPABILITY[1], device));
-        let (name, limits) =
-            (CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(), Limits::of(ordinal));
+        let (name, image) = (
+            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            tenon_cuda::best_image(ordinal),
+        );
         report.gpus.push(Gpu {
             name,
             capability: 10 * capability[0] + capability[1],
-            kernels: limits.as_ref().ok().map(|limits| limits.image_arch),
+            kernels: image.as_ref().ok().copied(),
         });
-        match limits {
+        match image {
             Ok(_) => {}
             Err(cause) if targets.is_empty() => report.notes.push(cause.to_string()),
             Err(cause) => report.problems.push((

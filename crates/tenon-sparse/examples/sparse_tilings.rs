@@ -7,7 +7,6 @@ mod fixture;
 
 use fixture::{Bench, conv_args, window};
 use tenon_core::Device;
-use tenon_cuda::Limits;
 use tenon_cuda::operation::Problem;
 use tenon_cuda::tiles::{Math, Split};
 use tenon_sparse::check::Conv;
@@ -17,7 +16,7 @@ use tenon_testkit::{Arrangement, Array, Precision, Rng, gpu};
 
 fn main() {
     let numbers: Vec<usize> = std::env::args().skip(1).map(|word| word.parse().expect("a number")).collect();
-    let (rng, limits) = (&mut Rng::with_seed(0), Limits::of(0).unwrap());
+    let (rng, limits) = (&mut Rng::with_seed(0), tenon_testkit::gpu::limits());
     for (rows, channels) in numbers.chunks_exact(2).map(|pair| (pair[0], pair[1])) {
         let mut bench = Bench::new(Device::Cuda(0), Arrangement::Contiguous);
         let surface: Vec<_> = (0..rows as i64)

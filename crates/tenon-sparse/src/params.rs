@@ -24,6 +24,13 @@ pub const FAULT_OFFSETS: i64 = 5;
 /// With the column as `other`, and the bits of its value as the first coordinate.
 pub const FAULT_POINT: i64 = 6;
 pub const FAULT_SAMPLE: i64 = 7;
+/// Like `FAULT_POINT`, for a point that no int32 cell holds.
+pub const FAULT_FAR_POINT: i64 = 8;
+/// With the cloud's extent in cells as the coordinates.
+pub const FAULT_WIDE_CLOUD: i64 = 9;
+
+/// How far from the origin a voxel may be without bounds.
+pub const FARTHEST_CELL: i64 = 1073741824;
 
 /// Where the batch index starts in an octree key.
 pub const OCTREE_BATCH_SHIFT: u32 = 48;
@@ -215,7 +222,11 @@ pub struct VoxelParams {
     pub offsets: Strided,
     pub origin: [f64; 4],
     pub size: [f64; 4],
+    pub end: [f64; 4],
+    pub has_end: bool,
     pub output: SiteList,
+    /// Null for a bounded grid. Otherwise `FARTHEST_CELL` plus each axis' least cell, and then minus each one's greatest.
+    pub corners: *mut u32,
     pub dropped_key: u64,
     pub keys: *mut u64,
     pub sorted_keys: *const u64,

@@ -93,6 +93,17 @@ impl Fault {
                 Error::CapacityExceeded(format!("{list} has a capacity of {other} rows; {row} are needed"))
             }
             FAULT_RESULT_OUTSIDE => Error::Invalid(format!("input row {row} reaches {site:?}, outside {bounds}")),
+            FAULT_OFFSETS if row == 0 => {
+                Error::Invalid(format!("batch_offsets[0] is {other}; it must be 0, where the first sample starts"))
+            }
+            FAULT_FAR_POINT => Error::Invalid(format!(
+                "row {row} of points has {:e} in column {other}, over 2^30 voxels from the origin; give a range, or move the points",
+                f64::from_bits(self.site[1] as u64)
+            )),
+            FAULT_WIDE_CLOUD => Error::Invalid(format!(
+                "the points span {:?} voxels in each of {batch_size} samples, which is 2^64 or more; give a range",
+                &site[1..]
+            )),
             FAULT_OFFSETS => Error::Invalid(format!(
                 "batch_offsets[{row}] is {other}; the offsets must not decrease, and must lie within the points"
             )),

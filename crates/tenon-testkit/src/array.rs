@@ -37,6 +37,14 @@ impl Precision {
     }
 }
 
+/// What programs mask float32 features with.
+pub const MASKING: [(Precision, f64); 4] = [
+    (Precision::F32, f64::NEG_INFINITY),
+    (Precision::F32, f32::MIN as f64),
+    (Precision::Tf32, f64::NEG_INFINITY),
+    (Precision::Tf32, f32::MIN as f64),
+];
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
     pub shape: Vec<usize>,

@@ -137,3 +137,7 @@ pub fn microseconds(work: impl Fn()) -> f64 {
     };
     (0..3).map(time).fold(f64::INFINITY, f64::min)
 }
+
+pub fn limits() -> tenon_cuda::Limits {
+    tenon_cuda::Limits::of(0, &crate::Runner::new(tenon_core::Device::Cuda(0), 0).exec()).unwrap()
+}

@@ -10,7 +10,7 @@ pub mod gpu;
 mod placed;
 pub mod sparse;
 
-pub use array::{Array, Precision, Rng, seeds};
+pub use array::{Array, MASKING, Precision, Rng, seeds};
 pub use buffer::Buffer;
 pub use call::{Failure, Runner, call};
 pub use epilogue::{EpilogueCase, EpilogueValues, PlacedEpilogue};

@@ -77,11 +77,10 @@ impl Problem for Backward {
         };
         let Self { conv, input, weight, offset, mask, bias } = &problem;
         require!(mask.is_none() || conv.mask.is_some(), "grad_mask is given, but the convolution has no mask");
-        for (gradient, of) in
-            [(input, Some(conv.input)), (weight, Some(conv.weight)), (offset, Some(conv.offset)), (mask, conv.mask)]
-        {
+        for (gradient, of) in [(input, Some(conv.input)), (offset, Some(conv.offset)), (mask, conv.mask)] {
             gradient.zip(of).map_or(Ok(()), |(gradient, of)| gradient.expect_gradient_of(&of))?;
         }
+        weight.iter().try_for_each(|weight| weight.expect_gradient_of_weight(&conv.weight))?;
         bias.iter().try_for_each(|bias| bias.expect_per_channel(&conv.output))?;
         let widths = [conv.shape.channels.saturating_mul(conv.shape.taps()), conv.shape.output_channels];
         supported!(

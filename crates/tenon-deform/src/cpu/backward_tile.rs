@@ -59,6 +59,7 @@ impl<R: Real> WithSimd for Task<'_, R> {
                 round.read_incoming(&sampler.positions, incoming);
                 if round.problem.reaches_samples() {
                     round.multiply(simd, sampler.positions.count(), incoming, weights, gradients);
+                    round.separate_groups::<S>(sampler.positions.count(), incoming, weights, gradients);
                 }
                 round.sample(simd, sampler, gradients, samples);
             }
@@ -145,6 +146,27 @@ impl<R: Real> Round<'_, R> {
                         from_fn(|r| (first + r) * plan.column_pitch + index * panel),
                     );
                 }
+            }
+        }
+    }
+
+    /// The zeros between a band's groups turn one group's NaN or infinity into NaN for all, so such a band is
+    /// multiplied again without them.
+    #[inline(always)]
+    fn separate_groups<S: Simd>(&self, pixels: usize, incoming: &[R], weights: &[R], gradients: &mut [R]) {
+        let (plan, bands, shape, panel) = (self.plan, &self.plan.bands, &self.problem.conv.shape, 2 * R::lanes::<S>());
+        for index in 0..if bands.groups > 1 { pixels * bands.count } else { 0 } {
+            let (pixel, band) = (index / bands.count, index % bands.count);
+            let incoming = &incoming[pixel * plan.incoming_pitch + band * bands.outputs..][..bands.outputs];
+            if incoming.iter().fold(true, |finite, value| finite & value.to_f64().is_finite()) {
+                continue;
+            }
+            for within in 0..bands.channels * shape.taps() {
+                let (column, outputs) = (band * plan.band_pitch + within, shape.group_output_channels());
+                let first = within % bands.channels / shape.group_channels() * outputs;
+                let weight = |output| weights[(column / panel * bands.outputs + output) * panel + column % panel];
+                gradients[pixel * plan.column_pitch + column] =
+                    (first..first + outputs).fold(R::ZERO, |sum, output| sum + incoming[output] * weight(output));
             }
         }
     }

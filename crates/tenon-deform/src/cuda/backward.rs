@@ -1,6 +1,6 @@
 //! The gradients, a piece of the batch at a time; see `kernels/deform/backward.cu`.
 
-use std::ptr::null;
+use std::ptr::{null, null_mut};
 
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::operation::OnGpu;
@@ -10,8 +10,10 @@ use tenon_cuda::tiles::{Math, Split, TileRegions, Tiling};
 use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::{BACKWARD, BACKWARD_PIECES, BACKWARD_PRODUCT};
-use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, NARROW_BACKWARD_WIDTH, TURN_SIDE};
+use super::kernels::{BACKWARD_PIECES, BACKWARD_PRODUCT};
+use super::ordered::Ordered;
+use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, ColumnScales, NARROW_BACKWARD_WIDTH, TURN_SIDE};
+use super::scales::searches;
 use super::spread::{Spread, SpreadRoute};
 use crate::check::{Backward, Bands};
 
@@ -35,13 +37,11 @@ pub struct BackwardWork {
     bands: Bands,
     images: usize,
     pixels: usize,
-    limbs: usize,
     spread: Spread,
-    term_bits: u32,
+    ordered: Option<Ordered>,
     image_rows: Region,
     sums: Region,
-    fixed_sums: Region,
-    largest: Region,
+    scales: Region,
     incoming_rows: Region,
     columns: Region,
     product: Option<ColumnProduct>,
@@ -57,21 +57,20 @@ impl BackwardWork {
         layout: &mut Layout,
     ) -> Result<Self> {
         let (shape, dtype, bands) = (&problem.conv.shape, problem.conv.input.dtype, problem.bands(32));
-        // Every tap of every pixel may land on one corner.
-        let term_bits = 61u32.saturating_sub(shape.image_pixels().saturating_mul(shape.taps()).ilog2()).min(52);
-        let precise = dtype == DType::F64 || term_bits < 37;
-        let limbs = usize::from(exec.deterministic && problem.input.is_some()) * (1 + usize::from(precise));
+        let ordered = exec.deterministic && problem.input.is_some();
         let (image_values, sum_bytes) = (
             shape.input[0] * shape.input[1] * shape.channels,
             usize::from(problem.input.is_some()) * dtype.sum_type().size(),
         );
         let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)).max(1));
-        let spread = Spread::choose(problem, &bands, limbs > 0, limits);
-        let (shifts, [spread_image_bytes, sample_bytes]) = (shape.offset_groups * shape.taps(), spread.bytes());
+        let spread = Spread::choose(problem, &bands, ordered, limits);
+        let shifts = shape.offset_groups * shape.taps();
+        let [spread_image_bytes, sample_bytes] =
+            [0, 1].map(|part| spread.bytes()[part] + usize::from(ordered) * Ordered::bytes(&problem.conv)[part]);
 
         let pixel_values = [shape.channels * shape.taps(), shape.output_channels];
         let pixel_bytes = (pixel_values[0] + pixel_values[1]) * dtype.size() + shifts * sample_bytes;
-        let image_bytes = image_values * (dtype.size() + sum_bytes + 8 * limbs) + spread_image_bytes;
+        let image_bytes = image_values * (dtype.size() + sum_bytes) + spread_image_bytes;
         let images = evenly(
             shape.batch,
             piece_bytes / pixel_bytes.saturating_mul(shape.image_pixels()).saturating_add(image_bytes),
@@ -114,13 +113,11 @@ impl BackwardWork {
             bands,
             images,
             pixels,
-            limbs,
             spread: spread.reserve(problem, images, pixels * shifts, layout)?,
-            term_bits,
+            ordered: ordered.then(|| Ordered::reserve(&problem.conv, images, pixels * shifts, layout)).transpose()?,
             image_rows: layout.reserve(&[images, image_values, dtype.size()])?,
             sums: layout.reserve(&[images, image_values, sum_bytes])?,
-            fixed_sums: layout.reserve(&[images, image_values, limbs, size_of::<u64>()])?,
-            largest: layout.reserve(&[3, size_of::<u64>()])?,
+            scales: layout.reserve(&[(dtype == DType::F16).into(), size_of::<ColumnScales>()])?,
             incoming_rows: layout.reserve(&[pixels, pixel_values[1], dtype.size()])?,
             columns: layout.reserve(&[pixels, pixel_values[0], dtype.size()])?,
             product,
@@ -132,7 +129,7 @@ impl BackwardWork {
         self.spread.route
     }
 
-    fn params(&self, problem: &Backward, gpu: &Gpu, workspace: &Workspace) -> BackwardParams {
+    fn params(&self, problem: &Backward, workspace: &Workspace) -> BackwardParams {
         let (conv, shape) = (&problem.conv, &problem.conv.shape);
 
         let mut columns = ColumnParams { columns: workspace.pointer(self.columns), ..ColumnParams::new(conv) };
@@ -158,12 +155,12 @@ impl BackwardWork {
             image_rows: workspace.pointer(self.image_rows),
             incoming_rows: workspace.pointer(self.incoming_rows),
             sums: workspace.pointer(self.sums),
-            fixed_sums: workspace.pointer(self.fixed_sums),
-            limbs: self.limbs as u32,
-            term_bits: self.term_bits as i32,
-            largest: workspace.pointer(self.largest),
-            spread: self.spread.params(&gpu.limits(), workspace),
+            scales: workspace.pointer(self.scales),
+            searches: if self.scales.bytes > 0 { searches(problem) } else { Default::default() },
+            ordered: Default::default(),
+            spread: self.spread.params(workspace),
             list_blocks: 0,
+            search_blocks: 0,
             image_blocks: 0,
             channels_in_fours: self.spread.vector == 4,
             has_column_gradient: self.product.is_some(),
@@ -173,14 +170,14 @@ impl BackwardWork {
         }
     }
 
-    /// Packs the weights, and empties the cells' lists.
+    /// Packs the weights, empties the cells' lists and clears the scales.
     fn start(&self, gpu: &Gpu, params: &BackwardParams) -> Result<()> {
         let (tag, items) = match &self.product {
             Some(ColumnProduct::Tiled(tiling, _)) => (tiling.math.tag(), tiling.weight_chunks()),
             Some(ColumnProduct::Plain(weights, _)) => ("f64", weights.bytes / size_of::<f64>()),
             None => ("f32", 0),
         };
-        let launch = Launch::striding(items.max(params.spread.lists as usize));
+        let launch = Launch::striding(items.max(params.spread.lists as usize).max(self.scales.bytes / 4));
         gpu.launch(&BACKWARD_PRODUCT, &format!("deform_pack_bands_{tag}"), launch, params)
     }
 
@@ -230,7 +227,7 @@ impl OnGpu for Backward {
     }
 
     fn run(&self, gpu: &Gpu, _: &Exec, work: &BackwardWork, workspace: &Workspace) -> Result<()> {
-        let (shape, mut params) = (&self.conv.shape, work.params(self, gpu, workspace));
+        let (shape, mut params) = (&self.conv.shape, work.params(self, workspace));
         let launch = |module, stage: &str, blocks: usize, params: &BackwardParams| {
             gpu.launch(
                 module,
@@ -244,19 +241,17 @@ impl OnGpu for Backward {
             Strided::rows(params.conv.columns, shape.channels * shape.taps()),
         ];
         let all_pixels = shape.batch * shape.image_pixels();
+        let scales = params.scales;
         let add_to_weights = |first: usize, pixels: usize| {
-            let batch = Batch { values, rows: [pixels; 2], table: null(), count: null() };
+            // It is the scales' first field.
+            let weight_factor = if pixels > 0 { scales.cast_const().cast() } else { null() };
+            let batch = Batch { values, rows: [pixels; 2], table: null(), count: null(), weight_factor };
             work.weights.add(gpu, workspace, &batch, first == 0, first + pixels == all_pixels)
         };
         if all_pixels == 0 {
             return add_to_weights(0, 0);
         }
         work.start(gpu, &params)?;
-        if work.limbs > 0 {
-            params.conv.pixels = all_pixels as i64;
-            gpu.launch(&BACKWARD, "deform_clear_largest", Launch::blocks(1), &params)?;
-            launch(&BACKWARD, "find_largest", 4 * gpu.limits().multiprocessors, &params)?;
-        }
 
         let spreads = self.reaches_samples() || self.weight.is_some();
         for first_image in (0..shape.batch).step_by(work.images) {
@@ -271,18 +266,26 @@ impl OnGpu for Backward {
                 let opened = if first == start && spreads { of_images } else { 0 };
                 let closed = if first + pixels == end && self.input.is_some() { of_images } else { 0 };
                 (params.conv.first_pixel, params.conv.pixels) = (first as i64, pixels as i64);
-                (params.list_blocks, params.image_blocks) = (lists as u32, opened as u32);
-                launch(
-                    &BACKWARD_PIECES,
-                    "open_piece",
-                    lists + opened + turn_blocks(pixels, shape.output_channels),
-                    &params,
-                )?;
+                let searched = if first == 0 { params.searches.iter().map(|search| search.blocks).sum() } else { 0 };
+                [params.list_blocks, params.search_blocks, params.image_blocks] =
+                    [lists as u32, searched, opened as u32];
+                let blocks = lists + searched as usize + opened + turn_blocks(pixels, shape.output_channels);
+                launch(&BACKWARD_PIECES, "open_piece", blocks, &params)?;
                 work.multiply(gpu, workspace, &params)?;
-                if spreads {
-                    work.spread.run(self, gpu, &params)?;
+                if work.product.is_some() && work.bands.groups > 1 {
+                    let blocks = Launch::striding(pixels * work.bands.count).blocks[0];
+                    launch(&BACKWARD_PRODUCT, "separate_groups", blocks, &params)?;
                 }
-                launch(&BACKWARD_PIECES, "close_piece", lists + closed, &params)?;
+                if let Some(ordered) = &work.ordered {
+                    ordered.run(&self.conv, work.spread.vector, gpu, workspace, &params)?;
+                }
+                if spreads {
+                    let sums = if work.ordered.is_some() { null_mut() } else { params.sums };
+                    work.spread.run(self, gpu, &BackwardParams { sums, ..params })?;
+                }
+                params.image_blocks = closed as u32;
+                let publishes_factor = first == 0 && !scales.is_null();
+                launch(&BACKWARD_PIECES, "close_piece", (lists + closed).max(publishes_factor.into()), &params)?;
                 add_to_weights(first, pixels)?;
             }
         }

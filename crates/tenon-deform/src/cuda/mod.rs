@@ -2,9 +2,11 @@
 
 mod backward;
 mod columns;
+mod ordered;
 mod packed;
 pub mod params;
 mod points;
+mod scales;
 mod spread;
 
 use tenon_core::{Exec, Layout, Result, Workspace};

@@ -145,6 +145,41 @@ pub struct SpreadParams {
     pub slices: u32,
 }
 
+/// Images that lie this far apart in the batch share a scale, so that the workspace does not grow with it.
+pub const SCALED_IMAGES: u32 = 1024;
+/// What a warp searches at a time.
+pub const SEARCH_VALUES: u32 = 2048;
+
+/// See `kernels/deform/backward_scales.cuh`. Sizes are float32 bits.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ColumnScales {
+    pub weight_factor: f32,
+    pub largest_weight: u32,
+    pub largest_mask: u32,
+    pub largest_incoming: [u32; SCALED_IMAGES as usize],
+}
+
+/// A tensor as slices, whose other axes are in the order of memory and merged where they can be.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SearchParams {
+    pub values: Strided,
+    pub sizes: [i64; 4],
+    pub blocks: u32,
+}
+
+/// See `kernels/deform/backward_ordered.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OrderedParams {
+    /// [image][cell][offset group].
+    pub heads: *mut u32,
+    pub lists: i64,
+    pub links: *mut c_void,
+    pub pixel_samples: Divisor,
+}
+
 /// See `kernels/deform/backward.cu`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -166,16 +201,15 @@ pub struct BackwardParams {
     pub incoming_rows: *mut c_void,
     /// The images' gradient, in the type of the sums.
     pub sums: *mut c_void,
-    /// In the deterministic mode, `limbs` integers for each of the sums.
-    pub fixed_sums: *mut u64,
-    pub limbs: u32,
-    /// What a term leaves of an integer's bits, so that all the terms of one sum fit.
-    pub term_bits: i32,
-    /// The bits of the largest finite incoming gradient, mask and weight.
-    pub largest: *mut u64,
+    /// Null unless the columns are float16.
+    pub scales: *mut ColumnScales,
+    /// Of the incoming gradient, the weight and the mask.
+    pub searches: [SearchParams; 3],
+    pub ordered: OrderedParams,
     pub spread: SpreadParams,
-    /// See `kernels/deform/backward_pieces.cu`: the blocks for the cells' lists, and then those that turn images.
+    /// See `kernels/deform/backward_pieces.cu`: the blocks for the cells' lists, the searches and the images.
     pub list_blocks: u32,
+    pub search_blocks: u32,
     pub image_blocks: u32,
     /// Whether the images' channels can be taken four at a time.
     pub channels_in_fours: bool,

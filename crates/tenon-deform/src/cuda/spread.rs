@@ -14,7 +14,7 @@ const COLUMN_BYTES: usize = least_column_bytes(PIECE_BYTES);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SpreadRoute {
-    /// Every sample adds to its corners: for the deterministic mode, float64, odd channels and extreme sizes.
+    /// Every sample adds to its corners: for float64, odd channels and extreme sizes.
     Direct,
     /// For wide offset groups; see `kernels/deform/backward_cells.cu`.
     Cells,
@@ -28,8 +28,8 @@ pub struct Spread {
     /// Channels that a lane takes at a time, and the lanes that share a sample.
     pub vector: usize,
     team: usize,
-    /// Whether the sums of the input's gradient are float32, and added to four at a time.
-    in_fours: bool,
+    /// See `SpreadParams`.
+    interleaved: bool,
     /// Of the images and their sums, and of the columns.
     plane_channels: usize,
     pub run_channels: usize,
@@ -58,11 +58,11 @@ fn suits_tiles(shape: &Shape, bands: &Bands, dtype: DType, limits: &Limits) -> b
 
 impl Spread {
     /// Without its workspace, which `reserve` adds.
-    pub fn choose(problem: &Backward, bands: &Bands, fixed_point: bool, limits: &Limits) -> Self {
+    pub fn choose(problem: &Backward, bands: &Bands, ordered: bool, limits: &Limits) -> Self {
         let (shape, dtype) = (&problem.conv.shape, problem.conv.input.dtype);
         let channels = shape.offset_group_channels();
         let vector = if gcd(bands.channels, channels).is_multiple_of(4) { 4 } else { 1 };
-        let in_fours = vector == 4 && !fixed_point && dtype != DType::F64 && !shape.input.contains(&0);
+        let in_fours = vector == 4 && dtype != DType::F64 && !shape.input.contains(&0);
         let lists = (shape.input[0] + 1) * (shape.input[1] + 1) * shape.offset_groups;
         // Every piece walks all the lists of its image, so an image of many pieces would take quadratic time.
         let suits_cells = lists.saturating_mul(channels) < 1 << 31
@@ -78,7 +78,8 @@ impl Spread {
         let [heads, links, slopes] = [Region::default(); 3];
         let (slices, lists) =
             if route == SpreadRoute::Cells { (channels.div_ceil(vector * team), lists) } else { (0, 0) };
-        Self { route, vector, team, in_fours, plane_channels, run_channels, slices, lists, heads, links, slopes }
+        let interleaved = vector == 4 && !ordered && !(in_fours && limits.image_arch >= 90);
+        Self { route, vector, team, interleaved, plane_channels, run_channels, slices, lists, heads, links, slopes }
     }
 
     /// The workspace for each image of a piece, and for each of its samples.
@@ -100,12 +101,12 @@ impl Spread {
         })
     }
 
-    pub fn params(&self, limits: &Limits, workspace: &Workspace) -> SpreadParams {
+    pub fn params(&self, workspace: &Workspace) -> SpreadParams {
         SpreadParams {
             team: self.team as u32,
             plane_channels: Divisor::new(self.plane_channels),
             run_channels: Divisor::new(self.run_channels),
-            interleaved: self.vector == 4 && !(self.in_fours && limits.image_arch >= 90),
+            interleaved: self.interleaved,
             first_column: 0,
             tile_width: Divisor::new(if self.team == 2 { 16 } else { 8 }),
             heads: workspace.pointer(self.heads),

@@ -56,6 +56,7 @@ pub struct tenon_deform_conv2d_backward_args {
     pub grad_output: *const tenon_tensor,
     /// On a GPU its last bits vary from run to run, unless `TENON_FLAG_DETERMINISTIC` is set.
     pub grad_input: *const tenon_tensor,
+    /// May be float32 beside a half type.
     pub grad_weight: *const tenon_tensor,
     pub grad_offset: *const tenon_tensor,
     /// Only with a mask.

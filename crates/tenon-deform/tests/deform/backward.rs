@@ -10,7 +10,7 @@ use tenon_deform::check::Backward;
 use tenon_deform::cuda::{BackwardWork, SpreadRoute};
 use tenon_deform::ffi::*;
 use tenon_testkit::Arrangement::{self, Contiguous};
-use tenon_testkit::deform::{Case, TABLE, Values, gradients};
+use tenon_testkit::deform::{Case, Offsets, TABLE, Values, gradients};
 use tenon_testkit::{Array, Failure, Placed, Precision, Rng, on_both_devices, seeds};
 
 use crate::fixture::Fixture;
@@ -24,6 +24,10 @@ on_both_devices!(
     long_sums_of_one_sign_do_not_drift,
     a_huge_offset_has_gradient_zero,
     a_nan_anywhere_stays_in_bounds,
+    a_nan_gradient_stays_in_its_group,
+    float16_holds_every_gradient_that_fits_it,
+    small_gradients_survive_beside_large_ones,
+    samples_may_all_land_in_one_cell,
     a_bad_gradient_is_named
 );
 
@@ -143,10 +147,9 @@ fn check(
         pass.forward.runner.raw.flags |= flag;
         let (exec, pieces) =
             (pass.forward.runner.exec(), values.offset.values.len() * case.channels / case.offset_groups);
-        _ = pass
-            .forward
-            .runner
-            .run_plan(&problem, |layout| BackwardWork::new(&problem, &exec, &Limits::of(0)?, pieces, layout));
+        _ = pass.forward.runner.run_plan(&problem, |layout| {
+            BackwardWork::new(&problem, &exec, &tenon_testkit::gpu::limits(), pieces, layout)
+        });
         compare(pass.take(), &format!("in pieces, flags {flag}"));
     }
 }
@@ -297,6 +300,75 @@ fn a_nan_anywhere_stays_in_bounds(device: Device) {
     }
 }
 
+fn a_nan_gradient_stays_in_its_group(device: Device) {
+    for (groups, precision) in
+        [2, 16].into_iter().flat_map(|groups| Precision::ALL.map(|precision| (groups, precision)))
+    {
+        let case = Case { groups, offset_groups: 2, ..Case::new("groups", [2, 16, 32, 7, 9]) };
+        let (mut values, mut incoming) =
+            (case.values(&mut Rng::with_seed(10), precision.dtype()), incoming(&case, precision.dtype()));
+        // Every corner of the spoilt pixel's samples is inside, and has some weight.
+        values.offset = values.offset.map(|offset| 0.25 + f64::from(offset > 0.0) / 2.0);
+        incoming[[1, 1, 3, 4]] = f64::NAN;
+        check(&case, &values, &incoming, precision, device, [Contiguous; 2], ALL);
+    }
+}
+
+/// Out of range in turn: the samples' gradient, upward and downward, and the masked samples.
+fn float16_holds_every_gradient_that_fits_it(device: Device) {
+    let powers = [[-8, 10, -12, 10], [13, -7, 0, -12], [10, -3, 8, -10]];
+    for (channels, powers) in [6, 8, 32].into_iter().flat_map(|channels| powers.map(|powers| (channels, powers))) {
+        let case = Case::new("range", [2, channels, 8, 9, 11]);
+        let (mut values, incoming) = (case.values(&mut Rng::with_seed(11), DType::F16), incoming(&case, DType::F16));
+        let scaled = |array: Array, power: i32| array.map(|value| value * 2f64.powi(power)).rounded(DType::F16);
+        let [input, weight, mask, gradient] = powers;
+        (values.input, values.weight) = (scaled(values.input, input), scaled(values.weight, weight));
+        values.mask = values.mask.map(|values| scaled(values, mask));
+        let incoming = scaled(incoming, gradient);
+        let fits = |gradient: &Array| {
+            (1e-2..6e4).contains(&gradient.values.iter().fold(0.0, |largest, value| value.abs().max(largest)))
+        };
+        let wanted = gradients(&case, &values, &incoming)
+            .iter()
+            .rev()
+            .fold(0, |bits, gradient| bits << 1 | u8::from(fits(gradient)));
+        assert!(wanted & 0b1111 >= 0b1010, "{wanted:b} for {powers:?}");
+        check(&case, &values, &incoming, Precision::F16, device, [Arrangement::ALL[channels % 3]; 2], wanted);
+    }
+}
+
+/// In another image, another part of the image, and another group's channels.
+fn small_gradients_survive_beside_large_ones(device: Device) {
+    let case = Case { groups: 2, offsets: Offsets::Normal(0.3), ..Case::new("uneven", [2, 8, 8, 16, 8]) };
+    let values = case.values(&mut Rng::with_seed(12), DType::F32);
+    let place = |i: usize| [i / (8 * 16 * 8), i / (16 * 8) % 8, i / 8 % 16];
+    let mut incoming = incoming(&case, DType::F32);
+    for (index, value) in incoming.values.iter_mut().enumerate() {
+        *value *= if matches!(place(index), [0, ..4, ..4]) { 1.0 } else { 2f64.powi(-60) };
+    }
+    let small = |gradient: &Array| {
+        Array::from_fn(&gradient.shape, |i| if matches!(place(i), [0, ..4, ..8]) { 0.0 } else { gradient.values[i] })
+    };
+    let mut pass = Pass::new(&case, &values, &incoming, Precision::F32, device, [Contiguous; 2], 1);
+    pass.forward.runner.raw.flags = TENON_FLAG_DETERMINISTIC;
+    let [got, ..] = pass.run().unwrap();
+    small(&got.unwrap()).assert_close(&small(&gradients(&case, &values, &incoming)[0]), 1e-5, "small");
+}
+
+fn samples_may_all_land_in_one_cell(device: Device) {
+    let case = Case::new("crowded", [1, 4, 4, 13, 17]);
+    let (mut values, incoming) = (case.values(&mut Rng::with_seed(13), DType::F32), incoming(&case, DType::F32));
+    values.offset = Array::from_fn(&values.offset.shape, |i| {
+        let (tap, y, x) = (i / (13 * 17) / 2, i / 17 % 13, i % 17);
+        6.25 - if i / (13 * 17) % 2 == 0 { y + tap / 3 } else { x + tap % 3 } as f64
+    });
+    check(&case, &values, &incoming, Precision::F32, device, [Contiguous; 2], ALL);
+    let mut pass = Pass::new(&case, &values, &incoming, Precision::F32, device, [Contiguous; 2], 1);
+    pass.forward.runner.raw.flags = TENON_FLAG_DETERMINISTIC;
+    let first = pass.run().unwrap();
+    assert!((0..20).all(|_| pass.run().unwrap() == first));
+}
+
 fn a_bad_gradient_is_named(device: Device) {
     type Refusal = (fn(&mut Pass), &'static str);
     let refusals: [Refusal; 5] = [
@@ -357,6 +429,7 @@ fn workspace_does_not_grow_with_the_batch() {
 }
 
 pub fn run_every_kernel() {
+    samples_may_all_land_in_one_cell(Device::Cuda(0));
     for (index, precision) in Precision::ALL.into_iter().chain([Precision::F32; 2]).enumerate() {
         let case = Case::new("small", [2, [64, 6, 128, 8, 4, 12, 28][index], [130, 8, 64, 8, 8, 8, 128][index], 5, 9]);
         let values = case.values(&mut Rng::with_seed(7), precision.dtype());

@@ -3,7 +3,7 @@
 use tenon_core::{Activation, DType, Device};
 use tenon_testkit::Arrangement::{ChannelsLast, Contiguous};
 use tenon_testkit::deform::{Case, Offsets, reference};
-use tenon_testkit::{Array, EpilogueCase, Placed, Precision, Rng, on_both_devices};
+use tenon_testkit::{Array, EpilogueCase, MASKING, Placed, Precision, Rng, on_both_devices};
 
 use crate::fixture::Fixture;
 use crate::routes::{check_every_route, run_every_route};
@@ -11,6 +11,7 @@ use crate::routes::{check_every_route, run_every_route};
 on_both_devices!(
     a_nan_offset_spoils_only_its_pixel,
     a_nan_pixel_stays_in_its_group,
+    a_masked_pixel_keeps_its_sign,
     a_huge_offset_samples_zero,
     a_small_offset_survives_on_a_wide_row,
     a_placeholder_mask_means_no_mask,
@@ -44,6 +45,20 @@ fn a_nan_pixel_stays_in_its_group(device: Device) {
         let mut values = case.values(&mut Rng::with_seed(4), DType::F32);
         values.input[[0, 5, 0, 0]] = f64::NAN;
         check_every_route(&case, &values, Precision::F32, device, [Contiguous; 2]);
+    }
+}
+
+fn a_masked_pixel_keeps_its_sign(device: Device) {
+    let case = Case { epilogue: EpilogueCase::all(Activation::Relu), ..DENSE };
+    for (precision, masked) in MASKING {
+        let mut values = case.values(&mut Rng::with_seed(11), DType::F32);
+        // Small enough for no sum to overflow, and with no mask of the other sign to turn an infinity round.
+        values.weight = values.weight.map(|weight| weight / 64.0);
+        values.mask = values.mask.map(|mask| mask.map(|value| value.abs().min(1.0)));
+        values.input[[1, 5, 3, 4]] = masked;
+        let expected = reference(&case, &values);
+        assert!(expected.values.iter().any(|&value| value > 1e30));
+        check_every_route(&case, &values, precision, device, [Contiguous; 2]);
     }
 }
 

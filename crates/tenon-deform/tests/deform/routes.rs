@@ -3,7 +3,7 @@
 use tenon_core::Device;
 use tenon_core::abi::{TENON_FLAG_LOAD_CUBLAS, TENON_FLAG_NO_CUBLAS};
 use tenon_core::cpu::Isa;
-use tenon_cuda::Limits;
+use tenon_cuda::product::LAST_HANDLE;
 use tenon_cuda::tiles::{Math, Split};
 use tenon_deform::plan::Route;
 use tenon_testkit::deform::{Case, TABLE, Values, reference};
@@ -34,8 +34,8 @@ pub fn run_every_route(
         return;
     }
     let math = Math::of(precision.dtype(), precision == Precision::Tf32);
-    let widths = math.iter().flat_map(|math| math.widths(&Limits::of(0).unwrap()));
-    let limits = &Limits::of(0).unwrap();
+    let widths = math.iter().flat_map(|math| math.widths(&tenon_testkit::gpu::limits()));
+    let limits = &tenon_testkit::gpu::limits();
     let splits = |width| [1, 2 + width / 32 % 3].into_iter().flat_map(|parts| Split::ways(parts, limits));
     let fused = widths.flat_map(|width| splits(width).map(move |split| Route::Fused { width, split }));
     let depthwise = (math.is_some() && case.groups == case.channels).then_some(Route::Depthwise);
@@ -103,26 +103,42 @@ fn gpu_many_tiles_match_the_reference() {
     }
 }
 
+/// The cuBLAS handles that serve a large product on each of three threads at once, which must all match the reference.
+fn handles_under(flags: u32, precision: Precision) -> [Option<usize>; 3] {
+    let case = Case { groups: 2, ..Case::new("large product", [1, 128, 192, 51, 50]) };
+    let values = case.values(&mut Rng::with_seed(2), precision.dtype());
+    let (expected, all_alive) = (reference(&case, &values), std::sync::Barrier::new(3));
+    let on_a_thread = || {
+        let mut fixture = Fixture::new(&case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
+        fixture.runner.raw.flags = flags;
+        let handles = [(); 2].map(|()| {
+            _ = fixture.run_route(&fixture.conv(), Route::Columns);
+            LAST_HANDLE.get()
+        });
+        // A thread that has ended hands its handle on.
+        all_alive.wait();
+        fixture.output.read().assert_close(&expected, precision.tolerance(), &format!("{precision:?}, flags {flags}"));
+        assert_eq!(handles[0], handles[1]);
+        handles[0]
+    };
+    std::thread::scope(|scope| [(); 3].map(|()| scope.spawn(on_a_thread)).map(|thread| thread.join().unwrap()))
+}
+
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_cublas_and_its_stand_in_match_the_reference() {
-    let case = Case { groups: 2, ..Case::new("large product", [1, 128, 192, 51, 50]) };
+fn gpu_each_thread_multiplies_through_a_cublas_handle_of_its_own() {
     for precision in [Precision::F64, Precision::F32] {
-        let values = case.values(&mut Rng::with_seed(2), precision.dtype());
-        let expected = reference(&case, &values);
-        for flags in [TENON_FLAG_NO_CUBLAS, TENON_FLAG_LOAD_CUBLAS] {
-            let mut fixture = Fixture::new(&case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
-            fixture.runner.raw.flags = flags;
-            _ = fixture.run_route(&fixture.conv(), Route::Columns);
-            fixture.output.read().assert_close(
-                &expected,
-                precision.tolerance(),
-                &format!("{precision:?}, flags {flags}"),
-            );
-        }
+        let [a, b, c] = handles_under(TENON_FLAG_LOAD_CUBLAS, precision).map(|handle| handle.expect("cuBLAS served"));
+        assert!(a != b && b != c && a != c);
     }
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    assert!(maps.contains("libcublas.so"), "the load flag found no cuBLAS on the library path");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_without_cublas_tenons_own_product_serves() {
+    for precision in [Precision::F64, Precision::F32] {
+        assert_eq!(handles_under(TENON_FLAG_NO_CUBLAS, precision), [None; 3]);
+    }
 }
 
 /// Short enough for racecheck, and long enough for the weight slots to be reused.

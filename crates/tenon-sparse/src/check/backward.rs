@@ -48,7 +48,7 @@ impl Problem for ConvBackward {
         };
         require!(conv.gather.output_channels() > 0, "grad_output has 0 channels; it needs at least 1");
         features.iter().try_for_each(|gradient| gradient.expect_gradient_of(&conv.gather.features))?;
-        weight.iter().try_for_each(|gradient| gradient.expect_gradient_of(&conv.weights.tensor))?;
+        weight.iter().try_for_each(|gradient| gradient.expect_gradient_of_weight(&conv.weights.tensor))?;
         bias.iter().try_for_each(|gradient| gradient.expect_per_channel(&conv.gather.output))?;
         let weight = weight.map(|tensor| Weights::new(tensor, conv.weights.groups, tensor.shape().len() - 1));
         Ok(Self { conv, features, weight, bias })

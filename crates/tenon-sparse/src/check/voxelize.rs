@@ -22,6 +22,8 @@ pub struct Voxelize {
     /// By point column, the reverse of the grid's axes.
     pub origin: [f64; AXES],
     pub size: [f64; AXES],
+    /// Where the range ends, unless the cells alone decide.
+    pub end: Option<[f64; AXES]>,
     pub hard: bool,
     /// [`MAX_ROWS`] where there is no limit.
     pub max_points: usize,
@@ -79,6 +81,7 @@ impl Problem for Voxelize {
             point_voxels: optional("point_voxels", args.point_voxels)?,
             origin: args.range_min,
             size: args.voxel_size,
+            end: Some(args.range_max).filter(|_| grid.is_bounded() && args.grid_size == [0; AXES]),
             hard,
             max_points: limit(max_points),
             max_voxels: limit(max_voxels),
@@ -156,16 +159,26 @@ fn spatial_shape(args: &tenon_sparse_voxelize_args, dimensions: usize) -> Result
         size.iter().all(|&size| size > 0.0 && (size as f32).is_normal()),
         "voxel_size is {size:?}; each must be positive and finite"
     );
-    let mut shape = [0; AXES];
-    if low.iter().chain(high).any(|&bound| bound != 0.0) {
+    let (mut shape, given) = ([0; AXES], args.grid_size != [0; AXES]);
+    if given || low.iter().chain(high).any(|&bound| bound != 0.0) {
         for column in 0..dimensions {
-            let cells = ((high[column] - low[column]) / size[column]).round();
+            let cells =
+                if given { args.grid_size[column] as f64 } else { cells_over(low[column], high[column], size[column]) };
+            let extent =
+                || if given { format!("grid_size {:?}", args.grid_size) } else { format!("range_max {high:?}") };
             require!(
-                (1.0..=MAX_EXTENT as f64).contains(&cells),
-                "range_min {low:?}, range_max {high:?} and voxel_size {size:?} give {cells} cells on axis {column}; it needs 1 to 2^30"
+                (1.0..=MAX_EXTENT as f64).contains(&cells) && low[column].is_finite(),
+                "range_min {low:?}, {} and voxel_size {size:?} give {cells} cells on axis {column}; it needs 1 to 2^30",
+                extent()
             );
             shape[dimensions - 1 - column] = cells as i64;
         }
     }
     Ok(shape)
+}
+
+/// A partial last cell counts, unless it is only the rounding of settings that were once float32.
+fn cells_over(low: f64, high: f64, size: f64) -> f64 {
+    let (cells, noise) = ((high - low) / size, 2.0 * f64::from(f32::EPSILON) * (low.abs() + high.abs()) / size);
+    if cells > 0.0 { (cells - noise.min(0.01)).ceil().max(1.0) } else { cells.round() }
 }

@@ -8,10 +8,12 @@ use super::hash::Hash;
 use super::list::{List, write_integers};
 use crate::check::Voxelize;
 use crate::geometry::{AXES, Site};
-use crate::params::{FAULT_OFFSETS, Fault};
+use crate::params::{FARTHEST_CELL, FAULT_FAR_POINT, FAULT_OFFSETS, FAULT_WIDE_CLOUD, Fault, Grid};
 use crate::report::Source;
 
 const DROPPED: u64 = u64::MAX;
+
+type Found<T> = std::result::Result<T, Fault>;
 
 pub struct Plan {
     hash: Region,
@@ -41,13 +43,16 @@ impl OnCpu for Voxelize {
         let (mut slices, list) = (workspace.slices(), List::new(&self.output, Source::Voxels));
         let mut hash = Hash::new(&mut slices, plan.hash);
         let (of_point, distinct) = (slices.take::<u64>(plan.of_point), slices.take::<u64>(plan.distinct));
-        self.report.record(self.find_keys(&list, of_point))?;
+        let grid = self.find_keys(&list, of_point).or_else(|fault| {
+            of_point.fill(DROPPED);
+            self.report.record(Some(fault)).map(|()| self.output.grid)
+        })?;
 
         hash.clear(2 * of_point.len());
         let found = if self.hard {
-            self.number_as_met(&list, of_point, &mut hash)
+            self.number_as_met(&list, &grid, of_point, &mut hash)
         } else {
-            number_sorted(&list, of_point, distinct, &mut hash)
+            number_sorted(&list, &grid, of_point, distinct, &mut hash)
         };
         for entry in of_point.iter_mut().filter(|key| **key != DROPPED) {
             *entry = hash.get(*entry).map(u64::from).filter(|&voxel| voxel < list.capacity as u64).unwrap_or(DROPPED);
@@ -58,7 +63,7 @@ impl OnCpu for Voxelize {
     }
 }
 
-fn number_sorted(list: &List, keys: &[u64], distinct: &mut [u64], hash: &mut Hash) -> usize {
+fn number_sorted(list: &List, grid: &Grid, keys: &[u64], distinct: &mut [u64], hash: &mut Hash) -> usize {
     let mut found = 0;
     for &key in keys.iter().filter(|&&key| key != DROPPED && hash.insert(key, 0).is_none()) {
         distinct[found] = key;
@@ -68,54 +73,85 @@ fn number_sorted(list: &List, keys: &[u64], distinct: &mut [u64], hash: &mut Has
     hash.clear(2 * found);
     for (voxel, &key) in distinct[..found].iter().enumerate() {
         hash.insert(key, voxel);
-        list.put(voxel, &list.grid.site(key));
+        list.put(voxel, &grid.site(key));
     }
     found
 }
 
 impl Voxelize {
-    fn find_keys(&self, list: &List, keys: &mut [u64]) -> Option<Fault> {
-        let (points, [row_stride, stride]) = (Floats::new(&self.points), self.points.stride_array());
+    /// Returns the grid that the keys count in: without bounds, the one just around the points.
+    fn find_keys(&self, list: &List, keys: &mut [u64]) -> Found<Grid> {
+        let mut grid = self.output.grid;
+        if !grid.is_bounded() {
+            let (mut least, mut greatest) = ([i64::MAX; AXES], [i64::MIN; AXES]);
+            self.for_each_site(list, |_, site| {
+                for axis in 0..AXES {
+                    (least[axis], greatest[axis]) = (least[axis].min(site.at[axis]), greatest[axis].max(site.at[axis]));
+                }
+            })?;
+            if least[0] <= greatest[0] {
+                (grid.lower, grid.extent) = (least, std::array::from_fn(|axis| greatest[axis] - least[axis] + 1));
+            }
+            if grid.volume() >= u128::from(DROPPED) {
+                return Err(list.fault(FAULT_WIDE_CLOUD, [0; 2], &Site { batch: 0, at: grid.extent }));
+            }
+        }
+        keys.fill(DROPPED);
+        self.for_each_site(list, |row, site| keys[row] = grid.key(site).unwrap_or(DROPPED)).map(|()| grid)
+    }
+
+    /// Of the points that are finite and before the range's end.
+    fn for_each_site(&self, list: &List, mut visit: impl FnMut(usize, &Site)) -> Found<()> {
+        let (points, grid) = (Floats::new(&self.points), &self.output.grid);
         let offset = |sample: i64| match &self.offsets {
             Some(offsets) => i64::from(Cells::<i32>::new(offsets).get(sample as isize * offsets.strides()[0])),
             None => sample * self.point_rows() as i64,
         };
-        keys.fill(DROPPED);
-        for entry in 0..=list.grid.batch_size {
+        for entry in 0..=grid.batch_size {
             let (start, end) = (if entry == 0 { 0 } else { offset(entry - 1) }, offset(entry));
-            if end < start || end > keys.len() as i64 {
-                return Some(list.fault(FAULT_OFFSETS, [entry as usize, end as usize], &Site::default()));
+            if end < start || end > if entry == 0 { 0 } else { self.point_rows() as i64 } {
+                return Err(list.fault(FAULT_OFFSETS, [entry as usize, end as usize], &Site::default()));
             }
-            for row in (start as usize..end as usize).filter(|_| entry > 0) {
-                let mut site = Site { batch: entry - 1, ..Site::default() };
-                for column in 0..list.grid.dimensions as usize {
-                    site.at[AXES - 1 - column] =
-                        self.cell(column, points.get(row as isize * row_stride + column as isize * stride));
+            'points: for row in start as usize..end as usize {
+                let (mut site, mut far) = (Site { batch: entry - 1, ..Site::default() }, None);
+                for column in 0..grid.dimensions as usize {
+                    let position: f64 = points.get(self.points.offset([row, column]));
+                    let Some(cell) = self.cell(column, position) else { continue 'points };
+                    if cell.unsigned_abs() > FARTHEST_CELL as u64 && !grid.is_bounded() {
+                        far = far.or(Some((column, position.to_bits() as i64)));
+                    }
+                    site.at[AXES - 1 - column] = cell;
                 }
-                keys[row] = list.grid.key(&site).unwrap_or(DROPPED);
+                if let Some((column, bits)) = far {
+                    return Err(list.fault(FAULT_FAR_POINT, [row, column], &Site { batch: 0, at: [bits, 0, 0, 0] }));
+                }
+                visit(row, &site);
             }
         }
-        None
+        Ok(())
     }
 
-    fn cell(&self, column: usize, position: f64) -> i64 {
-        let (origin, size) = (self.origin[column], self.size[column]);
-        let cell = match self.points.dtype {
-            DType::F64 => (position - origin) / size,
-            _ => f64::from((position as f32 - origin as f32) / size as f32),
+    fn cell(&self, column: usize, position: f64) -> Option<i64> {
+        let (origin, size, end) = (self.origin[column], self.size[column], self.end.map(|end| end[column]));
+        let (cell, end) = match self.points.dtype {
+            DType::F64 => ((position - origin) / size, end),
+            _ => (f64::from((position as f32 - origin as f32) / size as f32), end.map(|end| f64::from(end as f32))),
         };
-        if cell.is_nan() { i64::MAX } else { cell.floor() as i64 }
+        // Rounding can take a point just before the end past the last cell.
+        let last = if end.is_some() { self.output.grid.extent[AXES - 1 - column] - 1 } else { i64::MAX };
+        (position.is_finite() && !cell.is_nan() && end.is_none_or(|end| position < end))
+            .then_some((cell.floor() as i64).min(last))
     }
 
-    fn number_as_met(&self, list: &List, keys: &[u64], hash: &mut Hash) -> usize {
-        let sample_keys = (list.grid.volume() / list.grid.batch_size as u128) as u64;
+    fn number_as_met(&self, list: &List, grid: &Grid, keys: &[u64], hash: &mut Hash) -> usize {
+        let sample_keys = (grid.volume() / grid.batch_size as u128) as u64;
         let (mut found, mut sample, mut sample_start) = (0, 0, 0);
         for &key in keys.iter().filter(|&&key| key != DROPPED) {
             if key / sample_keys != sample {
                 (sample, sample_start) = (key / sample_keys, found);
             }
             if found - sample_start < self.max_voxels && hash.insert(key, found).is_none() {
-                list.put(found, &list.grid.site(key));
+                list.put(found, &grid.site(key));
                 found += 1;
             }
         }

@@ -71,7 +71,7 @@ impl OnGpu for ConvBackward {
         let MapView { table, count, .. } = MapView::new(&gather.map);
         let (values, rows) =
             ([&gather.output, &gather.features].map(Strided::new), [gather.map.output_rows, gather.map.input_rows]);
-        weights.add(gpu, workspace, &Batch { values, rows, table, count }, true, true)
+        weights.add(gpu, workspace, &Batch { values, rows, table, count, weight_factor: std::ptr::null() }, true, true)
     }
 }
 

@@ -8,8 +8,9 @@ use tenon_cuda::params::{AnyFloats, Strided};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels::VOXELIZE;
-use super::primitives::{CompactionPlan, SortPlan};
+use super::primitives::{CompactionPlan, SortPlan, fill};
 use crate::check::Voxelize;
+use crate::geometry::AXES;
 use crate::params::{SiteList, VoxelParams};
 use crate::report::Source;
 
@@ -20,6 +21,14 @@ pub struct Plan {
     rank_of_point: Region,
     voxel_of_start: Region,
     start_of_voxel: Region,
+    corners: Region,
+}
+
+impl Voxelize {
+    /// Above every voxel's.
+    fn dropped_key(&self) -> u64 {
+        if self.output.grid.is_bounded() { self.output.grid.volume() as u64 } else { u64::MAX }
+    }
 }
 
 impl OnGpu for Voxelize {
@@ -28,12 +37,13 @@ impl OnGpu for Voxelize {
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Plan> {
         let points = self.point_rows();
         Ok(Plan {
-            sort: SortPlan::up_to(layout, points, self.output.grid.volume() as u64)?,
+            sort: SortPlan::up_to(layout, points, self.dropped_key())?,
             compaction: CompactionPlan::new(layout, points)?,
             start_of_point: layout.reserve(&[self.hard.into(), points, 4])?,
             rank_of_point: layout.reserve(&[self.limits_voxels().into(), points, 4])?,
             voxel_of_start: layout.reserve(&[points, 4])?,
             start_of_voxel: layout.reserve(&[points.min(self.output.capacity()), 4])?,
+            corners: layout.reserve(&[(!self.output.grid.is_bounded()).into(), 2 * AXES, 4])?,
         })
     }
 
@@ -46,8 +56,11 @@ impl OnGpu for Voxelize {
             offsets: Strided::optional(&self.offsets),
             origin: self.origin,
             size: self.size,
+            end: self.end.unwrap_or_default(),
+            has_end: self.end.is_some(),
+            corners: workspace.pointer(plan.corners),
             output: SiteList::new(&self.output, &self.report, Source::Voxels),
-            dropped_key: self.output.grid.volume() as u64,
+            dropped_key: self.dropped_key(),
             keys: plan.sort.keys(workspace),
             start_of_point: workspace.address(plan.start_of_point) as _,
             voxel_of_start: workspace.address(plan.voxel_of_start) as _,
@@ -66,6 +79,10 @@ impl OnGpu for Voxelize {
         let launch = |stage: &str, launch, params: &VoxelParams| {
             gpu.launch(&VOXELIZE, &format!("sparse_voxel_{stage}"), launch, params)
         };
+        if plan.corners.bytes > 0 {
+            fill(gpu, params.corners as usize, plan.corners.bytes, u32::MAX)?;
+            launch("corners", Launch::striding(points.div_ceil(8)), &params)?;
+        }
         launch("keys", Launch::striding(points.max(1)), &params)?;
         (params.sorted_keys, params.sorted_points) = plan.sort.run(gpu, workspace, null_mut())?;
         if self.hard {

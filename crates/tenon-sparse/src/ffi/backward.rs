@@ -17,6 +17,7 @@ pub struct tenon_sparse_conv_backward_args {
     /// [output capacity, Co], of the features' type: the gradient of the sum, before any scale or activation.
     pub grad_output: *const tenon_tensor,
     pub grad_features: *const tenon_tensor,
+    /// May be float32 beside a half type.
     pub grad_weight: *const tenon_tensor,
     /// [Co], of the features' type, or float32 beside a half type.
     pub grad_bias: *const tenon_tensor,

@@ -13,7 +13,7 @@ pub const TENON_SPARSE_VOXELIZE_DYNAMIC: i32 = 2;
 /// Points to voxels in D = 1 to 4 dimensions, with the same result on every device.
 ///
 /// A point's cell is `floor((p - range_min) / voxel_size)`, in float32 unless the points are float64. Points outside
-/// the grid, or whose position is not finite, are dropped. Positions are (x, y, z); coordinates are (batch, z, y, x).
+/// the range, or whose position is not finite, are dropped. Positions are (x, y, z); coordinates are (batch, z, y, x).
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct tenon_sparse_voxelize_args {
@@ -21,8 +21,8 @@ pub struct tenon_sparse_voxelize_args {
     pub struct_size: usize,
     /// [N, F], of a float type. The first D columns are the position.
     pub points: *const tenon_tensor,
-    /// int32 [batch_size + 1] on the same device: sample b is the rows from entry b up to entry b + 1, and other rows
-    /// are not read. Null means one sample of all rows.
+    /// int32 [batch_size + 1] on the same device, from 0 up: sample b is the rows from entry b up to entry b + 1, and
+    /// rows after the last are not read. Null means one sample of all rows.
     pub batch_offsets: *const tenon_tensor,
     /// Written: int32 [capacity, 1 + D].
     pub coordinates: *const tenon_tensor,
@@ -40,7 +40,8 @@ pub struct tenon_sparse_voxelize_args {
     pub report: *const tenon_tensor,
     /// Positive.
     pub voxel_size: [f64; 4],
-    /// The grid has `round((range_max - range_min) / voxel_size)` cells an axis. If both are all zeros it is unbounded.
+    /// The range is from `range_min` up to but not including `range_max`, and the grid covers it. If both are all zeros
+    /// there are no bounds: cells may be up to 2^30 from the origin, and a farther point is a fault.
     pub range_min: [f64; 4],
     pub range_max: [f64; 4],
     /// Hard only; at least 1.
@@ -51,6 +52,9 @@ pub struct tenon_sparse_voxelize_args {
     pub mode: i32,
     /// A `TENON_SPARSE_REDUCE_*` value, if there are `features`.
     pub reduction: i32,
+    /// Unless all zeros, the grid's cells along (x, y, z), in the place of `range_max`: a point is kept if its cell is
+    /// one of them. This is spconv's rule.
+    pub grid_size: [i64; 4],
 }
 
 growable!(tenon_sparse_voxelize_args => 200);

@@ -4,7 +4,7 @@ use tenon_core::ffi::Growable;
 use tenon_core::{DType, Device};
 use tenon_sparse::ffi::*;
 use tenon_testkit::sparse::{Case, Kind, TABLE, Values, active_connections, gradients};
-use tenon_testkit::{Arrangement, Array, Placed, Precision, Rng, on_both_devices, seeds};
+use tenon_testkit::{Arrangement, Array, MASKING, Placed, Precision, Rng, on_both_devices, seeds};
 
 use crate::fixture::{Bench, conv_args, padded};
 use crate::layers::{REDUCTIONS, map_of};
@@ -13,6 +13,7 @@ on_both_devices!(
     the_table_matches_the_reference,
     random_cases_match_the_reference,
     large_layers_of_one_sign_match_the_reference,
+    a_masked_feature_keeps_its_sign,
     pooling_matches_the_reference,
     reductions_match_the_reference
 );
@@ -92,6 +93,15 @@ fn random_cases_match_the_reference(device: Device) {
             rng.usize(0..3) * 70,
             seed as u8 % 8,
         );
+    }
+}
+
+fn a_masked_feature_keeps_its_sign(device: Device) {
+    for (precision, masked) in MASKING {
+        let mut values = TABLE[0].values(&mut Rng::with_seed(6), DType::F32);
+        // The incoming gradient is under 8.
+        values.features[[7, 0]] = if masked.is_finite() { masked / 8.0 } else { masked };
+        check(&TABLE[0], &values, precision, Bench::new(device, Arrangement::Contiguous), 0, 7);
     }
 }
 

@@ -3,20 +3,20 @@
 use tenon_core::cpu::Isa;
 use tenon_core::ffi::Growable;
 use tenon_core::{DType, Device};
-use tenon_cuda::Limits;
 use tenon_cuda::operation::Problem;
 use tenon_cuda::tiles::{Math, Split};
 use tenon_sparse::check::Conv;
 use tenon_sparse::cuda::{ConvPlan, Route};
 use tenon_sparse::ffi::*;
 use tenon_testkit::sparse::{Case, Kind, TABLE, Values, convolve, pool};
-use tenon_testkit::{Arrangement, Array, Precision, Rng, on_both_devices, seeds};
+use tenon_testkit::{Arrangement, Array, MASKING, Precision, Rng, on_both_devices, seeds};
 
 use crate::fixture::{Bench, Map, conv_args, padded, window};
 
 on_both_devices!(
     the_table_matches_the_reference,
     random_cases_match_the_reference,
+    a_masked_feature_keeps_its_sign,
     features_may_start_inside_a_chunk,
     pooling_matches_the_reference,
     a_large_map_matches_the_reference_and_repeats_its_bits,
@@ -84,7 +84,7 @@ fn check_every_route(case: &Case, values: &Values, precision: Precision, mut ben
         return planned;
     }
     let allow_tf32 = precision == Precision::Tf32;
-    let limits = Limits::of(0).unwrap();
+    let limits = tenon_testkit::gpu::limits();
     let widths = Math::of(dtype, allow_tf32).into_iter().flat_map(|math| math.widths(&limits));
     let splits = |width| [1, 2 + width / 32 % 3].into_iter().flat_map(|parts| Split::ways(parts, &limits));
     let tiled = widths.flat_map(|width| splits(width).map(move |split| Route::Tiled { width, split }));
@@ -122,6 +122,17 @@ fn random_cases_match_the_reference(device: Device) {
             Bench::new(device, arrangement),
             rng.usize(0..3) * 70,
         );
+    }
+}
+
+fn a_masked_feature_keeps_its_sign(device: Device) {
+    let case = Case { channels: 16, output_channels: 24, epilogue: Default::default(), ..TABLE[0] };
+    for (precision, masked) in MASKING {
+        let mut values = case.values(&mut Rng::with_seed(6), DType::F32);
+        values.weight = values.weight.map(|weight| weight / 64.0);
+        values.features[[7, 3]] = masked;
+        let got = check_every_route(&case, &values, precision, Bench::new(device, Arrangement::Contiguous), 0);
+        assert!(got.values.iter().any(|&value| value > 1e30) && !got.values.iter().any(|value| value.is_nan()));
     }
 }
 

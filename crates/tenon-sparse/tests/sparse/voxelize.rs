@@ -12,7 +12,13 @@ use tenon_testkit::{Arrangement, Array, Failure, Placed, Rng, on_both_devices, s
 use crate::fixture::{Bench, Sites};
 use crate::layers::REDUCTIONS;
 
-on_both_devices!(random_scans_match_a_serial_loop, cells_come_from_a_float32_division, bad_voxelisations_are_named);
+on_both_devices!(
+    random_scans_match_a_serial_loop,
+    cells_come_from_a_float32_division,
+    the_range_decides_which_points_stay,
+    a_cloud_without_bounds_may_be_far_from_the_origin,
+    bad_voxelisations_are_named
+);
 
 /// Each voxel's site and all its points, in the mode's order.
 fn reference(
@@ -34,8 +40,12 @@ fn reference(
                     f64::from((p as f32 - low as f32) / size as f32)
                 }
                 .floor();
-                let cells = ((args.range_max[a] - low) / size).round();
-                (if cells == 0.0 { cell.abs() < 1000.0 } else { (0.0..cells).contains(&cell) }).then_some(cell as i64)
+                let high = args.range_max[a];
+                let [low, high, last] = [low, high, ((high - low) / size).round() - 1.0]
+                    .map(|value| if dtype == DType::F64 { value } else { f64::from(value as f32) });
+                let (kept, cell) =
+                    if low == high { (p.is_finite(), cell) } else { ((low..high).contains(&p), cell.min(last)) };
+                kept.then_some(cell as i64)
             };
             let Some(site) =
                 [Some(sample as i64)].into_iter().chain((0..dimensions).rev().map(cell)).collect::<Option<Site>>()
@@ -72,11 +82,13 @@ pub fn check_random_scan(device: Device, seed: u64, rows: usize) {
     let ([dtype, feature_dtype], (reduction, reduce)) =
         ([(); 2].map(|()| rng.choice(DType::FLOATS).unwrap()), rng.choice(REDUCTIONS).unwrap());
     let mut values = Array::normal(rng, &[rows, columns], 2.0, dtype);
-    for (row, odd) in (0..rows).step_by(7).zip([f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 1e30, -1e30]) {
+    let far = if bounded { 1e30 } else { 900.0 };
+    for (row, odd) in (0..rows).step_by(7).zip([f64::NAN, f64::INFINITY, f64::NEG_INFINITY, far, -far]) {
         values[[row, 0]] = odd;
     }
     let (values, mut offsets) =
         (values.rounded(dtype), (0..rng.usize(2..6)).map(|_| rng.usize(0..=rows)).collect::<Vec<_>>());
+    offsets[0] = 0;
     offsets.sort();
     let placed_offsets = bench.place(&Array::from_fn(&[offsets.len()], |i| offsets[i] as f64), DType::I32);
     let batched = seed % 5 != 1;
@@ -154,10 +166,52 @@ fn cells_come_from_a_float32_division(device: Device) {
     assert_eq!(sites.read(), [[0, 7], [0, 12]]);
 }
 
+fn cells_of(
+    device: Device,
+    args: tenon_sparse_voxelize_args,
+    dtype: DType,
+    points: &[&[f64]],
+) -> Result<Vec<Site>, Failure> {
+    let (mut bench, dimensions) = (Bench::new(device, Arrangement::Contiguous), points[0].len());
+    let values = Array { shape: vec![points.len(), dimensions], values: points.concat() };
+    let (placed, sites) = (bench.place(&values, dtype), bench.room(points.len(), 1, &vec![0; dimensions]));
+    run(&mut bench, args, &placed, &sites).map(|()| sites.read())
+}
+
+fn the_range_decides_which_points_stay(device: Device) {
+    let with = |size: f64, low: f64, high: f64| tenon_sparse_voxelize_args {
+        voxel_size: [size; 4],
+        range_min: [low; 4],
+        range_max: [high; 4],
+        ..hard_args()
+    };
+    let cells = |args, points: &[&[f64]]| cells_of(device, args, DType::F32, points).unwrap().concat();
+    assert_eq!(cells(with(0.16, -10.0, 40.0), &[&[39.99], &[-10.0], &[-10.01]]), [0, 312, 0, 0]);
+    assert!(cells(with(0.16, -10.0, 40.0), &[&[40.05], &[40.0]]).is_empty());
+    assert_eq!(cells(with(0.3, 0.0, 1.0), &[&[0.95]]), [0, 3]);
+    // The float32 just before 40 is 80 from -40 once rounded.
+    let edge: &[&[f64]] = &[&[40f32.next_down().into()]];
+    assert_eq!(cells(with(0.05, -40.0, 40.0), edge), [0, 1599]);
+    assert!(cells(tenon_sparse_voxelize_args { grid_size: [1600; 4], ..with(0.05, -40.0, 0.0) }, edge).is_empty());
+    // Settings that have been through float32 add no cell.
+    assert_eq!(cells(with(0.05, 0.0, 70.4f32.into()), &[&[70.4f32.next_down().into()]]), [0, 1407]);
+}
+
+fn a_cloud_without_bounds_may_be_far_from_the_origin(device: Device) {
+    let args = tenon_sparse_voxelize_args { voxel_size: [0.1; 4], range_max: [0.0; 4], ..hard_args() };
+    let cells = |points: &[&[f64]]| cells_of(device, args, DType::F64, points);
+    let utm: &[&[f64]] =
+        &[&[500_000.05, 4_100_000.05, 50.05], &[f64::NAN, 1e30, 0.0], &[500_100.05, 4_099_999.95, -0.05]];
+    assert_eq!(cells(utm).unwrap(), [[0, 500, 41_000_000, 5_000_000], [0, -1, 40_999_999, 5_001_000]]);
+    let refusal = |points, text| cells(points).unwrap_err().assert_is(TENON_ERROR_INVALID_ARGUMENT, text);
+    refusal(&[&[0.0, 0.0], &[1.0, 2e8]], "row 1 of points has 2e8 in column 1, over 2^30 voxels");
+    refusal(&[&[0.05; 3], &[1e7 + 0.05; 3]], "the points span [100000001, 100000001, 100000001] voxels");
+}
+
 fn bad_voxelisations_are_named(device: Device) {
     let mut bench = Bench::new(device, Arrangement::Contiguous);
     let (points, sites) = (bench.place(&Array::from_fn(&[9, 3], |i| i as f64), DType::F32), bench.room(4, 1, &[0; 3]));
-    let offsets = [[0.0, 5.0, 3.0], [0.0, 2.0, 10.0], [-4.0, 1.0, 2.0]]
+    let offsets = [[0.0, 5.0, 3.0], [0.0, 2.0, 10.0], [-4.0, 1.0, 2.0], [3.0, 6.0, 9.0]]
         .map(|v| bench.place(&Array::from_fn(&[3], |i| v[i]), DType::I32));
     let with_offsets =
         |index: usize| tenon_sparse_voxelize_args { batch_offsets: offsets[index].pointer(), ..hard_args() };
@@ -171,6 +225,7 @@ fn bad_voxelisations_are_named(device: Device) {
         (with_offsets(0), invalid, "batch_offsets[2] is 3"),
         (with_offsets(1), invalid, "batch_offsets[2] is 10"),
         (with_offsets(2), invalid, "batch_offsets[0] is -4"),
+        (with_offsets(3), invalid, "batch_offsets[0] is 3; it must be 0"),
         (
             tenon_sparse_voxelize_args { voxel_size: [0.1, 0.0, 0.1, 0.0], ..hard_args() },
             invalid,

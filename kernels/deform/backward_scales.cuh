@@ -1,0 +1,97 @@
+// Float16 columns hold the samples' gradient and then the samples, either of which may be out of float16's range where
+// no gradient is. So they are stored times powers of two, chosen from the largest magnitudes of the call's tensors.
+//
+// The samples' factor goes into the mask, and so into the sums of the input's gradient as well.
+#pragma once
+
+#include "positions.cuh"
+
+namespace tenon {
+
+template <class T>
+constexpr bool kScalesColumns = kSame<T, f16>;
+
+// Of a float32's bits: the least e for which its size is under 2^e.
+TENON_DEVICE int exponent_above(uint32_t bits) { return int(bits >> 23) - 126; }
+
+TENON_DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
+
+// A factor and its inverse.
+struct Scale {
+  float apply = 1, undo = 1;
+};
+
+// Keeps both factors together well inside float32.
+constexpr int kMostScaling = 60;
+
+TENON_DEVICE Scale scale_by(int exponent) {
+  exponent = max(min(exponent, kMostScaling), -kMostScaling);
+  return {power_of_two(exponent), power_of_two(-exponent)};
+}
+
+// Puts a bound on the gradient of an image's samples at 2^15.
+template <class T>
+TENON_DEVICE Scale gradient_scale(const BackwardParams& p, int64_t image) {
+  if (!kScalesColumns<T> || !p.has_column_gradient) return {};
+  const int terms = 32 - __clz(p.weight.group_outputs);
+  return scale_by(15 - terms - exponent_above(p.scales->largest_weight) -
+                  exponent_above(p.scales->largest_incoming[image % SCALED_IMAGES]));
+}
+
+// Brings every mask down to at most 1.
+template <class T>
+TENON_DEVICE Scale sample_scale(const BackwardParams& p) {
+  if (!kScalesColumns<T>) return {};
+  const uint32_t largest = p.scales->largest_mask;
+  return scale_by(largest > __float_as_uint(1) ? -exponent_above(largest) : 0);
+}
+
+TENON_DEVICE void clear_scales(const BackwardParams& p) {
+  for_each_item(p.scales ? sizeof(ColumnScales) / 4 : 0,
+                [&](int64_t word) { reinterpret_cast<uint32_t*>(p.scales)[word] = 0; });
+}
+
+// This lane's share of the largest finite size among SEARCH_VALUES values of a slice, from `first` on.
+TENON_DEVICE float largest_in(const SearchParams& s, int64_t slice, int64_t first) {
+  const int64_t *strides = s.values.strides, count = s.sizes[1] * s.sizes[2] * s.sizes[3];
+  const f16* const halves = element<f16>(s.values, slice * strides[0] + first);
+  float largest = 0;
+  const auto take_in = [&](float value) { largest = isfinite(value) ? fmaxf(largest, fabsf(value)) : largest; };
+  if (s.sizes[3] == count && strides[3] == 1 && !s.values.float32 && first + SEARCH_VALUES <= count &&
+      aligned_for<Chunk>(halves)) {
+#pragma unroll
+    for (uint32_t i = 0; i < SEARCH_VALUES / kChunkElements<f16>; i += 32) {
+      const auto values = widen_chunk<f16>(load_chunk(reinterpret_cast<const Chunk*>(halves) + i + threadIdx.x % 32));
+#pragma unroll
+      for (const float value : values.at) take_in(value);
+    }
+    return largest;
+  }
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x % 32; i < SEARCH_VALUES; i += 32) {
+    const int64_t index = min(first + i, count - 1), line = s.sizes[3] == count ? 0 : quotient(index, s.sizes[3]),
+                  plane = line == 0 ? 0 : quotient(line, s.sizes[2]);
+    take_in(load_mixed<f16>(s.values, slice * strides[0] + plane * strides[1] +
+                                          (line - plane * s.sizes[2]) * strides[2] +
+                                          (index - line * s.sizes[3]) * strides[3]));
+  }
+  return largest;
+}
+
+// The blocks are shared out among the searches, and a warp takes SEARCH_VALUES values at a time.
+TENON_DEVICE void find_largest(const BackwardParams& p, Blocks blocks) {
+  const int which = blocks.split_off(p.searches[0].blocks) ? 0 : blocks.split_off(p.searches[1].blocks) ? 1 : 2;
+  const SearchParams& s = p.searches[which];
+  const int64_t parts = (s.sizes[1] * s.sizes[2] * s.sizes[3] + SEARCH_VALUES - 1) / SEARCH_VALUES;
+  for_each_item(blocks, s.sizes[0] * parts * 32, [&](int64_t item) {
+    const int64_t slice = quotient(item / 32, parts);
+    const float largest = across_warp(largest_in(s, slice, (item / 32 - slice * parts) * SEARCH_VALUES),
+                                      [](float a, float b) { return fmaxf(a, b); });
+    uint32_t* const target = which == 0   ? p.scales->largest_incoming + slice % SCALED_IMAGES
+                             : which == 1 ? &p.scales->largest_weight
+                                          : &p.scales->largest_mask;
+    if (item % 32 == 0) atomicMax(target, __float_as_uint(largest));
+  });
+}
+
+}  // namespace tenon
