@@ -25,7 +25,7 @@ endif()
 set(library_dir "${PROJECT_BINARY_DIR}/lib")
 foreach(library IN LISTS TENON_LIBRARIES)
   set(name "libtenon_${library}.so")
-  list(APPEND packages -p "tenon-${library}")
+  list(APPEND packages -p "tenon-${library}-capi")
   list(APPEND files "${library_dir}/${name}.${PROJECT_VERSION}" "${library_dir}/${name}.${TENON_SOVERSION}" "${library_dir}/${name}")
   list(APPEND copies
     COMMAND "${CMAKE_COMMAND}" -E copy_if_different "${TENON_CARGO_TARGET_DIR}/release/${name}" "${library_dir}/${name}.${PROJECT_VERSION}"
@@ -36,7 +36,7 @@ file(MAKE_DIRECTORY "${library_dir}")
 string(REPLACE ";" "," archs "${TENON_CUDA_ARCHS}")
 add_custom_target(tenon_libraries ALL
   COMMAND "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS "TENON_NVCC=${TENON_NVCC}" "TENON_CUDA_ARCHS=${archs}"
-          "${TENON_CARGO}" build --release --locked --target-dir "${TENON_CARGO_TARGET_DIR}" ${packages}
+          "${TENON_CARGO}" build --release --locked --target-dir "${TENON_CARGO_TARGET_DIR}" -p tenon-doctor ${packages}
   ${copies}
   BYPRODUCTS ${files}
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
@@ -61,6 +61,8 @@ install(DIRECTORY include/tenon DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 
 file(RELATIVE_PATH pkgconfig_to_include "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
 foreach(library IN LISTS TENON_LIBRARIES)
+  set(requires "tenon-runtime")
+  list(REMOVE_ITEM requires "tenon-${library}")
   configure_file(cmake/tenon.pc.in "tenon-${library}.pc" @ONLY)
   install(FILES "${PROJECT_BINARY_DIR}/tenon-${library}.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 endforeach()

@@ -1,4 +1,4 @@
-"""Builds Tenon's libraries with cargo, and the libtorch adapter against the installed PyTorch."""
+"""Builds Tenon's libraries with cargo, and the bridge to them. Neither needs PyTorch."""
 
 import os
 import re
@@ -6,12 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import torch
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-TORCH = Path(torch.__file__).parent
 
 
 def setting(file: str, pattern: str) -> str:
@@ -28,14 +26,10 @@ CARGO_TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 
 
 class BuildWithCargo(build_ext):  # type: ignore[misc, unused-ignore]
-    def get_ext_filename(self, fullname: str) -> str:
-        # The adapter does not use Python's C API, so its name has no interpreter tag.
-        return os.path.join(*fullname.split(".")) + ".so"
-
     def build_extension(self, ext: Extension) -> None:
         if shutil.which("cargo") is None:
             raise RuntimeError("building Tenon needs Rust's cargo on the PATH")
-        packages = [f"--package=tenon-{library}" for library in LIBRARIES]
+        packages = [f"--package=tenon-{library}-capi" for library in LIBRARIES]
         subprocess.run(["cargo", "build", "--release", "--locked", *packages], cwd=ROOT, check=True)
         self.copy_libraries()
         super().build_extension(ext)
@@ -46,30 +40,29 @@ class BuildWithCargo(build_ext):  # type: ignore[misc, unused-ignore]
         self.copy_libraries()
 
     def copy_libraries(self) -> None:
-        package = Path(self.get_ext_fullpath(adapter.name)).parent
-        package.mkdir(parents=True, exist_ok=True)
+        """With their C headers, from which the package learns their structs."""
+        package = Path(self.get_ext_fullpath(bridge.name)).parent
+        (package / "include/tenon").mkdir(parents=True, exist_ok=True)
         for name in (f"libtenon_{library}.so" for library in LIBRARIES):
             shutil.copy(CARGO_TARGET / "release" / name, package / f"{name}.{SO_VERSION}")
+        for header in ROOT.glob("include/tenon/*.h"):
+            shutil.copy(header, package / "include/tenon")
 
 
-adapter = Extension(
-    "tenon.libtenon_torch",
-    sources=["python/adapter.cpp"],
-    depends=[str(path) for path in [*(ROOT / "include").rglob("*.h*"), TORCH / "version.py"]],
+bridge = Extension(
+    "tenon._bridge",
+    sources=sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("python/bridge/*.cpp")),
+    depends=[str(path) for path in [*ROOT.glob("include/tenon/*.h"), *ROOT.glob("python/bridge/*.hpp")]],
     include_dirs=[str(ROOT / "include")],
-    define_macros=[("_GLIBCXX_USE_CXX11_ABI", str(int(torch.compiled_with_cxx11_abi())))],
-    extra_compile_args=[
-        *["-std=c++17", *OPTIMISATION, "-g0", "-fopenmp", "-fvisibility=hidden", "-Wall", "-Wextra"],
-        *[f"-isystem{TORCH / path}" for path in ("include", "include/torch/csrc/api/include")],
-    ],
-    library_dirs=[str(CARGO_TARGET / "release"), str(TORCH / "lib")],
-    libraries=[*(f"tenon_{library}" for library in LIBRARIES), "c10", "torch_cpu", "dl"],
-    extra_link_args=["-fopenmp", "-s", "-Wl,-rpath,$ORIGIN"],
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    py_limited_api=True,
+    extra_compile_args=["-std=c++17", *OPTIMISATION, "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"],
+    extra_link_args=["-s"],
 )
 
 setup(
     version=setting("Cargo.toml", r'^version = "(.+)"'),
-    ext_modules=[adapter],
+    ext_modules=[bridge],
     cmdclass={"build_ext": BuildWithCargo},
-    options={"build": {"build_base": "build/setuptools"}},
+    options={"build": {"build_base": "build/setuptools"}, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

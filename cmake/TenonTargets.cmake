@@ -1,6 +1,6 @@
 # The Tenon:: targets, for an installed prefix and for a build from source alike.
 
-set(TENON_LIBRARIES deform sparse distance doctor)
+set(TENON_LIBRARIES runtime deform sparse distance doctor)
 set(TENON_SOVERSION 1)
 
 # Further arguments, such as GLOBAL, go to add_library.
@@ -11,8 +11,10 @@ function(tenon_add_targets include_dir library_dir version)
       set_target_properties(Tenon::${library} PROPERTIES
         IMPORTED_LOCATION "${library_dir}/libtenon_${library}.so.${version}"
         IMPORTED_SONAME "libtenon_${library}.so.${TENON_SOVERSION}"
-        INTERFACE_INCLUDE_DIRECTORIES "${include_dir}"
-        INTERFACE_LINK_LIBRARIES "${CMAKE_DL_LIBS}")
+        INTERFACE_INCLUDE_DIRECTORIES "${include_dir}")
+      if(NOT library STREQUAL "runtime")
+        target_link_libraries(Tenon::${library} INTERFACE Tenon::runtime)
+      endif()
       if(CMAKE_CXX_COMPILER_LOADED)
         target_compile_features(Tenon::${library} INTERFACE cxx_std_17)
       endif()
@@ -38,6 +40,10 @@ function(tenon_import_libtorch)
   endif()
   if(EXISTS "${root}/share/cmake/Torch/TorchConfig.cmake")
     file(STRINGS "${root}/share/cmake/Torch/TorchConfig.cmake" old_string_abi REGEX "_GLIBCXX_USE_CXX11_ABI=0")
+    file(STRINGS "${root}/share/cmake/Torch/TorchConfig.cmake" standard REGEX "CXX_STANDARD [0-9]+")
+    if(standard MATCHES "CXX_STANDARD ([0-9]+)")
+      target_compile_features(Tenon::libtorch INTERFACE cxx_std_${CMAKE_MATCH_1})
+    endif()
     if(old_string_abi)
       target_compile_definitions(Tenon::libtorch INTERFACE _GLIBCXX_USE_CXX11_ABI=0)
     endif()
@@ -53,11 +59,14 @@ function(tenon_add_torch_targets)
     tenon_import_libtorch(${ARGN})
   endif()
   add_library(Tenon::torch INTERFACE IMPORTED ${ARGN})
-  list(REMOVE_ITEM TENON_LIBRARIES doctor)
+  list(REMOVE_ITEM TENON_LIBRARIES runtime doctor)
   foreach(library IN LISTS TENON_LIBRARIES)
     add_library(Tenon::torch_${library} INTERFACE IMPORTED ${ARGN})
-    target_link_libraries(Tenon::torch_${library} INTERFACE Tenon::${library}
+    target_link_libraries(Tenon::torch_${library} INTERFACE Tenon::${library} ${CMAKE_DL_LIBS}
       "$<IF:$<TARGET_EXISTS:torch>,torch,$<TARGET_NAME_IF_EXISTS:Tenon::libtorch>>")
+    # libtorch's own target names its C++ standard, which is 20 in newer releases, without passing it on.
+    set_property(TARGET Tenon::torch_${library} APPEND PROPERTY INTERFACE_COMPILE_FEATURES
+      "$<$<TARGET_EXISTS:torch>:$<$<BOOL:$<TARGET_PROPERTY:torch,CXX_STANDARD>>:cxx_std_$<TARGET_PROPERTY:torch,CXX_STANDARD>>>")
     target_link_libraries(Tenon::torch INTERFACE Tenon::torch_${library})
   endforeach()
 endfunction()

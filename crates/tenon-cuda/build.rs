@@ -1,3 +1,3 @@
 fn main() {
-    tenon_build::embed_kernels("common", "crates/tenon-cuda/src/params.rs");
+    tenon_build::embed_kernels("common");
 }

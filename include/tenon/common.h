@@ -98,6 +98,41 @@ typedef void (*tenon_task)(void *task_context, int64_t index);
 // and returns when all have finished. It must not throw.
 typedef void (*tenon_parallel_for)(void *context, int64_t count, tenon_task task, void *task_context);
 
+// Memory that an allocator has handed out.
+typedef struct tenon_memory {
+  // Aligned to `TENON_WORKSPACE_ALIGNMENT`.
+  void *data;
+  void *owner;
+  // Call it once with `owner`, from any thread. Work that is already queued on the memory's stream may still use it.
+  void (*release)(void *owner);
+} tenon_memory;
+
+// Where a call takes the memory that it is not given. `<tenon/runtime.h>` has one, and a framework can lend its own.
+typedef struct tenon_allocator {
+  // `sizeof(tenon_allocator)`.
+  size_t struct_size;
+  // Fills `memory` with at least `bytes`, which is never 0, for use in the order of `stream`; or fills `error` and
+  // returns its status. It must not throw. The memory may outlive the allocator.
+  tenon_status (*allocate)(void *context,
+                           struct tenon_device device,
+                           void *stream,
+                           size_t bytes,
+                           struct tenon_memory *memory,
+                           struct tenon_error *error);
+  void *context;
+} tenon_allocator;
+
+// A tensor that Tenon has allocated, laid out like DLPack's `DLManagedTensor`. It outlives the handle that it came
+// from, and must not be written while that lives.
+typedef struct tenon_array {
+  // Its `strides` are never null.
+  struct tenon_tensor tensor;
+  // Private.
+  void *owner;
+  // Call it once with the array, from any thread.
+  void (*release)(struct tenon_array *array);
+} tenon_array;
+
 // How one call runs. Zero is the default for every field after `struct_size`.
 typedef struct tenon_exec {
   // `sizeof(tenon_exec)`.
@@ -114,6 +149,8 @@ typedef struct tenon_exec {
   int32_t threads;
   // `TENON_FLAG_*` bits.
   uint32_t flags;
+  // Optional. With it, a call whose `workspace` is null allocates its own. Calls that make handles need it.
+  const struct tenon_allocator *allocator;
 } tenon_exec;
 
 // How a convolution finishes: `activation(scale * sum + bias + residual)`. Every part is optional.

@@ -1,20 +1,17 @@
 // Where and how calls run. A Context owns their workspace and results; use one for each thread or stream.
 #pragma once
 
+#include <tenon/runtime.h>
+
 #include <algorithm>
 #include <cstring>
 #include <tenon/detail/half.hpp>
-#include <tenon/detail/pool.hpp>
 #include <tenon/tensor.hpp>
 
 namespace tenon {
 
 // Zero without a working driver.
-inline int cuda_device_count() {
-  int count = 0;
-  if (detail::driver_library()) TENON_DRIVER(cuDeviceGetCount, &count);
-  return count;
-}
+inline int cuda_device_count() { return tenon_runtime_device_count(); }
 
 // GPU 0 if a library can run there, and otherwise the CPU. `prepare` is its `tenon_*_prepare`, which loads its kernels.
 template <class Prepare>
@@ -28,16 +25,12 @@ Device best_device(Prepare prepare) {
 class Graph {
  public:
   // Queues the work again on its context's stream, with the same tensors.
-  void replay() const {
-    const detail::CurrentContext current(context_);
-    TENON_DRIVER(cuGraphLaunch, runnable_.get(), stream_.get());
-  }
+  void replay() const { call(tenon_runtime_graph_replay, handle_.get()); }
 
  private:
   friend class Context;
-  Graph() = default;
-  void* context_ = nullptr;
-  std::shared_ptr<void> stream_, runnable_;
+  explicit Graph(tenon_runtime_graph* handle) : handle_(handle, tenon_runtime_graph_destroy) {}
+  std::shared_ptr<tenon_runtime_graph> handle_;
 };
 
 class Context {
@@ -48,23 +41,13 @@ class Context {
   int threads = 0;
 
   // On a GPU, with a new stream of its own.
-  explicit Context(Device device = Device::cpu()) : Context(device, nullptr) {
-    if (!device.is_cuda()) return;
-    const detail::CurrentContext current(cuda_);
-    void* stream = nullptr;
-    TENON_DRIVER(cuStreamCreate, &stream, 1u /* CU_STREAM_NON_BLOCKING */);
-    stream_ = {stream, [](void* own) { detail::ignoring_errors([&] { TENON_DRIVER(cuStreamDestroy_v2, own); }); }};
-  }
+  explicit Context(Device device = Device::cpu()) : Context(device, nullptr, 0) {}
 
   // On the caller's cudaStream_t or CUstream; null is the legacy default stream.
-  Context(Device device, void* stream)
-      : device_(device),
-        cuda_(device.is_cuda() ? detail::context_on(device.index()) : nullptr),
-        stream_(stream, [](void*) {}),
-        pool_(std::make_shared<detail::Pool>(cuda_)) {}
+  Context(Device device, void* stream) : Context(device, stream, TENON_RUNTIME_USE_STREAM) {}
 
   Device device() const { return device_; }
-  void* stream() const { return stream_.get(); }
+  void* stream() const { return lent_.stream; }
 
   // Its memory is reused, in this context's stream order, once the last copy of the tensor is gone.
   Tensor empty(const Shape& shape, DType dtype, Layout layout = Layout::contiguous) const {
@@ -134,67 +117,50 @@ class Context {
     if (tensor.device() != device_ || !tensor.has_layout(Layout::contiguous))
       detail::refuse("clone: the tensor must be contiguous and on " + device_.name());
     const Tensor result = empty(tensor.shape(), tensor.dtype());
-    queue_copy(result.data(), tensor.data(), static_cast<size_t>(tensor.numel()) * size_of(tensor.dtype()), device_);
+    call(tenon_runtime_copy, handle_.get(), result.data(), tensor.data(), static_cast<size_t>(tensor.numel()) * size_of(tensor.dtype()), 0u);
     return result;
   }
 
   // Waits for the work queued so far.
-  void synchronize() const {
-    if (!cuda_) return;
-    const detail::CurrentContext current(cuda_);
-    TENON_DRIVER(cuStreamSynchronize, stream());
-  }
+  void synchronize() const { call(tenon_runtime_synchronize, handle_.get()); }
 
   // Records the GPU work that `work` queues here, without running it. The tensors that it makes are overwritten
   // by each replay; those that it only uses must outlive the graph.
   template <class Work>
   Graph capture(Work&& work) const {
-    if (!cuda_) detail::refuse("capture: only a context on a GPU can record a graph");
-    const detail::CurrentContext current(cuda_);
-    void *recorded = nullptr, *runnable = nullptr;
-    const auto end = [&] { TENON_DRIVER(cuStreamEndCapture, stream(), &recorded); };
-    const auto discard = [&] { detail::ignoring_errors([&] { TENON_DRIVER(cuGraphDestroy, recorded); }); };
-    TENON_DRIVER(cuStreamBeginCapture_v2, stream(), 1 /* CU_STREAM_CAPTURE_MODE_THREAD_LOCAL */);
-    uint64_t id = 0;
+    call(tenon_runtime_capture_begin, handle_.get());
     try {
-      id = capture_id();
       work();
-      end();
-      TENON_DRIVER(cuGraphInstantiateWithFlags, &runnable, recorded, 0ull);
     } catch (...) {
-      if (!recorded) detail::ignoring_errors(end);
-      discard();
-      if (id != 0) pool_->retire(id);
+      tenon_runtime_capture_end(handle_.get(), nullptr, nullptr);
       throw;
     }
-    discard();
-    Graph graph;
-    graph.context_ = cuda_, graph.stream_ = stream_;
-    graph.runnable_ = {runnable, [pool = pool_, id](void* own) {
-                         detail::ignoring_errors([&] {
-                           TENON_DRIVER(cuGraphExecDestroy, own);
-                           pool->retire(id);
-                         });
-                       }};
-    return graph;
+    tenon_runtime_graph* graph = nullptr;
+    call(tenon_runtime_capture_end, handle_.get(), &graph);
+    return Graph(graph);
   }
 
   // Frees the memory kept for reuse.
-  void trim() const { pool_->trim(0); }
+  void trim() const { call(tenon_runtime_trim, handle_.get()); }
 
-  // This context's settings, without a workspace.
+  // This context's settings. A call that is given no workspace takes one from the context.
   tenon_exec exec() const {
-    auto exec = detail::sized<tenon_exec>();
-    exec.stream = stream(), exec.threads = threads, exec.flags = flags;
+    tenon_exec exec = lent_;
+    exec.threads = threads, exec.flags = flags;
     return exec;
   }
 
-  // Makes a C call on tensors that are on `device`, with the workspace that `query` asks for.
+  // Makes a C call on tensors that are on `device`.
+  template <class Function, class Args>
+  void run(Device device, Function function, const Args& args) const {
+    const tenon_exec settings = exec_for(device);
+    call(function, &settings, &args);
+  }
+
+  // The same with the workspace that `query` asks for.
   template <class Query, class Function, class Args>
   void run(Device device, Query query, Function function, const Args& args) const {
-    if (device != device_)
-      detail::refuse("the tensors are on " + device.name() + " but the context is on " + device_.name());
-    tenon_exec settings = exec();
+    tenon_exec settings = exec_for(device);
     call(query, &settings, &args, &settings.workspace_bytes);
     const auto workspace = allocate(settings.workspace_bytes);
     settings.workspace = workspace.get();
@@ -209,31 +175,32 @@ class Context {
   }
 
  private:
-  uint64_t capture_id() const {
-    if (!cuda_) return 0;
-    const detail::CurrentContext current(cuda_);
-    int status = 0;
-    uint64_t id = 0;
-    void* const unwanted = nullptr;
-    TENON_DRIVER(cuStreamGetCaptureInfo_v2, stream(), &status, &id, unwanted, unwanted, unwanted);
-    return status == 0 ? 0 : id + 1;
+  Context(Device device, void* stream, uint64_t how) : device_(device) {
+    const tenon_runtime_context_args args{sizeof args, device.raw(), stream, how};
+    tenon_runtime_context* handle = nullptr;
+    call(tenon_runtime_context_create, &args, &handle);
+    handle_ = {handle, tenon_runtime_context_destroy};
+    call(tenon_runtime_context_lend, handle, &lent_);
   }
 
-  std::shared_ptr<void> allocate(size_t bytes) const { return pool_->take(bytes, capture_id()); }
+  tenon_exec exec_for(Device device) const {
+    if (device != device_)
+      detail::refuse("the tensors are on " + device.name() + " but the context is on " + device_.name());
+    return exec();
+  }
+
+  std::shared_ptr<void> allocate(size_t bytes) const {
+    tenon_memory memory;
+    call(tenon_runtime_allocate, handle_.get(), bytes, &memory);
+    return {memory.data, [memory](void*) { memory.release(memory.owner); }};
+  }
 
   // One side is host memory, and the other is on `device`.
   void copy(void* target, const void* source, size_t bytes, Device device) const {
-    queue_copy(target, source, bytes, device);
-    if (device.is_cuda()) synchronize();
-  }
-
-  void queue_copy(void* target, const void* source, size_t bytes, Device device) const {
     if (bytes == 0) return;
     if (!device.is_cuda()) return static_cast<void>(std::memcpy(target, source, bytes));
-    if (device != device_)
-      detail::refuse("the tensor is on " + device.name() + " but the context is on " + device_.name());
-    const detail::CurrentContext current(cuda_);
-    TENON_DRIVER(cuMemcpyAsync, target, source, bytes, stream());
+    exec_for(device);
+    call(tenon_runtime_copy, handle_.get(), target, source, bytes, uint64_t{TENON_RUNTIME_COPY_WAIT});
   }
 
   // Calls `work` with the conversions to and from the type in which `dtype` is stored.
@@ -256,9 +223,8 @@ class Context {
   }
 
   Device device_;
-  void* cuda_;
-  std::shared_ptr<void> stream_;
-  std::shared_ptr<detail::Pool> pool_;
+  std::shared_ptr<tenon_runtime_context> handle_;
+  tenon_exec lent_ = detail::sized<tenon_exec>();
 };
 
 }  // namespace tenon

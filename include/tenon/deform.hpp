@@ -43,7 +43,7 @@ inline Tensor deform_conv2d(const Context& context, const Tensor& input, const T
   }
   const detail::Argument raw_output(output);
   args.output = raw_output;
-  context.run(input.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args);
+  context.run(input.device(), tenon_deform_conv2d_forward, args);
   return output;
 }
 
@@ -54,7 +54,7 @@ inline Tensor sample_into(const Context& context, const Tensor& input, const Ten
   const detail::Argument raw_input(input), raw_points(points), raw_output(output);
   auto args = detail::sized<tenon_deform_sample_args>();
   args.input = raw_input, args.points = raw_points, args.output = raw_output;
-  context.run(input.device(), tenon_deform_sample_forward_workspace, tenon_deform_sample_forward, args);
+  context.run(input.device(), tenon_deform_sample_forward, args);
   return output;
 }
 

@@ -3,7 +3,7 @@
 
 #include <tenon/doctor.h>
 
-#include <tenon/detail/driver.hpp>
+#include <tenon/error.hpp>
 
 namespace tenon {
 
@@ -17,7 +17,10 @@ inline Diagnosis doctor(uint64_t flags = 0) {
   Diagnosis diagnosis;
   auto args = detail::sized<tenon_doctor_args>();
   args.receive = [](void* text, const char* report) {
-    detail::ignoring_errors([&] { *static_cast<std::string*>(text) = report; });
+    try {
+      *static_cast<std::string*>(text) = report;
+    } catch (const std::bad_alloc&) {  // nothing may unwind into the library
+    }
   };
   args.context = &diagnosis.report, args.flags = flags;
   call(tenon_doctor_report, &args, &diagnosis.problems);

@@ -8,10 +8,10 @@
 
 namespace tenon {
 
-class Error : public std::runtime_error {
+// What every exception of Tenon's carries, with libtorch too.
+class Status {
  public:
-  Error(tenon_status status, const std::string& message, int driver_code = 0)
-      : std::runtime_error(message), status_(status), driver_code_(driver_code) {}
+  explicit Status(tenon_status status, int driver_code = 0) : status_(status), driver_code_(driver_code) {}
 
   // A TENON_ERROR_* value.
   tenon_status status() const noexcept { return status_; }
@@ -21,6 +21,12 @@ class Error : public std::runtime_error {
  private:
   tenon_status status_;
   int driver_code_;
+};
+
+class Error : public std::runtime_error, public Status {
+ public:
+  Error(tenon_status status, const std::string& message, int driver_code = 0)
+      : std::runtime_error(message), Status(status, driver_code) {}
 };
 
 // Calls a function of the C ABI, without its last argument, and throws its error.

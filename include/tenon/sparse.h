@@ -15,6 +15,10 @@
 // Only for pooling through a map: the input that `winners` names. It is the gradient of an unpooling.
 #define TENON_SPARSE_REDUCE_WINNER 4
 
+// The frame never waits, so it can be captured: counts stay on the device, results have their capacity's rows, and
+// faults go to its report. Make it inside the capture, so that each replay clears the report.
+#define TENON_SPARSE_FRAME_NO_WAIT 1
+
 // The features of the cell that holds the point.
 #define TENON_SPARSE_INTERPOLATE_NEAREST 1
 
@@ -48,11 +52,31 @@
 // access stays in bounds but the outputs are unspecified. All zeros means no fault; the layout is private.
 #define TENON_SPARSE_REPORT_SIZE 16
 
+// The sites are known to be distinct and inside their grid, so a frame that waits does not check them.
+#define TENON_SPARSE_SOUND 16
+
+// The map of a deconvolution: the other way round.
+#define TENON_SPARSE_OCTREE_TRANSPOSED 2
+
+// The map that copies a depth's stored rows to its non-empty ones; transposed, back. Pool through it with a sum.
+#define TENON_SPARSE_OCTREE_DEPAD 4
+
 // spconv's rules: voxels are in the order of their first points, and keep their first `max_points` points.
 #define TENON_SPARSE_VOXELIZE_HARD 1
 
 // mmcv's rules: voxels are in the order of their coordinates, and keep all their points.
 #define TENON_SPARSE_VOXELIZE_DYNAMIC 2
+
+// One pass through a network. It sizes each list of sites that is made from its sets and trees. Wherever a call takes
+// a frame, null is one that waits: results have exactly their own rows, and a fault is returned at once.
+typedef struct tenon_sparse_frame tenon_sparse_frame;
+
+// Sites that Tenon owns, with the maps that lead to them. A map is reused on the stream that built it, and one that a
+// capture built only in that capture; elsewhere it is built again.
+typedef struct tenon_sparse_site_set tenon_sparse_site_set;
+
+// An octree. Its levels and maps are made at first use, and kept as a site set's are.
+typedef struct tenon_sparse_tree tenon_sparse_tree;
 
 // Which input row each output row reads through each tap. One map serves any number of layers, at once too.
 //
@@ -182,7 +206,7 @@ typedef struct tenon_sparse_global_pool_args {
   const tenon_tensor *features;
   // [batch_size, C], of the features' type.
   const tenon_tensor *output;
-  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
   // A `TENON_SPARSE_REDUCE_*` value.
   int32_t reduction;
@@ -199,9 +223,29 @@ typedef struct tenon_sparse_dense_args {
   const tenon_tensor *features;
   // [batch_size, C, the D sizes of `spatial_shape`], of the features' type.
   const tenon_tensor *dense;
-  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
 } tenon_sparse_dense_args;
+
+typedef struct tenon_sparse_frame_create_args {
+  // `sizeof(tenon_sparse_frame_create_args)`.
+  size_t struct_size;
+  // With `TENON_SPARSE_FRAME_NO_WAIT`: where the report lives.
+  tenon_device device;
+  // Likewise: the expected count of each list, in the order in which they are made. A capacity is `margin` times that.
+  const int64_t *counts;
+  size_t list_count;
+  double margin;
+  // For calibration, in a frame that waits: is told each list's number and count. It must not throw or call Tenon.
+  void (*observe)(void *context, size_t list, int64_t count);
+  void *observe_context;
+  // `TENON_SPARSE_FRAME_NO_WAIT`, or 0.
+  uint64_t flags;
+  // Written.
+  struct tenon_sparse_frame **frame;
+  // Optional, written: for `tenon_sparse_report_check` and the calls that take a report. Null if the frame waits.
+  tenon_array **report;
+} tenon_sparse_frame_create_args;
 
 // Reads features back at points. A point with no site around it, or that is not finite, gets zeros.
 typedef struct tenon_sparse_interpolate_args {
@@ -217,7 +261,7 @@ typedef struct tenon_sparse_interpolate_args {
   const tenon_tensor *features;
   // [N, C], of the features' type. The backward call reads its gradient from here.
   const tenon_tensor *output;
-  // Where faults in the sites are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the sites are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
   double origin;
   double scale;
@@ -255,7 +299,7 @@ typedef struct tenon_sparse_find_sites_args {
   // Its coordinates and count are written. Its grid is that from `tenon_sparse_output_shape`, or any other with
   // the input's batch size; sites outside a bounded grid are left out.
   const struct tenon_sparse_sites *output;
-  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
 } tenon_sparse_find_sites_args;
 
@@ -269,7 +313,7 @@ typedef struct tenon_sparse_map_args {
   const struct tenon_sparse_sites *output;
   // With `data` and `bytes` set. The size queries ignore it.
   struct tenon_sparse_map *map;
-  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
   // `TENON_SPARSE_MAP_*` bits.
   uint64_t flags;
@@ -305,7 +349,7 @@ typedef struct tenon_sparse_octree_args {
   const tenon_tensor *leaves;
   // Optional, written: int32 [N], each point's leaf, or -1.
   const tenon_tensor *point_leaves;
-  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
   int64_t batch_size;
   int64_t depth;
@@ -331,13 +375,27 @@ typedef struct tenon_sparse_octree_level_args {
   const tenon_tensor *keys;
   // Optional, written: int32 [capacity], each row's rank among the non-empty, or -1.
   const tenon_tensor *children;
-  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
   int64_t depth;
   int64_t full_depth;
   // `TENON_SPARSE_OCTREE_NEMPTY`, or 0.
   uint64_t flags;
 } tenon_sparse_octree_level_args;
+
+typedef struct tenon_sparse_site_set_create_args {
+  // `sizeof(tenon_sparse_site_set_create_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_frame *frame;
+  // They are copied, in the stream's order.
+  const struct tenon_sparse_sites *sites;
+  // Optional: a number that is filled in if it is 0. Sets made with one number count as the same sites.
+  uint64_t *origin;
+  // `TENON_SPARSE_SOUND`, or 0.
+  uint64_t flags;
+  // Written.
+  struct tenon_sparse_site_set **set;
+} tenon_sparse_site_set_create_args;
 
 // Points to voxels in D = 1 to 4 dimensions, with the same result on every device.
 //
@@ -363,7 +421,7 @@ typedef struct tenon_sparse_voxelize_args {
   const tenon_tensor *point_counts;
   // Optional, written: int32 [N], each point's voxel, even if that is full; or -1.
   const tenon_tensor *point_voxels;
-  // Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+  // Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
   const tenon_tensor *report;
   // Positive.
   double voxel_size[4];
@@ -383,6 +441,156 @@ typedef struct tenon_sparse_voxelize_args {
   // one of them. This is spconv's rule.
   int64_t grid_size[4];
 } tenon_sparse_voxelize_args;
+
+typedef struct tenon_sparse_site_set_voxelize_args {
+  // `sizeof(tenon_sparse_site_set_voxelize_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_frame *frame;
+  // The points and the rules. Its outputs and its report are ignored.
+  const struct tenon_sparse_voxelize_args *settings;
+  // From 1 to 4.
+  int64_t dimensions;
+  // Unless all zeros, replaces the grid's own (z, y, x) shape, as detectors do to make it one cell taller.
+  int64_t spatial_shape[4];
+  tenon_dtype feature_dtype;
+  // Must be 0.
+  int32_t reserved;
+  // Written.
+  struct tenon_sparse_site_set **set;
+  // Optional, written: as in `tenon_sparse_voxelize_args`, with a row for each of the set's.
+  tenon_array **features;
+  tenon_array **voxels;
+  tenon_array **point_counts;
+  tenon_array **point_voxels;
+} tenon_sparse_site_set_voxelize_args;
+
+typedef struct tenon_sparse_site_set_from_dense_args {
+  // `sizeof(tenon_sparse_site_set_from_dense_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_frame *frame;
+  // [batch_size, C, 1 to 4 sizes], of a float type.
+  const tenon_tensor *dense;
+  // Written.
+  struct tenon_sparse_site_set **set;
+} tenon_sparse_site_set_from_dense_args;
+
+// A map that a set or a tree has built.
+typedef struct tenon_sparse_held_map {
+  struct tenon_sparse_map map;
+  // The map's bytes, as uint8. The map is valid until you release this.
+  tenon_array *memory;
+  int64_t input_rows;
+  int64_t output_rows;
+} tenon_sparse_held_map;
+
+typedef struct tenon_sparse_site_set_through_args {
+  // `sizeof(tenon_sparse_site_set_through_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_site_set *input;
+  const struct tenon_sparse_window *window;
+  // The sites to compute at, or null for those that the window makes. An inverse layer needs them. For a
+  // submanifold layer they are a residual's, and must be the input's.
+  const struct tenon_sparse_site_set *target;
+  // `TENON_SPARSE_MAP_SINGLE_USE` if the map is not worth keeping, or 0.
+  uint64_t flags;
+  // Optional, written: the layer's output sites, and their four entries of `spatial_shape`.
+  struct tenon_sparse_site_set **output;
+  int64_t *spatial_shape;
+  // Optional, written.
+  struct tenon_sparse_held_map *map;
+} tenon_sparse_site_set_through_args;
+
+typedef struct tenon_sparse_site_set_view_args {
+  // `sizeof(tenon_sparse_site_set_view_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_site_set *set;
+  // Each is optional and written, as in `tenon_sparse_sites`.
+  tenon_array **coordinates;
+  tenon_array **count;
+  int64_t *batch_size;
+  int64_t *spatial_shape;
+  int64_t *expected_count;
+} tenon_sparse_site_set_view_args;
+
+typedef struct tenon_sparse_tree_build_args {
+  // `sizeof(tenon_sparse_tree_build_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_frame *frame;
+  // As in `tenon_sparse_octree_args`.
+  const tenon_tensor *points;
+  const tenon_tensor *batch_indices;
+  const tenon_tensor *point_count;
+  int64_t depth;
+  // Depths up to this one store every cell.
+  int64_t full_depth;
+  int64_t batch_size;
+  // Written.
+  struct tenon_sparse_tree **tree;
+  // Optional, written: as in `tenon_sparse_octree_args`, the first in at least float32.
+  tenon_array **leaves;
+  tenon_array **point_leaves;
+  // Optional, written: for each of the `depth + 1` depths, the rows of its occupied keys.
+  int64_t *counts;
+} tenon_sparse_tree_build_args;
+
+typedef struct tenon_sparse_tree_from_keys_args {
+  // `sizeof(tenon_sparse_tree_from_keys_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_frame *frame;
+  // `depth + 1` int64 tensors, which are copied: each depth's non-empty keys in ascending order. Null, for one or
+  // for all, leaves that depth to `tenon_sparse_tree_set_rows`.
+  const tenon_tensor *const *keys;
+  tenon_device device;
+  int64_t depth;
+  int64_t full_depth;
+  int64_t batch_size;
+  // `TENON_SPARSE_SOUND`, or 0.
+  uint64_t flags;
+  // Written.
+  struct tenon_sparse_tree **tree;
+} tenon_sparse_tree_from_keys_args;
+
+typedef struct tenon_sparse_tree_set_rows_args {
+  // `sizeof(tenon_sparse_tree_set_rows_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_tree *tree;
+  // int64, the key of each row.
+  const tenon_tensor *keys;
+  int64_t depth;
+  // `TENON_SPARSE_OCTREE_NEMPTY`, or 0.
+  uint64_t flags;
+} tenon_sparse_tree_set_rows_args;
+
+typedef struct tenon_sparse_tree_level_args {
+  // `sizeof(tenon_sparse_tree_level_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_tree *tree;
+  int64_t depth;
+  // `TENON_SPARSE_OCTREE_NEMPTY`, or 0.
+  uint64_t flags;
+  // Each is optional and written: the rows as sites at (batch, x, y, z), and the rest as in
+  // `tenon_sparse_octree_level_args`.
+  struct tenon_sparse_site_set **set;
+  tenon_array **keys;
+  tenon_array **children;
+  tenon_array **occupied;
+} tenon_sparse_tree_level_args;
+
+typedef struct tenon_sparse_tree_map_args {
+  // `sizeof(tenon_sparse_tree_map_args)`.
+  size_t struct_size;
+  const struct tenon_sparse_tree *tree;
+  // The finer of the two.
+  int64_t depth;
+  // The extents along x, y and z, from 1 to 3. 3 is the offsets -1 to 1, and 2 is 0 and 1.
+  int64_t kernel[3];
+  // 1 maps the depth to itself, and 2 to its non-empty parents.
+  int64_t stride;
+  // `TENON_SPARSE_OCTREE_NEMPTY`, `_TRANSPOSED` and `_DEPAD` bits. The last ignores the kernel and the stride.
+  uint64_t flags;
+  // Written.
+  struct tenon_sparse_held_map *map;
+} tenon_sparse_tree_map_args;
 
 #ifdef __cplusplus
 extern "C" {
@@ -487,6 +695,14 @@ tenon_status tenon_sparse_dense_sites_workspace(const tenon_exec *exec,
 tenon_status tenon_sparse_dense_sites(const tenon_exec *exec,
                                       const struct tenon_sparse_dense_args *args,
                                       tenon_error *error);
+
+// Makes a frame.
+tenon_status tenon_sparse_frame_create(const tenon_exec *exec,
+                                       const struct tenon_sparse_frame_create_args *args,
+                                       tenon_error *error);
+
+// Its sets and trees go on working. Null is ignored.
+void tenon_sparse_frame_destroy(struct tenon_sparse_frame *frame);
 
 // The workspace that `tenon_sparse_interpolate_forward` needs.
 tenon_status tenon_sparse_interpolate_forward_workspace(const tenon_exec *exec,
@@ -593,6 +809,62 @@ tenon_status tenon_sparse_report_clear(const tenon_exec *exec, const tenon_tenso
 
 // Waits for the stream, and returns the report's fault as a status and a message. It does not clear the report.
 tenon_status tenon_sparse_report_check(const tenon_exec *exec, const tenon_tensor *report, tenon_error *error);
+
+// Makes a set from your sites as they are now.
+tenon_status tenon_sparse_site_set_create(const tenon_exec *exec,
+                                          const struct tenon_sparse_site_set_create_args *args,
+                                          tenon_error *error);
+
+// Makes a set of the voxels of some points.
+tenon_status tenon_sparse_site_set_voxelize(const tenon_exec *exec,
+                                            const struct tenon_sparse_site_set_voxelize_args *args,
+                                            tenon_error *error);
+
+// Makes a set of the cells of `dense` where some channel is not zero, in row-major order.
+tenon_status tenon_sparse_site_set_from_dense(const tenon_exec *exec,
+                                              const struct tenon_sparse_site_set_from_dense_args *args,
+                                              tenon_error *error);
+
+// Finds a layer's output sites and its map, which `tenon_sparse_conv_forward` and its siblings take.
+tenon_status tenon_sparse_site_set_through(const tenon_exec *exec,
+                                           const struct tenon_sparse_site_set_through_args *args,
+                                           tenon_error *error);
+
+// Describes a set's sites, without a copy.
+tenon_status tenon_sparse_site_set_view(const tenon_exec *exec,
+                                        const struct tenon_sparse_site_set_view_args *args,
+                                        tenon_error *error);
+
+// Sets that were made from it, and arrays and maps that came from it, stay valid. Null is ignored.
+void tenon_sparse_site_set_destroy(struct tenon_sparse_site_set *set);
+
+// Makes the tree of some points.
+tenon_status tenon_sparse_tree_build(const tenon_exec *exec,
+                                     const struct tenon_sparse_tree_build_args *args,
+                                     tenon_error *error);
+
+// Makes a tree that was built elsewhere.
+tenon_status tenon_sparse_tree_from_keys(const tenon_exec *exec,
+                                         const struct tenon_sparse_tree_from_keys_args *args,
+                                         tenon_error *error);
+
+// Replaces the rows of one level, for a tree that grows elsewhere.
+tenon_status tenon_sparse_tree_set_rows(const tenon_exec *exec,
+                                        const struct tenon_sparse_tree_set_rows_args *args,
+                                        tenon_error *error);
+
+// Describes one level, without a copy.
+tenon_status tenon_sparse_tree_level(const tenon_exec *exec,
+                                     const struct tenon_sparse_tree_level_args *args,
+                                     tenon_error *error);
+
+// Finds a layer's map.
+tenon_status tenon_sparse_tree_map(const tenon_exec *exec,
+                                   const struct tenon_sparse_tree_map_args *args,
+                                   tenon_error *error);
+
+// Sets, arrays and maps that came from it stay valid. Null is ignored.
+void tenon_sparse_tree_destroy(struct tenon_sparse_tree *tree);
 
 // Writes the four entries of the grid's `spatial_shape`, (z, y, x) and then zeros. Data pointers are ignored.
 tenon_status tenon_sparse_voxelize_shape(const struct tenon_sparse_voxelize_args *args,

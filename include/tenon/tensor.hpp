@@ -155,6 +155,17 @@ class Tensor {
 
 namespace detail {
 
+inline DType dtype_of(tenon_dtype raw) {
+  auto dtype = DType::float32;
+  while (to_c(dtype).code != raw.code || to_c(dtype).bits != raw.bits) dtype = static_cast<DType>(static_cast<int>(dtype) + 1);
+  return dtype;
+}
+
+// Takes over an array that a library has returned, or null.
+inline std::shared_ptr<tenon_array> held(tenon_array* array) {
+  return array ? std::shared_ptr<tenon_array>(array, array->release) : nullptr;
+}
+
 // A tensor as the C ABI takes it: a pointer, null if the tensor is absent. The libtorch adapter makes these too.
 class Argument {
  public:

@@ -60,5 +60,7 @@ TENON_DEVICE void plain_product(const ProductParams& p) {
 
 }  // namespace tenon
 
-TENON_KERNEL(plain_product_f32, ProductParams) { tenon::plain_product<f32>(p); }
-TENON_KERNEL(plain_product_f64, ProductParams) { tenon::plain_product<f64>(p); }
+#define TENON_PLAIN(Real) \
+  TENON_KERNEL(plain_product_##Real, ProductParams) { tenon::plain_product<Real>(p); }
+TENON_PLAIN(f32)
+TENON_PLAIN(f64)

@@ -147,7 +147,7 @@ TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
 #define TENON_WIDE_BODY(Math)
 #endif
 
-TENON_RESIDENT_KERNEL(wide_weight_gradient_tf32, OuterParams,
-                      2){TENON_WIDE_BODY(tf32)} TENON_RESIDENT_KERNEL(wide_weight_gradient_f32, OuterParams, 1) {
-  TENON_WIDE_BODY(f32)
-}
+#define TENON_WIDE(Math, blocks) \
+  TENON_RESIDENT_KERNEL(wide_weight_gradient_##Math, OuterParams, blocks) { TENON_WIDE_BODY(Math) }
+TENON_WIDE(tf32, 2)
+TENON_WIDE(f32, 1)

@@ -193,7 +193,7 @@ TENON_FOR_EACH_FLOAT(TENON_SEPARATE)
 
 // Packing is a call's first launch, so it also empties the cells' lists and clears the scales.
 #define TENON_COLUMN_GRADIENT(Math, blocks)                                        \
-  TENON_KERNEL(deform_pack_bands_##Math, BackwardParams) {                         \
+  TENON_KERNEL(deform_band_weights_##Math, BackwardParams) {                         \
     tenon::pack_bands<Math>(p), tenon::empty_lists(p, {}), tenon::clear_scales(p); \
   }                                                                                \
   TENON_RESIDENT_KERNEL(deform_column_gradient_##Math, BackwardParams, blocks) { tenon::column_gradient<Math>(p); }
@@ -203,7 +203,7 @@ TENON_COLUMN_GRADIENT(tf32, 2)
 TENON_COLUMN_GRADIENT(f32, 1)
 
 // For a plain product, as [band][output][column].
-TENON_KERNEL(deform_pack_bands_f64, BackwardParams) {
+TENON_KERNEL(deform_band_weights_f64, BackwardParams) {
   const uint32_t columns = p.weight.taps * p.band_channels.value;
   tenon::for_each_item(p.conv.output_channels * columns, [&](int64_t item) {
     int64_t band = item;

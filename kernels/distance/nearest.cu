@@ -315,7 +315,8 @@ TENON_FEW(f16)
 TENON_FEW(bf16)
 TENON_FEW(f32)
 
-TENON_KERNEL(distance_merge_f32, MergeParams) { tenon::merge<f32>(p); }
-TENON_KERNEL(distance_merge_f64, MergeParams) { tenon::merge<f64>(p); }
-TENON_KERNEL(distance_match_f32, MatchParams) { tenon::match<f32>(p); }
-TENON_KERNEL(distance_match_f64, MatchParams) { tenon::match<f64>(p); }
+#define TENON_FINISH(Real) \
+  TENON_KERNEL(distance_merge_##Real, MergeParams) { tenon::merge<Real>(p); } \
+  TENON_KERNEL(distance_match_##Real, MatchParams) { tenon::match<Real>(p); }
+TENON_FINISH(f32)
+TENON_FINISH(f64)

@@ -134,5 +134,7 @@ TENON_DEVICE void pack(const PackParams& p) {
 
 }  // namespace tenon
 
-TENON_KERNEL(distance_pack_f32, PackParams) { tenon::pack<f32>(p); }
-TENON_KERNEL(distance_pack_f64, PackParams) { tenon::pack<f64>(p); }
+#define TENON_PACK(Real) \
+  TENON_KERNEL(distance_pack_##Real, PackParams) { tenon::pack<Real>(p); }
+TENON_PACK(f32)
+TENON_PACK(f64)

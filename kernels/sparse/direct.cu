@@ -78,7 +78,7 @@ TENON_DEVICE void direct(const ConvParams& p) {
 }  // namespace tenon
 
 #define TENON_DIRECT(kind, T) \
-  TENON_KERNEL(sparse_##kind##_##T, ConvParams) { tenon::direct<T, tenon::Direct::kind>(p); }
+  TENON_KERNEL(sparse_direct_##kind##_##T, ConvParams) { tenon::direct<T, tenon::Direct::kind>(p); }
 #define TENON_ALL_DIRECT(T)    \
   TENON_DIRECT(pool, T)        \
   TENON_DIRECT(channelwise, T) \

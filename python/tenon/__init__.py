@@ -11,13 +11,17 @@ except (ImportError, OSError):
 else:
     from tenon.deform import DeformConv2d, deform_conv2d
     from tenon.distance import Matches, Neighbors, cdist, knn, match
+    from tenon.errors import Error, OutOfMemoryError, Status
     from tenon.sample import sample_patches, sample_points
     from tenon.voxels import Voxels, voxelize
 
 __all__ = [
     "DeformConv2d",
+    "Error",
     "Matches",
     "Neighbors",
+    "OutOfMemoryError",
+    "Status",
     "Voxels",
     "__version__",
     "build_info",

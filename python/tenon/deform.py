@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tenon._native import ops
-
-_deform_conv2d = ops.deform_conv2d.default
+from tenon._ops import deform as ops
 
 
 def _sizes(value: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(value) if isinstance(value, (tuple, list, Sequence)) else (value, value)
+    if isinstance(value, (int, tuple)):
+        return (value, value) if isinstance(value, int) else value
+    return tuple(value) if isinstance(value, Sequence) else (value, value)
 
 
 def deform_conv2d(
@@ -36,15 +36,9 @@ def deform_conv2d(
     "silu". Beside half features, ``offset``, ``mask``, ``scale`` and ``bias`` may be float32. The result has the
     input's memory format.
     """
-    # The dispatcher inspects every Python object that it is given, which shows on small layers.
-    first = input, offset, weight, bias, 1 if stride == (1, 1) else _sizes(stride), _sizes(padding)
-    rest: tuple[object, ...] = ()
-    if scale is not None or residual is not None or activation != "none":
-        rest = _sizes(dilation), mask, scale, residual, activation, negative_slope
-    elif mask is not None or dilation != (1, 1):
-        rest = _sizes(dilation), mask
-    result: Tensor = _deform_conv2d(*first + rest)
-    return result
+    return ops.deform_conv2d(
+        input, offset, weight, bias, _sizes(stride), _sizes(padding), _sizes(dilation), mask, scale, residual, activation, negative_slope
+    )
 
 
 class DeformConv2d(nn.Module):
@@ -79,11 +73,13 @@ class DeformConv2d(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        # The operator itself, which TorchScript can compile.
-        result: Tensor = torch.ops.tenon.deform_conv2d(
-            input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        )
-        return result
+        if torch.jit.is_scripting():
+            result: Tensor = torch.ops.tenon.deform_conv2d(
+                input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+            )
+            return result
+        else:
+            return deform_conv2d(input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tenon._native import ops
+from tenon._ops import distance as ops
 
 _COMPUTE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
 
@@ -19,8 +19,7 @@ def cdist(
     """``torch.cdist``, accurate in every ``compute_mode``. Under autocast, half types are widened to float32."""
     if compute_mode not in _COMPUTE_MODES:
         raise ValueError(f"compute_mode is '{compute_mode}'; it must be one of {_COMPUTE_MODES}")
-    result: Tensor = ops.cdist(x1, x2, float(p), metric)
-    return result
+    return ops.cdist(x1, x2, float(p), metric)
 
 
 class Neighbors(NamedTuple):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tenon._native import ops
+from tenon._ops import sample as ops
 
 
 def sample_points(input: Tensor, points: Tensor) -> Tensor:
@@ -10,11 +10,9 @@ def sample_points(input: Tensor, points: Tensor) -> Tensor:
 
     Float points are read bilinearly, and integer ones exactly. Outside the map are zeros. N may be left out.
     """
-    result: Tensor = ops.sample_points(input, points)
-    return result
+    return ops.sample_points(input, points)
 
 
 def sample_patches(input: Tensor, points: Tensor, size: int) -> Tensor:
     """Like ``sample_points``, for the patch around each point: [N, P, C, size, size]. This is ALIKED's get_patches."""
-    result: Tensor = ops.sample_patches(input, points, size)
-    return result
+    return ops.sample_patches(input, points, size)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from tenon._native import ops
+from tenon._ops import sites as ops
 
 
 class Voxels(NamedTuple):
@@ -36,14 +37,19 @@ def voxelize(
     """Groups ``points`` [N, F], whose first columns are (x, y, z), into voxels.
 
     ``point_range`` is the lower corner and then the upper one; without it the grid is unbounded. Sample b is the rows
-    from ``batch_offsets[b]`` up to the next entry. With ``max_points``, voxelisation is hard, by spconv's rules;
+    from ``batch_offsets[b]``, which starts at 0, up to the next entry.
+
+    With ``max_points``, voxelisation is hard, by spconv's rules;
     without, it is dynamic, by mmcv's. ``reduction`` is "sum", "mean" or "max".
     """
     size, bounds = (
         [float(value) for value in voxel_size],
         [] if point_range is None else [float(v) for v in point_range],
     )
-    offsets = None if batch_offsets is None else batch_offsets.to(points.device).int()
+    offsets = None if batch_offsets is None else batch_offsets.to(points.device)
+    if offsets is not None and offsets.dtype != torch.int32:
+        # What int32 cannot hold must not wrap round to a valid offset.
+        offsets = offsets.double().clamp(-1, 2**31 - 1).int()
     return Voxels(
         *ops.voxelize(
             points, offsets, size, bounds[: len(size)], bounds[len(size) :], max_points, max_voxels, reduction

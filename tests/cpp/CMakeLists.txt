@@ -5,7 +5,7 @@ project(TenonTests LANGUAGES C CXX)
 find_package(Tenon CONFIG REQUIRED COMPONENTS torch)
 enable_testing()
 # Imported headers count as system headers, whose warnings are hidden; Tenon's must show.
-set_target_properties(Tenon::deform Tenon::sparse Tenon::distance PROPERTIES SYSTEM FALSE)
+set_target_properties(Tenon::runtime Tenon::deform Tenon::sparse Tenon::distance PROPERTIES SYSTEM FALSE)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
@@ -25,7 +25,9 @@ set_target_properties(plain_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(plain_c PRIVATE Tenon::deform)
 add_test(NAME plain_c COMMAND plain_c)
 
-add_device_test(test_deform SOURCES deform.cpp LINK Tenon::deform)
+add_device_test(test_deform SOURCES deform.cpp LINK Tenon::deform ${CMAKE_DL_LIBS})
+add_device_test(test_plain_frame SOURCES plain_frame.c LINK Tenon::sparse)
+set_target_properties(test_plain_frame PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 add_device_test(test_distance SOURCES distance.cpp LINK Tenon::distance)
 add_device_test(test_sparse SOURCES sparse.cpp LINK Tenon::sparse)
 
@@ -47,7 +49,7 @@ target_link_libraries(front_end_module PRIVATE front_end_code)
 # The scenarios are in a module, so that each ends with a dlclose.
 add_library(process_module MODULE process.cpp)
 target_compile_options(process_module PRIVATE -fvisibility=hidden -fno-gnu-unique)
-target_link_libraries(process_module PRIVATE Tenon::deform Tenon::doctor)
+target_link_libraries(process_module PRIVATE Tenon::deform Tenon::sparse Tenon::doctor ${CMAKE_DL_LIBS})
 add_executable(process process_host.c)
 # A libstdc++ that came with the module would bind to its templates and keep it loaded.
 target_link_libraries(process PRIVATE ${CMAKE_DL_LIBS} -Wl,--no-as-needed stdc++)
@@ -55,4 +57,6 @@ target_link_libraries(process PRIVATE ${CMAKE_DL_LIBS} -Wl,--no-as-needed stdc++
 add_library(torch_plugin SHARED torch_plugin.cpp)
 set_target_properties(torch_plugin PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(torch_plugin PRIVATE Tenon::torch)
+add_library(torch_extension MODULE extension.cpp)
+target_link_libraries(torch_extension PRIVATE Tenon::torch -Wl,--as-needed)
 add_device_test(test_torch SOURCES torch_main.cpp torch_second_file.cpp LINK Tenon::torch torch_plugin)

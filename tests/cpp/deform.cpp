@@ -1,7 +1,9 @@
 // The C++ layer without libtorch.
+#include <optional>
 #include <tenon/deform.hpp>
 
 #include "check.hpp"
+#include "driver.hpp"
 
 using namespace tenon;
 using Floats = std::vector<float>;
@@ -51,7 +53,7 @@ bool is_allocated(const void* address) {
   unsigned kind = 0;
   const int wanted = 2;  // CU_POINTER_ATTRIBUTE_MEMORY_TYPE
   void* answer = &kind;
-  TENON_DRIVER(cuPointerGetAttributes, 1u, &wanted, &answer, address);
+  CHECK_THAT(driver("cuPointerGetAttributes", 1u, &wanted, &answer, address) == 0);
   return kind != 0;
 }
 
@@ -120,6 +122,15 @@ void memory_is_reused(const Context& context) {
   CHECK_THAT(context.empty({999}, DType::float32).data() == first);
 }
 
+void a_c_call_gets_a_workspace_either_way(const Context& context) {
+  const Layer layer(context, DType::float32);
+  const Tensor output = context.empty({1, 2, 2, 2}, DType::float32);
+  const tenon_tensor raw[] = {layer.input.raw(), layer.weight.raw(), layer.offset.raw(), output.raw()};
+  const tenon_deform_conv2d_args args{sizeof args, &raw[0], &raw[1], &raw[2], nullptr, &raw[3], nullptr, {1, 1}, {}, {}, {1, 1}, 1, 1};
+  context.run(context.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args);
+  CHECK_THAT(context.download<float>(output) == kResult);
+}
+
 void half_conversions_round_to_nearest_even() {
   for (uint16_t bits = 0; bits < 0x7c00; ++bits) {
     const float value = detail::from_float16(bits),
@@ -146,5 +157,6 @@ int main(int argc, char** argv) {
   the_options_reach_the_library(context);
   a_refusal_throws_its_status(context);
   memory_is_reused(context);
+  a_c_call_gets_a_workspace_either_way(context);
   half_conversions_round_to_nearest_even();
 }

@@ -1,20 +1,18 @@
 // What can happen to a process that uses Tenon. tests/python/test_process.py runs each scenario on the stand-in driver
 // or a real one.
 #include <functional>
+#include <map>
 #include <tenon/deform.hpp>
 #include <tenon/doctor.hpp>
+#include <tenon/sparse.hpp>
 #include <thread>
 
 #include "check.hpp"
+#include "driver.hpp"
 
 namespace {
 
 using tenon::Context, tenon::Device, tenon::DType;
-
-template <class... Arguments>
-int driver(const char* name, Arguments... arguments) {
-  return reinterpret_cast<int (*)(Arguments...)>(tenon::detail::driver_symbol(name))(arguments...);
-}
 
 // Large enough for several threads, and in float64 for cuBLAS. Every output is 1152.
 struct Layer {
@@ -71,18 +69,42 @@ void threads_every_frame() {
   CHECK_THAT(handles >= 2 && handles <= 3 && driver("stand_in_resources") - handles == before);
 }
 
-void exit_with_live_threads() {
-  for (const Device device : {Device::cpu(), Device::cuda()}) {
-    std::thread([layer = Layer{Context(device)}] {
-      while (true) tenon::detail::ignoring_errors(layer);
-    }).detach();
+// A frame, a site set with its map, and an octree.
+struct Handles {
+  Context context;
+  tenon::sparse::Frame frame = tenon::sparse::Frame::no_wait(context, {{2, 2}});
+  tenon::Tensor points = context.upload<float>({0, 0, 0, 0.5f, 0.5f, 0.5f}, {2, 3}, DType::float32);
+  tenon::sparse::SparseTensor voxels = voxelize(frame, points, {{0.4, 0.4, 0.4}}).tensor;
+  tenon::sparse::Octree octree{frame, points, {3}};
+
+  void operator()() const {
+    pool(voxels, tenon::sparse::Window::submanifold({3, 3, 3}), tenon::sparse::Reduction::sum);
+    octree.neighbors(3, true);
   }
+};
+
+template <class Work>
+void for_ever(Work work) {
+  std::thread([work] {
+    while (true) {
+      try {
+        work();
+      } catch (const tenon::Error&) {  // the driver is shutting down
+      }
+    }
+  }).detach();
+}
+
+void exit_with_live_threads() {
+  for (const Device device : {Device::cpu(), Device::cuda()}) for_ever(Layer{Context(device)}), for_ever(Handles{Context(device)});
   std::this_thread::sleep_for(std::chrono::milliseconds(300));
   std::exit(0);
 }
 
 void exit_after_the_driver() {
   static const Layer layer{Context(Device::cuda())};
+  static const Handles handles{layer.context};
+  static const tenon::Graph graph = layer.context.capture([] { handles(); });
   layer();
   std::atexit([] {
     driver("stand_in_fail_always", 4);
@@ -95,11 +117,11 @@ void exit_after_the_driver() {
 void ruined() {
   const Layer layer{Context(Device::cuda())};
   const tenon::Tensor output = layer.on(layer.context);
-  if (dlsym(tenon::detail::driver_library(), "stand_in_fail_always")) {
+  if (driver_symbol("stand_in_fail_always")) {
     driver("stand_in_fail_always", 700);
   } else {
     void *module = nullptr, *kernel = nullptr, *none = nullptr;
-    driver("cuCtxSetCurrent", tenon::detail::context_on(0));
+    enter_primary_context();
     driver("cuModuleLoadData", &module, ".version 7.0\n.target sm_60\n.address_size 64\n.entry fault() { trap; }");
     driver("cuModuleGetFunction", &kernel, module, "fault");
     driver("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, none, none, none);
@@ -112,7 +134,7 @@ void ruined() {
 
 void two_gpus() {
   const Layer first{Context(Device::cuda(0))}, second{Context(Device::cuda(1))};
-  driver("cuCtxSetCurrent", tenon::detail::context_on(0));
+  enter_primary_context();
   const int found = driver("stand_in_thread_state");
   for (const int gpu : {1, 0, 1}) {
     const Layer& layer = gpu ? second : first;
@@ -139,29 +161,6 @@ void out_of_memory() {
   CHECK_THAT(driver("stand_in_resources") == before);
 }
 
-// The C++ layer makes driver calls of its own.
-void same_errors_in_both_layers() {
-  const Context context(Device::cuda());
-  const auto error_of = [](const std::function<void()>& work) {
-    try {
-      work();
-    } catch (const tenon::Error& error) {
-      const std::string message = error.what();
-      return std::pair(error.status(), message);
-    }
-    return std::pair(tenon_status{TENON_OK}, std::string());
-  };
-  for (int code = 1; code < 1000; ++code) {
-    // A bad ordinal is only the C++ layer's to meet, and kernels that do not load only the library's.
-    if (code == 101 || code == 209 || code == 221 || code == 222) continue;
-    driver("stand_in_fail_always", code);
-    const auto own = error_of([&] { context.synchronize(); }), library = error_of(prepare_gpu);
-    CHECK_THAT(own.first == library.first && own.first != TENON_OK);
-    CHECK_THAT(own.first == TENON_ERROR_CUDA ||
-               library.second.find(own.second.substr(0, own.second.find(" ("))) != std::string::npos);
-  }
-}
-
 void unload() { Layer{Context()}(), Layer{Context(Device::cuda())}(); }
 
 }  // namespace
@@ -174,7 +173,6 @@ extern "C" __attribute__((visibility("default"))) void scenario(const char* name
                                                  {"ruined", ruined},
                                                  {"two-gpus", two_gpus},
                                                  {"out-of-memory", out_of_memory},
-                                                 {"errors", same_errors_in_both_layers},
                                                  {"unload", unload}};
   all.at(name)();
 }

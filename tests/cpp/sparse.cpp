@@ -34,7 +34,10 @@ void every_kind_of_layer_works(const Context& context) {
   const Window halving = Window::regular({2}, {2});
   const SparseTensor coarse = conv(context, halving, {1, 2})(x);
   CHECK_THAT(values(coarse) == Floats{21, 200} && coarse.count() == 2 && coarse.sites().spatial_shape == Shape{4});
-  CHECK_THAT(&pool(x, halving, Reduction::max).sites() == &coarse.sites());
+  const SparseTensor own = same(x), pooled = pool(own, halving, Reduction::max);
+  CHECK_THAT(pool(own, halving, Reduction::sum).sites().coordinates.data() == pooled.sites().coordinates.data());
+  CHECK_THAT(values(same(coarse, pooled)) == Floats{52, 500});
+  CHECK_THAT(throws<Error>("the other tensor has others", [&] { same(x, line(context, x.frame())); }));
   CHECK_THAT(values(pool(x, halving, Reduction::mean)) == Floats{5.5f, 100});
   CHECK_THAT(values(conv(context, halving.inverse(), {1, 2}).onto(coarse, x)) == Floats{21, 42, 400});
   const Window doubling = Window::transposed({2}, {2});
@@ -85,6 +88,28 @@ void faults_are_thrown_at_once_or_by_check(const Context& context) {
   CHECK_THAT(throws<Error>("row 2 of input.coordinates is [0, 9]", [&] { no_wait.check(); }));
   CHECK_THAT(throws<Error>("calibrate them",
                            [&] { pool(line(context, no_wait), Window::regular({2}, {2}), Reduction::max); }));
+}
+
+void each_layer_reads_the_callers_sites_anew(const Context& context) {
+  const Conv same = conv(context, Window::submanifold({3}), {1, 2, 3});
+  const SparseTensor x = line(context, Frame(context)), before = same(x);
+  context.upload<int>({0, 5, 0, 1, 0, 0}, x.sites().coordinates);
+  CHECK_THAT(context.download<float>(same(x).features) == Floats{2, 120, 230});
+  // A result keeps the sites that it was computed on.
+  CHECK_THAT(context.download<int>(before.sites().coordinates) == std::vector<int>{0, 0, 0, 1, 0, 5});
+  CHECK_THAT(context.download<float>(same(before.with_features(x.features)).features) == Floats{32, 21, 200});
+  if (!context.device().is_cuda()) return;
+
+  const SparseTensor waiting = line(context, Frame::no_wait(context, {}));
+  Tensor replayed, of_owned = same(waiting).features;
+  const SparseTensor owned = from_dense(x.frame(), to_dense(before.with_features(x.features)));
+  const Graph graph = context.capture([&] { replayed = same(waiting).features, of_owned = same(owned).features; });
+  // The graph has not run, so its map must not serve this call.
+  CHECK_THAT(context.download<float>(same(owned).features) == Floats{32, 21, 200});
+  context.upload<int>({0, 5, 0, 1, 0, 0}, waiting.sites().coordinates);
+  graph.replay();
+  CHECK_THAT(context.download<float>(replayed) == Floats{2, 120, 230});
+  CHECK_THAT(context.download<float>(of_owned) == Floats{32, 21, 200});
 }
 
 // One capture, from points to a dense map, serves scans of any size up to its capacities.
@@ -138,4 +163,5 @@ int main(int argc, char** argv) {
   every_kind_of_layer_works(context);
   weight_layouts_and_batch_norm_are_honoured(context);
   faults_are_thrown_at_once_or_by_check(context);
+  each_layer_reads_the_callers_sites_anew(context);
 }

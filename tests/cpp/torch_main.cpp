@@ -25,6 +25,26 @@ void check_deform(at::Device device) {
   tenon::register_ops();
 
   CHECK_THAT(throws<c10::Error>("stride is [0, 1]", [&] { tenon::ops::deform_conv2d(x, offset, w, {}, {0, 1}); }));
+  const auto status_of = [](auto work) -> tenon_status {
+    try {
+      work();
+    } catch (const c10::Error& error) {
+      return tenon::ops::status_of(error);
+    }
+    return TENON_OK;
+  };
+  CHECK_THAT(status_of([&] { tenon::ops::deform_conv2d(x, offset, w, {}, {0, 1}); }) == TENON_ERROR_INVALID_ARGUMENT);
+  CHECK_THAT(status_of([&] { tenon::ops::deform_conv2d(x, offset.to(at::kBool), w); }) == TENON_ERROR_UNSUPPORTED);
+  // The result is small, but the rows are packed first.
+  const auto huge = [&](at::IntArrayRef shape) { return at::zeros({1}, x.options()).expand(shape); };
+  CHECK_THAT(status_of([&] { tenon::ops::cdist(huge({1 << 20, 1 << 22}), huge({1, 1 << 22})); }) == TENON_ERROR_OUT_OF_MEMORY);
+  {
+    const auto key = device.is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+    c10::impl::tls_set_dispatch_key_excluded(key, false);
+    const at::Tensor large = tenon::ops::deform_conv2d(x * 3e4, offset, w);
+    c10::impl::tls_set_dispatch_key_excluded(key, true);
+    CHECK_THAT(large.scalar_type() == at::kFloat && matches(large / 3e4));
+  }
   const at::Tensor tracked = w.clone().requires_grad_(), plain = weight.clone().requires_grad_();
   tenon::ops::deform_conv2d(x, offset, tracked).sum().backward();
   at::conv2d(input, plain, {}, 1, at::IntArrayRef{0}, 1, 2).sum().backward();
@@ -58,6 +78,8 @@ void check_sparse(at::Device device) {
   const SparseTensor twice(Frame(device), at::ones({2, 4}).to(device),
                            {at::ones({2, 4}, at::kInt).to(device), 2, {8, 8, 8}});
   CHECK_THAT(throws<c10::Error>("must not be duplicated", [&] { conv(twice); }));
+  twice.sites().coordinates[1][3] = 7;
+  CHECK_THAT(conv(twice).count() == 12);
 }
 
 void check_octree(at::Device device) {

@@ -122,7 +122,7 @@ def test_signatures_and_initial_values_are_torchvisions(device):
         ({"offset": torch.zeros(2, 18, 10, 12)}, r"offset has shape \[2, 18, 10, 12\]"),
         ({"weight": torch.zeros(10, 5, 3, 3)}, "input has 12 channels"),
         ({"weight": torch.zeros(10, 12, 3)}, r"weight has shape \[10, 12, 3\]"),
-        ({"mask": torch.zeros(2, 9, 9, 11, dtype=torch.bool)}, "mask has the type Bool"),
+        ({"mask": torch.zeros(2, 9, 9, 11, dtype=torch.bool)}, "mask has the type torch.bool"),
         ({"activation": "gelu"}, "activation is 'gelu'"),
     ],
 )

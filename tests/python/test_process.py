@@ -14,7 +14,7 @@ def passes(scenario, **environment):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["threads", "exit", "shutdown", "ruined", "two-gpus", "out-of-memory", "errors", "unload"]
+    "scenario", ["threads", "exit", "shutdown", "ruined", "two-gpus", "out-of-memory", "unload"]
 )
 def test_on_the_stand_in(tmp_path, scenario):
     passes(scenario, **stand_ins.machine(tmp_path))

@@ -14,7 +14,8 @@
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, UNKNOWN = 999 };
 enum { RELAXED = 2, PTX_VERSION = 5, BLOCKS = 4096 };
 
-static atomic_int countdown, failure, lasting_failure, failure_was_cublas, resources, work, handles, last_gpu;
+static atomic_int countdown, failure, lasting_failure, failure_was_cublas, resources, work, handles, last_gpu, captures;
+static _Thread_local uint64_t capture;
 static _Thread_local uintptr_t contexts[16];
 static _Thread_local int depth, capture_mode;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -109,8 +110,19 @@ CALL(cuStreamCreate, (uintptr_t* stream, unsigned flags), IN_CONTEXT; *stream = 
 UNDO(cuStreamDestroy_v2, (uintptr_t stream), --resources)
 CALL(cuStreamGetCtx, (uintptr_t stream, uintptr_t* context), *context = stream - 16)
 CALL(cuStreamSynchronize, (uintptr_t stream), )
-CALL(cuStreamIsCapturing, (uintptr_t stream, int* status), *status = 0)
-CALL(cuStreamGetCaptureInfo_v2, (uintptr_t stream, int* status), *status = 0)
+CALL(cuStreamGetId, (uintptr_t stream, uint64_t* id), IN_CONTEXT; *id = stream ? stream : contexts[depth])
+CALL(cuStreamIsCapturing, (uintptr_t stream, int* status), *status = capture != 0)
+CALL(cuStreamGetCaptureInfo_v2, (uintptr_t stream, int* status, uint64_t* id), *status = capture != 0, *id = capture)
+CALL(cuStreamBeginCapture_v2, (uintptr_t stream, int mode), capture = (uint64_t)++captures)
+int cuStreamEndCapture(uintptr_t stream, uintptr_t* graph) {
+  const int code = capture ? failed() : INVALID_VALUE;
+  if (!code) *graph = capture, ++resources;
+  return capture = 0, code;
+}
+CALL(cuGraphInstantiateWithFlags, (uintptr_t* runnable, uintptr_t graph), *runnable = graph, ++resources)
+CALL(cuGraphLaunch, (uintptr_t runnable, uintptr_t stream), ++work)
+UNDO(cuGraphDestroy, (uintptr_t graph), --resources)
+UNDO(cuGraphExecDestroy, (uintptr_t runnable), --resources)
 
 int cuThreadExchangeStreamCaptureMode(int* mode) {
   const int code = failed(), before = capture_mode;

@@ -6,7 +6,7 @@ use crate::{BuildError, Result};
 
 pub const DEFAULT: &str = "75,80,90a,80-ptx";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arch {
     pub number: u32,
     /// An `a` target, whose code runs on exactly that architecture.

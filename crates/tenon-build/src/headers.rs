@@ -1,20 +1,23 @@
 //! C and CUDA headers generated from Rust, so that both sides of a boundary have one definition.
 
+use std::io::Write;
 use std::path::Path;
 
 use cbindgen::{Builder, Config, DocumentationStyle, ItemType, Language, Style};
 
-use crate::{Result, repository_root};
+use crate::{Result, exports, repository_root};
 
 /// The libraries that have a public header.
-pub const LIBRARIES: &[&str] = &["deform", "sparse", "distance", "doctor"];
+pub const LIBRARIES: &[&str] = &["runtime", "deform", "sparse", "distance", "doctor"];
 
 /// The text of `include/tenon/<name>.h`, where `name` is `common` or a library.
 pub fn public(name: &str) -> Result<String> {
-    let crates = repository_root().join("crates");
-    let (source, includes) = match name {
-        "common" => (crates.join("tenon-core/src/abi.rs"), vec!["stddef.h", "stdint.h"]),
-        _ => (crates.join(format!("tenon-{name}/src/ffi/mod.rs")), vec!["tenon/common.h"]),
+    let (text, includes) = match name {
+        "common" => (
+            std::fs::read_to_string(repository_root().join("crates/tenon-core/src/abi.rs"))?,
+            vec!["stddef.h", "stdint.h"],
+        ),
+        _ => (exports::source(name)?, vec!["tenon/common.h"]),
     };
     let config = Config {
         language: Language::C,
@@ -27,7 +30,9 @@ pub fn public(name: &str) -> Result<String> {
         style: Style::Both,
         ..base_config()
     };
-    generate(config, &source)
+    let mut source = tempfile::Builder::new().suffix(".rs").tempfile()?;
+    source.write_all(text.as_bytes())?;
+    generate(config, source.path())
 }
 
 /// The `repr(C)` structs and constants of one Rust file, for kernels to include.
@@ -45,7 +50,8 @@ fn base_config() -> Config {
         documentation_style: DocumentationStyle::C99,
         ..Config::default()
     };
-    config.export.item_types = vec![ItemType::Constants, ItemType::Structs, ItemType::Typedefs, ItemType::Functions];
+    config.export.item_types =
+        vec![ItemType::Constants, ItemType::OpaqueItems, ItemType::Structs, ItemType::Typedefs, ItemType::Functions];
     config
 }
 
@@ -53,7 +59,7 @@ fn generate(mut config: Config, source: &Path) -> Result<String> {
     // cbindgen drops a type that no function mentions unless it is named.
     let text = std::fs::read_to_string(source)?;
     let declared = text.lines().filter_map(|line| line.strip_prefix("pub struct ").or(line.strip_prefix("pub type ")));
-    config.export.include.extend(declared.filter_map(|rest| rest.split(' ').next()).map(String::from));
+    config.export.include.extend(declared.filter_map(|rest| rest.split([' ', '(']).next()).map(String::from));
     let mut header = Vec::new();
     Builder::new().with_src(source).with_config(config).generate()?.write(&mut header);
     Ok(String::from_utf8_lossy(&header).into_owned())

@@ -6,19 +6,17 @@ use std::sync::Mutex;
 
 use crate::arch::{self, Arch};
 use crate::nvcc::Nvcc;
-use crate::{Result, headers, repository_root, setting};
+use crate::{Result, declarations, exit_on_failure, headers, repository_root, setting};
 
 const COMMON_PARAMS: &str = "crates/tenon-cuda/src/params.rs";
 
-/// Makes one image of each `kernels/<folder>/*.cu`, and `$OUT_DIR/kernels.rs` with a `Module` for each, named
-/// after the file. The kernels see the structs in the Rust file `params` as `<folder>_params.h`.
+/// Makes one image of each `kernels/<folder>/*.cu`, and `$OUT_DIR/kernels.rs` with a typed static for each kernel,
+/// named like it without the folder. The kernels see the structs of the crate's `src/params.rs` as `<folder>_params.h`.
 ///
-/// Without nvcc the modules are empty. A failure ends the build script.
-pub fn embed_kernels(folder: &str, params: &str) {
-    if let Err(error) = try_embed(folder, params) {
-        eprintln!("{error}");
-        std::process::exit(1);
-    }
+/// Without nvcc the images are empty. A failure ends the build script.
+pub fn embed_kernels(folder: &str) {
+    let params = if folder == "common" { COMMON_PARAMS.into() } else { format!("crates/tenon-{folder}/src/params.rs") };
+    exit_on_failure(try_embed(folder, &params));
 }
 
 fn try_embed(folder: &str, params: &str) -> Result<()> {
@@ -31,8 +29,10 @@ fn try_embed(folder: &str, params: &str) -> Result<()> {
 
     let mut sources: Vec<_> =
         root.join("kernels").join(folder).read_dir()?.flatten().map(|entry| entry.path()).collect();
-    sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
     sources.sort();
+    let declared =
+        declarations::find(&sources.iter().map(std::fs::read_to_string).collect::<std::io::Result<String>>()?)?;
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
     let image_of = |source: &Path| out.join(source.file_name().unwrap_or_default()).with_extension("fatbin");
 
     let nvcc = Nvcc::find()?;
@@ -60,15 +60,27 @@ fn try_embed(folder: &str, params: &str) -> Result<()> {
     println!("cargo::rustc-env=TENON_KERNELS={cuda}");
     println!("cargo::rustc-env=TENON_TARGETS={targets}");
     let mut code = format!("#[allow(dead_code)]\npub const CUDA_MAJOR: i32 = {major};\n");
-    for (source, kernels) in sources.iter().zip(kernels) {
-        let name = source.file_stem().unwrap_or_default().to_string_lossy().to_uppercase();
-        let image = image_of(source);
-        let _ = writeln!(code, "static {name}_IMAGE: &Image<[u8]> = &Image(*include_bytes!({image:?}));");
-        let _ = writeln!(code, "pub static {name}: Module = Module::new({name}_IMAGE, &{kernels:?});");
+    for (index, (source, kernels)) in sources.iter().zip(&kernels).enumerate() {
+        let _ = writeln!(code, "static IMAGE_{index}: &Image<[u8]> = &Image(*include_bytes!({:?}));", image_of(source));
+        let _ = writeln!(code, "static MODULE_{index}: Module = Module::new(IMAGE_{index}, &{kernels:?});");
     }
-    let names =
-        sources.iter().map(|source| format!("&{}", source.file_stem().unwrap_or_default().display()).to_uppercase());
-    let _ = writeln!(code, "pub static ALL: &[&Module] = &[{}];", names.collect::<Vec<_>>().join(", "));
+    let modules = |wanted: &dyn Fn(&[String]) -> bool| {
+        let chosen = kernels.iter().enumerate().filter(|(_, kernels)| wanted(kernels));
+        chosen.map(|(index, _)| format!("&MODULE_{index}")).collect::<Vec<_>>().join(", ")
+    };
+    let _ = writeln!(code, "pub static ALL: &[&Module] = &[{}];", modules(&|_| true));
+    for (name, declaration) in &declared {
+        let holders = modules(&|kernels| kernels.iter().any(|kernel| declaration.covers(name, kernel)));
+        let constant = name.strip_prefix(&format!("{folder}_")).unwrap_or(name).to_uppercase();
+        let kernel = format!("Kernel::new({name:?}, &[{holders}])");
+        let (kind, value) =
+            if declaration.is_family { ("Family", format!("Family({kernel})")) } else { ("Kernel", kernel) };
+        let _ = writeln!(
+            code,
+            "#[allow(dead_code)]\npub static {constant}: {kind}<crate::params::{}> = {value};",
+            declaration.params
+        );
+    }
     Ok(std::fs::write(out.join("kernels.rs"), code)?)
 }
 

@@ -1,12 +1,15 @@
 //! What Tenon's build scripts share: compiling and embedding kernels, headers, and link arguments.
 
 mod arch;
+mod declarations;
+mod exports;
 pub mod headers;
 mod kernels;
 mod nvcc;
 
 use std::path::{Path, PathBuf};
 
+pub use exports::export_library;
 pub use kernels::embed_kernels;
 
 /// The `N` of `libtenon_*.so.N`. It would change only with a break of the ABI.
@@ -29,13 +32,17 @@ pub type Result<T> = std::result::Result<T, BuildError>;
 /// Asked of cargo at run time, since another checkout may have compiled this crate into a shared target folder.
 pub fn repository_root() -> PathBuf {
     let package = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into());
-    Path::new(&package).ancestors().nth(2).expect("crates/ has a parent").into()
+    Path::new(&package)
+        .ancestors()
+        .find(|folder| folder.join("kernels").is_dir())
+        .expect("a crate is in the tree")
+        .into()
 }
 
-/// Names the shared library, and keeps it mapped after `dlclose`, since its threads may still run.
-pub fn link_shared_library(library: &str) {
-    for argument in [&format!("-soname,libtenon_{library}.so.{SO_VERSION}"), "-z,nodelete", "-z,defs"] {
-        println!("cargo::rustc-link-arg-cdylib=-Wl,{argument}");
+fn exit_on_failure(result: Result<()>) {
+    if let Err(error) = result {
+        eprintln!("{error}");
+        std::process::exit(1);
     }
 }
 

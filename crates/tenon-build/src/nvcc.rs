@@ -1,13 +1,17 @@
 //! Finding and running nvcc, and checking what it made.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::arch::Arch;
-use crate::{BuildError, Result, setting};
+use crate::{BuildError, Result, repository_root, setting};
 
 /// The driver reserves a kernel's stack frame for every thread the GPU can hold: 16 GiB for 64 KiB on an H100.
 const MAX_FRAME_BYTES: u64 = 1024;
+
+const FLAGS: [&str; 6] =
+    ["-fatbin", "-std=c++17", "-O3", "-Xptxas=-v", "-Xfatbin=-compress-all", "-Wno-deprecated-gpu-targets"];
 
 pub struct Nvcc {
     program: PathBuf,
@@ -47,6 +51,14 @@ impl Nvcc {
 
     /// Compiles `source` to the fat binary `image` and returns the names of its kernels.
     pub fn compile(&self, source: &Path, image: &Path, archs: &[Arch], includes: &[&Path]) -> Result<Vec<String>> {
+        let (log, stamp) = (image.with_extension("log"), image.with_extension("stamp"));
+        if self
+            .fingerprint(image, archs)
+            .is_some_and(|now| std::fs::read_to_string(&stamp).is_ok_and(|then| then == now))
+        {
+            return kernels_within_frame_limit(&std::fs::read_to_string(log)?);
+        }
+        _ = std::fs::remove_file(&stamp);
         let mut report = self.run(source, image, archs, includes)?;
         // PTX has no frame sizes until it is assembled.
         let assembled = archs.iter().map(|&arch| Arch { ptx: false, ..arch });
@@ -54,23 +66,36 @@ impl Nvcc {
         if !unchecked.is_empty() {
             report += &self.run(source, &image.with_extension("check"), &unchecked, includes)?;
         }
-        std::fs::write(image.with_extension("log"), &report)?;
+        std::fs::write(log, &report)?;
+        std::fs::write(stamp, self.fingerprint(image, archs).unwrap_or_default())?;
         for line in report.lines().filter(|line| line.contains("warning") || line.contains("Performance Loss")) {
             println!("cargo::warning={line}");
         }
         kernels_within_frame_limit(&report)
     }
 
+    /// Of an image and all that it was last made from, so that editing one kernel does not compile the others.
+    fn fingerprint(&self, image: &Path, archs: &[Arch]) -> Option<String> {
+        let (rule, mut hasher) = (std::fs::read_to_string(image.with_extension("d")).ok()?, DefaultHasher::new());
+        (
+            repository_root(),
+            &self.program,
+            self.version,
+            &self.host_compiler,
+            FLAGS,
+            setting("TENON_NVCC_FLAGS"),
+            archs,
+        )
+            .hash(&mut hasher);
+        for file in rule.split_whitespace().filter(|word| ![":", "\\"].contains(word)) {
+            std::fs::read(file).ok()?.hash(&mut hasher);
+        }
+        Some(hasher.finish().to_string())
+    }
+
     fn run(&self, source: &Path, image: &Path, archs: &[Arch], includes: &[&Path]) -> Result<String> {
         let mut command = Command::new(&self.program);
-        command.args([
-            "-fatbin",
-            "-std=c++17",
-            "-O3",
-            "-Xptxas=-v",
-            "-Xfatbin=-compress-all",
-            "-Wno-deprecated-gpu-targets",
-        ]);
+        command.args(FLAGS).args(["-MMD", "-MF"]).arg(image.with_extension("d"));
         command.arg("-ccbin").arg(&self.host_compiler).args(archs.iter().map(|arch| arch.gencode()));
         command.args(setting("TENON_NVCC_FLAGS").unwrap_or_default().split_whitespace());
         for include in includes {
@@ -129,7 +154,7 @@ mod tests {
         std::fs::write(&source, format!("extern \"C\" __global__ void deep(float* x, int* i) {{ {body} }}"))?;
         let nvcc = Nvcc { program, host_compiler: "c++".into(), version };
         let kernels = nvcc.compile(&source, &source.with_extension("fatbin"), &Arch::parse_list(archs)?, &[]);
-        for extension in ["cu", "fatbin", "check", "log"] {
+        for extension in ["cu", "fatbin", "check", "log", "d", "stamp"] {
             let _ = std::fs::remove_file(source.with_extension(extension));
         }
         kernels

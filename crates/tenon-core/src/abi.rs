@@ -105,6 +105,51 @@ pub type tenon_task = Option<unsafe extern "C" fn(task_context: *mut c_void, ind
 pub type tenon_parallel_for =
     Option<unsafe extern "C" fn(context: *mut c_void, count: i64, task: tenon_task, task_context: *mut c_void)>;
 
+/// Memory that an allocator has handed out.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct tenon_memory {
+    /// Aligned to `TENON_WORKSPACE_ALIGNMENT`.
+    pub data: *mut c_void,
+    pub owner: *mut c_void,
+    /// Call it once with `owner`, from any thread. Work that is already queued on the memory's stream may still use it.
+    pub release: Option<unsafe extern "C" fn(owner: *mut c_void)>,
+}
+
+/// Where a call takes the memory that it is not given. `<tenon/runtime.h>` has one, and a framework can lend its own.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct tenon_allocator {
+    /// `sizeof(tenon_allocator)`.
+    pub struct_size: usize,
+    /// Fills `memory` with at least `bytes`, which is never 0, for use in the order of `stream`; or fills `error` and
+    /// returns its status. It must not throw. The memory may outlive the allocator.
+    pub allocate: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            device: tenon_device,
+            stream: *mut c_void,
+            bytes: usize,
+            memory: *mut tenon_memory,
+            error: *mut tenon_error,
+        ) -> tenon_status,
+    >,
+    pub context: *mut c_void,
+}
+
+/// A tensor that Tenon has allocated, laid out like DLPack's `DLManagedTensor`. It outlives the handle that it came
+/// from, and must not be written while that lives.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct tenon_array {
+    /// Its `strides` are never null.
+    pub tensor: tenon_tensor,
+    /// Private.
+    pub owner: *mut c_void,
+    /// Call it once with the array, from any thread.
+    pub release: Option<unsafe extern "C" fn(array: *mut tenon_array)>,
+}
+
 /// How one call runs. Zero is the default for every field after `struct_size`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -123,6 +168,8 @@ pub struct tenon_exec {
     pub threads: i32,
     /// `TENON_FLAG_*` bits.
     pub flags: u32,
+    /// Optional. With it, a call whose `workspace` is null allocates its own. Calls that make handles need it.
+    pub allocator: *const tenon_allocator,
 }
 
 pub const TENON_ACTIVATION_NONE: i32 = 0;

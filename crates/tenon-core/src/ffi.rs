@@ -36,14 +36,18 @@ pub unsafe fn guard(operator: &str, error: *mut tenon_error, body: impl FnOnce()
     status
 }
 
-/// The reverse of [`guard`], for a call to an export. What should not happen to valid arguments is an internal fault.
+/// The reverse of [`guard`], for a call to an export or a callback.
 pub fn outcome(export: impl FnOnce(*mut tenon_error) -> tenon_status) -> Result<()> {
     let mut error = tenon_error { status: TENON_OK, driver_code: 0, message: [0; _] };
     let (status, text) = (export(&mut error), bytemuck::cast_slice::<_, u8>(&error.message[..]));
+    if status == TENON_OK {
+        return Ok(());
+    }
     let (message, driver_code) =
         (CStr::from_bytes_until_nul(text).unwrap_or_default().to_string_lossy().into(), error.driver_code);
     Err(match status {
-        TENON_OK => return Ok(()),
+        TENON_ERROR_INVALID_ARGUMENT => Error::Invalid(message),
+        TENON_ERROR_UNSUPPORTED => Error::Unsupported(message),
         TENON_ERROR_OUT_OF_MEMORY => Error::OutOfMemory { message, driver_code },
         TENON_ERROR_CUDA_UNAVAILABLE => Error::CudaUnavailable { message, driver_code },
         TENON_ERROR_CUDA => Error::Cuda { message, driver_code },
@@ -129,7 +133,7 @@ macro_rules! growable {
     )+};
 }
 
-growable!(tenon_exec => 56, tenon_epilogue => 48);
+growable!(tenon_exec => 56, tenon_epilogue => 48, tenon_allocator => 24);
 
 /// Copies the caller's struct. Fields that an older caller lacks become zero; fields from a newer header
 /// must be zero.
@@ -173,6 +177,34 @@ pub unsafe fn write_result<T>(name: &str, target: *mut T, value: T) -> Result<()
     // SAFETY: the caller's promise.
     unsafe { target.write_unaligned(value) };
     Ok(())
+}
+
+/// Borrows what a handle stands for.
+///
+/// # Safety
+/// `handle` is null or from [`new_handle`], and is not destroyed while the result is used.
+pub unsafe fn read_handle<'a, T>(name: &str, handle: *const T) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { handle.as_ref() }.ok_or_else(|| Error::Invalid(format!("{name} is null")))
+}
+
+pub fn new_handle<T: Send + Sync>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+/// The body of a `_destroy` export.
+///
+/// # Safety
+/// `handle` is null or from [`new_handle`], and is not used again.
+pub unsafe fn destroy_handle<T>(handle: *mut T) {
+    if !handle.is_null() {
+        // SAFETY: the caller's promise.
+        let owned = unsafe { Box::from_raw(handle) };
+        _ = catch(|| {
+            drop(owned);
+            Ok(())
+        });
+    }
 }
 
 /// The calling crate's version as a static C string.

@@ -12,10 +12,10 @@ use once_cell::sync::OnceCell;
 use tenon_core::DType;
 use tenon_core::exec::CublasUse;
 
-use crate::Gpu;
 use crate::function_table;
 use crate::loader::{Library, mapped_libraries};
 use crate::product::Product;
+use crate::queue::Queue;
 
 function_table!(Cublas {
     cublasCreate_v2(*mut cublasHandle_t);
@@ -76,10 +76,10 @@ impl Drop for ThreadHandles {
 thread_local!(static HANDLES: ThreadHandles = ThreadHandles::default());
 
 impl Handle {
-    /// This thread's handle in `gpu`'s context.
-    pub fn of(gpu: &Gpu) -> Option<Self> {
-        let cublas = Cublas::find(gpu.cublas)?;
-        let fits = |handle: &Self| handle.context_id == gpu.context_id;
+    /// This thread's handle in `queue`'s context.
+    pub fn of(queue: &Queue) -> Option<Self> {
+        let cublas = Cublas::find(queue.cublas)?;
+        let fits = |handle: &Self| handle.context_id == queue.context_id;
         let spare = || {
             let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
             spare.iter().position(fits).map(|index| spare.swap_remove(index))
@@ -87,30 +87,30 @@ impl Handle {
         let own = HANDLES.try_with(|handles| {
             let mut handles = handles.0.borrow_mut();
             if !handles.iter().any(fits) {
-                handles.push(spare().or_else(|| Self::create(cublas, gpu))?);
+                handles.push(spare().or_else(|| Self::create(cublas, queue))?);
             }
             handles.iter().copied().find(fits)
         });
         own.ok().flatten()
     }
 
-    fn create(cublas: &'static Cublas, gpu: &Gpu) -> Option<Self> {
+    fn create(cublas: &'static Cublas, queue: &Queue) -> Option<Self> {
         // Creating a handle would ruin a capture in progress.
-        if gpu.is_capturing().unwrap_or(true) {
+        if queue.is_capturing().unwrap_or(true) {
             return None;
         }
         let (mut raw, mut status) = (std::ptr::null_mut(), -1);
         // A handle that was made is kept, whatever the driver reports afterwards.
-        _ = gpu.driver.outside_capture_rules(|| {
-            // SAFETY: the pointer is to a local, and `gpu`'s context is current.
+        _ = queue.driver.outside_capture_rules(|| {
+            // SAFETY: the pointer is to a local, and `queue`'s context is current.
             status = unsafe { (cublas.cublasCreate_v2)(&mut raw) };
             Ok(())
         });
-        (status == 0).then_some(Self { cublas, context_id: gpu.context_id, raw: raw as usize })
+        (status == 0).then_some(Self { cublas, context_id: queue.context_id, raw: raw as usize })
     }
 
     /// Queues `product`, or returns `None` if cuBLAS cannot express it or fails.
-    pub fn multiply(&self, gpu: &Gpu, product: &Product) -> Option<()> {
+    pub fn multiply(&self, queue: &Queue, product: &Product) -> Option<()> {
         use {cublasComputeType_t::*, cublasOperation_t::*, cudaDataType_t::*};
         let p = &product.params;
         let int = |value: i64| c_int::try_from(value).ok();
@@ -131,7 +131,7 @@ impl Handle {
         let succeeded = |status: i32| (status == 0).then_some(());
         // SAFETY: the handle is this thread's, and the matrices and scratch are the call's own memory.
         unsafe {
-            succeeded((cublas.cublasSetStream_v2)(handle, gpu.stream))?;
+            succeeded((cublas.cublasSetStream_v2)(handle, queue.stream))?;
             // Setting the stream resets the workspace.
             succeeded((cublas.cublasSetWorkspace_v2)(handle, product.scratch as *mut c_void, Product::SCRATCH_BYTES))?;
             succeeded((cublas.cublasGemmStridedBatchedEx)(

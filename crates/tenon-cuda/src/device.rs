@@ -65,6 +65,20 @@ pub fn best_image(ordinal: i32) -> Result<u32> {
     Ok(DeviceInfo::of(ordinal)?.best_image)
 }
 
+/// How many GPUs the process sees.
+pub fn count() -> Result<i32> {
+    let (driver, mut count) = (Driver::get()?, 0);
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, cuDeviceGetCount(&mut count)) }.map(|()| count)
+}
+
+pub(crate) fn handle(driver: &Driver, ordinal: i32) -> Result<CUdevice> {
+    let (count, mut handle) = (count()?, 0);
+    require!(ordinal < count, "device_id is {ordinal}, but this process sees {count} GPUs, numbered from 0");
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, cuDeviceGet(&mut handle, ordinal)) }.map(|()| handle)
+}
+
 pub(crate) struct DeviceInfo {
     pub ordinal: i32,
     pub handle: CUdevice,
@@ -93,14 +107,9 @@ impl DeviceInfo {
 
     fn query(ordinal: i32) -> Result<Self> {
         let driver = Driver::get()?;
-        let (mut count, mut handle, mut version) = (0, 0, 0);
+        let (handle, mut version) = (handle(driver, ordinal)?, 0);
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, cuDriverGetVersion(&mut version)) }?;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuDeviceGetCount(&mut count)) }?;
-        require!(ordinal < count, "device_id is {ordinal}, but this process sees {count} GPUs, numbered from 0");
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuDeviceGet(&mut handle, ordinal)) }?;
         let attribute = |which| {
             let mut value = 0;
             // SAFETY: the pointer is to a local.

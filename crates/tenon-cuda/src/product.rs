@@ -32,13 +32,13 @@ impl Product {
     pub fn run(&self, gpu: &Gpu) -> Result<()> {
         let p = &self.params;
         let work: u128 = [p.batch, p.rows, p.columns, p.depth].map(|size| size as u128).iter().product();
-        let handle = (work >= CUBLAS_FROM).then(|| Handle::of(gpu)).flatten();
-        LAST_HANDLE.set(handle.and_then(|handle| handle.multiply(gpu, self).map(|()| handle.raw)));
+        let handle = gpu.queue().filter(|_| work >= CUBLAS_FROM).and_then(|queue| Some((queue, Handle::of(queue)?)));
+        LAST_HANDLE.set(handle.and_then(|(queue, handle)| handle.multiply(queue, self).map(|()| handle.raw)));
         if LAST_HANDLE.get().is_some() {
             return Ok(());
         }
         let tiles = |size: i64| (size as usize).div_ceil(PLAIN_TILE as usize);
         let launch = Launch::striding(p.batch as usize * tiles(p.rows) * tiles(p.columns) * Launch::THREADS as usize);
-        gpu.launch(&kernels::PLAIN_PRODUCT, &format!("plain_product_{}", self.dtype.tag()), launch, p)
+        gpu.launch(&kernels::PLAIN_PRODUCT.of(self.dtype.tag()), launch, p)
     }
 }

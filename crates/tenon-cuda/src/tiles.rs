@@ -170,14 +170,20 @@ impl Tiling {
     }
 
     pub fn reserve(&self, layout: &mut Layout, rows: usize) -> Result<TileRegions> {
-        Ok(TileRegions {
-            // The last stage may start on the last step.
-            weights: layout.reserve(&[
-                self.all_column_tiles() * self.steps / STAGE_STEPS as usize + 1,
-                self.math.slot_bytes(self.width),
-            ])?,
-            partial_sums: layout.reserve(&[self.partial_bytes(rows)])?,
-        })
+        let weights = layout.reserve(&self.weight_factors())?;
+        Ok(TileRegions { weights, partial_sums: layout.reserve(&[self.partial_bytes(rows)])? })
+    }
+
+    /// The same for weights that may be kept. `order` tells apart the operator's ways of packing one tiling.
+    pub fn keep(&self, layout: &mut Layout, rows: usize, order: usize) -> Result<TileRegions> {
+        let key = [self.math as usize, self.groups, self.group_columns, self.steps, self.width, order];
+        let weights = layout.keep(&self.weight_factors(), key)?;
+        Ok(TileRegions { weights, partial_sums: layout.reserve(&[self.partial_bytes(rows)])? })
+    }
+
+    fn weight_factors(&self) -> [usize; 2] {
+        // The last stage may start on the last step.
+        [self.all_column_tiles() * self.steps / STAGE_STEPS as usize + 1, self.math.slot_bytes(self.width)]
     }
 
     pub fn params(&self, workspace: &Workspace, regions: &TileRegions) -> TileParams {

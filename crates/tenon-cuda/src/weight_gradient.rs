@@ -2,10 +2,10 @@
 
 use tenon_core::{DType, Layout, Region, Result, Tensor, Weights, Workspace, supported};
 
-use crate::kernels::{WEIGHT_GRADIENT, WIDE_WEIGHT_GRADIENT};
+use crate::kernels;
 use crate::params::*;
 use crate::tiles::Math;
-use crate::{Gpu, Launch, Limits};
+use crate::{Gpu, Kernel, Launch, Limits};
 
 /// Splitting the rows is for small weights, so its partial sums never need more.
 const MAX_PARTIAL_BYTES: usize = 48 << 20;
@@ -72,7 +72,7 @@ impl Request {
 impl WeightGradient {
     /// The kernels for rows that a table joins.
     pub fn load(gpu: &Gpu) -> Result<()> {
-        gpu.load(&[&WEIGHT_GRADIENT])
+        gpu.load(kernels::WEIGHT_GRADIENT.modules())
     }
 
     pub fn plan(request: Request, limits: &Limits, layout: &mut Layout) -> Result<Self> {
@@ -158,19 +158,19 @@ impl WeightGradient {
             gpu.limits().is_hopper() && dtype == DType::F32 && self.side == TILE_ROWS as usize && plain_rows
         }) {
             let launch = Launch { shared_bytes: math.pipe_bytes(&gpu.limits(), self.side), ..blocks };
-            return gpu.launch(&WIDE_WEIGHT_GRADIENT, &format!("wide_weight_gradient_{}", math.tag()), launch, params);
+            return gpu.launch(&kernels::WIDE_WEIGHT_GRADIENT.of(math.tag()), launch, params);
         }
         let slots = if arch >= 80 { OUTER_SLOTS } else { OLD_OUTER_SLOTS } as usize;
         let shared_bytes = slots * 2 * (OUTER_STAGE_BYTES as usize / self.side) * (self.side + OUTER_PADDING as usize);
-        let name = format!("weight_gradient_{}_{}", math.map_or(dtype.tag(), Math::tag), self.side);
-        gpu.launch(&WEIGHT_GRADIENT, &name, Launch { shared_bytes, ..blocks }, params)
+        let kernel = kernels::WEIGHT_GRADIENT.of(format_args!("{}_{}", math.map_or(dtype.tag(), Math::tag), self.side));
+        gpu.launch(&kernel, Launch { shared_bytes, ..blocks }, params)
     }
 
     /// Takes in a batch, which may be empty. After the `last`, the gradients are written.
     pub fn add(&self, gpu: &Gpu, workspace: &Workspace, batch: &Batch, first: bool, last: bool) -> Result<()> {
         let (request, params) = (&self.request, OuterParams { accumulate: !first, ..self.params(workspace, batch) });
         let dtype = request.layer.tensor.dtype;
-        let launch = |name: &str, launch| gpu.launch(&WEIGHT_GRADIENT, name, launch, &params);
+        let launch = |kernel: &Kernel<OuterParams>, launch| gpu.launch(kernel, launch, &params);
         if let Some(weight) = &request.weight {
             self.multiply(gpu, &params)?;
             if last {
@@ -182,15 +182,15 @@ impl WeightGradient {
                     1
                 };
                 launch(
-                    &format!("weight_gradient_merge_{outputs}_{}", dtype.sum_type().tag()),
+                    &kernels::WEIGHT_GRADIENT_MERGE.of(format_args!("{outputs}_{}", dtype.sum_type().tag())),
                     Launch::striding(count / outputs),
                 )?;
             }
         }
         if let Some(bias) = &request.bias {
-            launch(&format!("bias_gradient_{}", dtype.tag()), Launch::striding(self.bias_parts * bias.count()))?;
+            launch(&kernels::BIAS_GRADIENT.of(dtype.tag()), Launch::striding(self.bias_parts * bias.count()))?;
             if last {
-                launch("bias_gradient_merge", Launch::striding(32 * bias.count()))?;
+                launch(&kernels::BIAS_GRADIENT_MERGE, Launch::striding(32 * bias.count()))?;
             }
         }
         Ok(())

@@ -3,7 +3,7 @@
 use tenon_core::DType::F32;
 use tenon_core::Result;
 use tenon_core::ffi::Growable;
-use tenon_cuda::self_test::SelfTest;
+use tenon_runtime::self_test::SelfTest;
 
 use crate::ffi::*;
 
@@ -33,10 +33,9 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
     };
     // SAFETY: every pointer is to a local, and every tensor is the test's.
     unsafe {
-        t.run(tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, &forward)?;
+        t.run(tenon_deform_conv2d_forward, &forward)?;
         t.expect("deformable convolution", &output, &[2.5, 1.5, 1.75, 1.0])?;
         t.run(
-            tenon_deform_conv2d_backward_workspace,
             tenon_deform_conv2d_backward,
             &tenon_deform_conv2d_backward_args {
                 forward: &forward,
@@ -47,7 +46,6 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
         )?;
         t.expect("the weight's gradient", &gradient, &[11.0, 0.0])?;
         t.run(
-            tenon_deform_sample_forward_workspace,
             tenon_deform_sample_forward,
             &tenon_deform_sample_args { input: &input, points: &points, output: &samples, ..Growable::new() },
         )?;

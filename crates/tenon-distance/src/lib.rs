@@ -1,4 +1,4 @@
-//! `libtenon_distance.so`. A call flows one way: `ffi`, `check`, then a plan and a run in `cpu` or `cuda`.
+//! `libtenon_distance.so`. A call flows one way: `ffi`, `check`, `plan`, `pack`, then `cpu` or `cuda`.
 //!
 //! The product is the C ABI. The Rust items are public for tests. docs/distances.md explains the accuracy.
 
@@ -6,4 +6,7 @@ pub mod check;
 mod cpu;
 mod cuda;
 pub mod ffi;
+mod pack;
+mod params;
+mod plan;
 mod self_test;

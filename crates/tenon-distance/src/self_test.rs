@@ -3,7 +3,7 @@
 use tenon_core::DType::{F32, I32};
 use tenon_core::Result;
 use tenon_core::ffi::Growable;
-use tenon_cuda::self_test::SelfTest;
+use tenon_runtime::self_test::SelfTest;
 
 use crate::ffi::*;
 
@@ -14,13 +14,11 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
     // SAFETY: every pointer is to a local, and every tensor is the test's.
     unsafe {
         t.run(
-            tenon_distance_cdist_forward_workspace,
             tenon_distance_cdist_forward,
             &tenon_distance_cdist_args { x1: &a, x2: &b, output: &distances, p, metric, ..Growable::new() },
         )?;
         t.expect("cdist", &distances, &[10.0, 5.0])?;
         t.run(
-            tenon_distance_match_workspace,
             tenon_distance_match,
             &tenon_distance_match_args { a: &a, b: &b, matches: &matches, p, metric, ..Growable::new() },
         )?;

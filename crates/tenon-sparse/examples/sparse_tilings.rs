@@ -7,10 +7,10 @@ mod fixture;
 
 use fixture::{Bench, conv_args, window};
 use tenon_core::Device;
-use tenon_cuda::operation::Problem;
+use tenon_core::Problem;
 use tenon_cuda::tiles::{Math, Split};
 use tenon_sparse::check::Conv;
-use tenon_sparse::cuda::{ConvPlan, Route};
+use tenon_sparse::plan::{ConvPlan, Route};
 use tenon_testkit::sparse::TABLE;
 use tenon_testkit::{Arrangement, Array, Precision, Rng, gpu};
 
@@ -29,7 +29,7 @@ fn main() {
             let (tensors, allow_tf32) =
                 ([0, 1, 0].map(|i| bench.place(&arrays[i], precision.dtype())), precision == Precision::Tf32);
             // SAFETY: the arguments name the tensors above.
-            let conv = unsafe { Conv::read(&conv_args(&map, tensors.each_ref(), std::ptr::null(), 1)) }.unwrap();
+            let conv = unsafe { Conv::check(&conv_args(&map, tensors.each_ref(), std::ptr::null(), 1)) }.unwrap();
             let mut time = |route| {
                 gpu::microseconds(
                     bench.runner.run_plan(&conv, |layout| ConvPlan::new(&conv, allow_tf32, route, layout)),

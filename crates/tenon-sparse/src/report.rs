@@ -1,7 +1,8 @@
 //! Faults that only show in the data, and how they become a status and a message.
 
 use tenon_core::cpu::Cells;
-use tenon_core::{DType, Device, Error, Result, Tensor, require};
+use tenon_core::{DType, Device, Error, Exec, Result, Tensor, require};
+use tenon_cuda::Gpu;
 
 use crate::ffi::TENON_SPARSE_REPORT_SIZE;
 use crate::geometry::{AXES, Site};
@@ -13,6 +14,22 @@ pub type Words = [i64; TENON_SPARSE_REPORT_SIZE];
 unsafe impl bytemuck::Zeroable for Fault {}
 // SAFETY: as above.
 unsafe impl bytemuck::Pod for Fault {}
+
+/// The first fault in a report's words, and the call that recorded it.
+pub fn fault_in(words: Words) -> Option<(&'static str, Error)> {
+    (words[0] != 0).then(|| bytemuck::cast::<Words, Fault>(words).explain())
+}
+
+pub fn clear(exec: &Exec, report: &Tensor) -> Result<()> {
+    match report.device {
+        Device::Cpu => Cells::<i64>::new(report).write(0, 1, &Words::default(), |word| word),
+        Device::Cuda(ordinal) => Gpu::with(ordinal, exec, |gpu| {
+            gpu.expect_reachable([report].into_iter(), None)?;
+            crate::cuda::fill(gpu, report.address(), size_of::<Words>(), 0)
+        })?,
+    }
+    Ok(())
+}
 
 /// Which list of which call a fault is in.
 #[derive(Clone, Copy, Debug)]
@@ -120,7 +137,7 @@ impl Fault {
     }
 }
 
-/// The caller's report. CPU calls may go without, and then return a fault at once.
+/// Where a call records its fault. CPU calls may go without, and then return it at once.
 #[derive(Clone, Copy, Debug)]
 pub struct Report(pub Option<Tensor>);
 
@@ -137,11 +154,11 @@ impl Report {
             Self::check_tensor(report)?;
             report.expect_on_device_of(beside)?;
         }
-        require!(
-            report.is_some() || beside.device == Device::Cpu,
-            "report is null; a GPU call needs one to record faults in"
-        );
         Ok(Self(report))
+    }
+
+    pub fn for_kernel(&self) -> *mut Fault {
+        self.0.expect("a GPU call has a report").address() as _
     }
 
     /// Records a CPU call's fault, unless an earlier one is there.

@@ -3,7 +3,7 @@
 use tenon_core::DType::{F32, I32, I64};
 use tenon_core::Result;
 use tenon_core::ffi::Growable;
-use tenon_cuda::self_test::SelfTest;
+use tenon_runtime::self_test::SelfTest;
 
 use crate::ffi::*;
 
@@ -15,12 +15,10 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
         (t.tensor(F32, &[3, 8], &positions)?, t.tensor(I32, &[2, 2], &[])?, t.tensor(I32, &[1], &[])?);
     let (features, weight, output) =
         (t.tensor(F32, &[2, 8], &[])?, t.tensor(F32, &[8, 3, 8], &[1.0; 24])?, t.tensor(F32, &[2, 8], &[])?);
-    let (report, occupied, counts) = (
-        t.tensor(I64, &[TENON_SPARSE_REPORT_SIZE as i64], &[])?,
-        t.tensor(I64, &[4, 3], &[])?,
-        t.tensor(I32, &[4], &[])?,
-    );
-    let mut map = tenon_sparse_map { data: t.memory(MAP_BYTES, &[])? as _, bytes: MAP_BYTES, state: [0; 30] };
+    let (report, occupied, counts) =
+        (t.tensor(I64, &[TENON_SPARSE_REPORT_SIZE], &[])?, t.tensor(I64, &[4, 3], &[])?, t.tensor(I32, &[4], &[])?);
+    let mut map =
+        tenon_sparse_map { data: t.tensor(I32, &[MAP_BYTES / 4], &[])?.data, bytes: MAP_BYTES, state: [0; 30] };
     let sites = tenon_sparse_sites { coordinates: &coordinates, batch_size: 1, ..Growable::new() };
     let window = tenon_sparse_window {
         kernel: [3, 0, 0, 0],
@@ -32,7 +30,6 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
     // SAFETY: every pointer is to a local, and every tensor is the test's.
     unsafe {
         t.run(
-            tenon_sparse_voxelize_workspace,
             tenon_sparse_voxelize,
             &tenon_sparse_voxelize_args {
                 points: &points,
@@ -47,7 +44,6 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
             },
         )?;
         t.run(
-            tenon_sparse_map_build_workspace,
             tenon_sparse_map_build,
             &tenon_sparse_map_args {
                 input: &sites,
@@ -58,7 +54,6 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
             },
         )?;
         t.run(
-            tenon_sparse_conv_forward_workspace,
             tenon_sparse_conv_forward,
             &tenon_sparse_conv_args {
                 map: &map,
@@ -70,7 +65,6 @@ pub fn run(t: &mut SelfTest) -> Result<()> {
             },
         )?;
         t.run(
-            tenon_sparse_octree_build_workspace,
             tenon_sparse_octree_build,
             &tenon_sparse_octree_args {
                 points: &points,

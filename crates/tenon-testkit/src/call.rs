@@ -1,10 +1,13 @@
 //! Calling the C ABI as a C program would.
 
+use tenon_core::OnCpu;
 use tenon_core::abi::{TENON_OK, tenon_error, tenon_exec, tenon_status};
 use tenon_core::cpu::Isa;
 use tenon_core::ffi::Growable;
 use tenon_core::{Device, Exec, Layout};
-use tenon_cuda::operation::{OnCpu, OnGpu, run_on_cpu, run_on_gpu};
+use tenon_cuda::OnGpu;
+use tenon_runtime::plan::run_on_cpu;
+use tenon_runtime::plan::run_on_gpu;
 
 use crate::{Buffer, gpu};
 

@@ -15,24 +15,31 @@ class Backend {
   static Argument describe(const char*, const Tensor& tensor) { return tensor; }
   static EpilogueArgument describe(const Epilogue& epilogue) { return EpilogueArgument(epilogue); }
   static DType dtype(const Tensor& tensor) { return tensor.dtype(); }
-  static void* data(const Tensor& tensor) { return tensor.data(); }
   [[noreturn]] static void refuse(const std::string& message) { detail::refuse(message); }
 
-  template <class... Arguments>
-  static void call(Arguments... arguments) {
-    tenon::call(arguments...);
+  tenon_device device() const { return context_.device().raw(); }
+
+  // Makes a C call on handles.
+  template <class Function, class Args>
+  void run(Function function, const Args& args) const {
+    context_.run(context_.device(), function, args);
   }
 
-  template <class... Arguments>
-  void run(const Tensor& beside, const Arguments&... arguments) const {
-    context_.run(beside.device(), arguments...);
+  // The same on tensors, of which `beside` must be on this device.
+  template <class Function, class Args>
+  void run(const Tensor& beside, Function function, const Args& args) const {
+    context_.run(beside.device(), function, args);
   }
 
-  tenon_exec exec() const { return context_.exec(); }
+  Tensor adopt(const std::shared_ptr<tenon_array>& array) const {
+    if (!array) return {};
+    const tenon_tensor& t = array->tensor;
+    return {t.data, dtype_of(t.dtype), {t.shape, t.shape + t.ndim}, context_.device(), {t.strides, t.strides + t.ndim}, array};
+  }
+
   Tensor empty(const Shape& shape, DType type, Layout layout = Layout::contiguous) const {
     return context_.empty(shape, type, layout);
   }
-  Tensor first_rows(const Tensor& tensor, int64_t rows) const { return context_.clone(tensor.narrow(0, 0, rows)); }
   std::vector<double> download(const Tensor& tensor) const { return context_.download<double>(tensor); }
   Tensor upload(const std::vector<double>& values, DType type) const {
     return context_.upload(values, {static_cast<int64_t>(values.size())}, type);

@@ -93,7 +93,7 @@ Tensor distance_matrix(const B& backend, const Tensor& x1, const Tensor& x2, con
   const Argument raw_output = B::describe("output", output);
   auto args = with_metric<tenon_distance_cdist_args>(metric);
   args.x1 = a, args.x2 = b, args.output = raw_output;
-  backend.run(x1, tenon_distance_cdist_forward_workspace, tenon_distance_cdist_forward, args);
+  backend.run(x1, tenon_distance_cdist_forward, args);
   return output;
 }
 
@@ -110,7 +110,7 @@ void distance_gradients(const B& backend, const Tensor& x1, const Tensor& x2, co
   auto args = with_metric<tenon_distance_cdist_backward_args>(metric);
   args.x1 = raw[0], args.x2 = raw[1], args.distances = raw[2], args.grad_distances = raw[3], args.grad_x1 = raw[4],
   args.grad_x2 = raw[5];
-  backend.run(x1, tenon_distance_cdist_backward_workspace, tenon_distance_cdist_backward, args);
+  backend.run(x1, tenon_distance_cdist_backward, args);
 }
 
 template <class B, class Tensor>
@@ -128,7 +128,7 @@ BasicNeighbors<Tensor> find_neighbors(const B& backend, const Tensor& queries, c
   auto args = with_metric<tenon_distance_knn_args>(metric);
   args.queries = a, args.points = b, args.query_count = raw[0], args.point_count = raw[1], args.distances = raw[2],
   args.indices = raw[3];
-  backend.run(queries, tenon_distance_knn_workspace, tenon_distance_knn, args);
+  backend.run(queries, tenon_distance_knn, args);
   return found;
 }
 
@@ -154,7 +154,7 @@ BasicMatches<Tensor> find_matches(const B& backend, const Tensor& a, const Tenso
   args.radius = options.radius, args.ratio = options.ratio, args.max_distance = options.max_distance.value_or(0);
   if (options.mutual) args.flags |= TENON_DISTANCE_MATCH_MUTUAL;
   if (options.max_distance) args.flags |= TENON_DISTANCE_MATCH_MAX_DISTANCE;
-  backend.run(a, tenon_distance_match_workspace, tenon_distance_match, args);
+  backend.run(a, tenon_distance_match, args);
   return found;
 }
 

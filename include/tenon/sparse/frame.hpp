@@ -4,12 +4,11 @@
 // them through the aliases of <tenon/sparse.hpp> and <tenon/torch/sparse.hpp>.
 #pragma once
 
-#include <cmath>
 #include <tenon/sparse/window.hpp>
 
 namespace tenon::sparse {
 
-// Copies share one frame. It is for one thread at a time.
+// Copies share one frame.
 template <class Backend>
 class BasicFrame {
  public:
@@ -17,94 +16,57 @@ class BasicFrame {
 
   // Every result has exactly its own number of rows, and every fault is thrown by the call that caused it.
   // Both need a wait for the GPU wherever new sites are made.
-  explicit BasicFrame(Backend backend) : state_(std::make_shared<State>(State{std::move(backend)})) {}
+  explicit BasicFrame(Backend backend) : backend_(std::move(backend)) {}
 
   // The same, and raises `capacities`, which must outlive the frame's calls, to the counts that it sees.
   static BasicFrame calibrating(Backend backend, Capacities& capacities) {
-    BasicFrame frame(std::move(backend));
-    frame.state_->calibrated = &capacities;
-    return frame;
+    auto args = tenon::detail::sized<tenon_sparse_frame_create_args>();
+    args.observe_context = &capacities.counts;
+    args.observe = [](void* context, size_t list, int64_t count) {
+      auto& counts = *static_cast<std::vector<int64_t>*>(context);
+      try {
+        counts.resize(std::max(counts.size(), list + 1));
+        counts[list] = std::max(counts[list], count);
+      } catch (const std::bad_alloc&) {  // a frame with too few capacities says so
+      }
+    };
+    return {std::move(backend), args};
   }
 
   // Never waits, so it can be captured in a graph: counts stay on the device and results have their capacity's
   // rows. Call check() before trusting them. Make the frame inside the capture, so that each replay clears it.
   static BasicFrame no_wait(Backend backend, Capacities capacities) {
-    BasicFrame frame(std::move(backend));
-    frame.state_->waits = false, frame.state_->capacities = std::move(capacities);
-    frame.report();
-    return frame;
+    auto args = tenon::detail::sized<tenon_sparse_frame_create_args>();
+    args.flags = TENON_SPARSE_FRAME_NO_WAIT, args.device = backend.device();
+    args.counts = capacities.counts.data(), args.list_count = capacities.counts.size(), args.margin = capacities.margin;
+    return {std::move(backend), args};
   }
 
   // Waits for the GPU and throws the frame's first fault.
   void check() const {
-    if (!state_->report.defined()) return;
-    const tenon_exec exec = backend().exec();
-    Backend::call(tenon_sparse_report_check, &exec, Backend::describe("report", state_->report));
+    if (!waits()) backend_.run(tenon_sparse_report_check, *static_cast<const tenon_tensor*>(Backend::describe("report", report_)));
   }
 
-  const Backend& backend() const { return state_->backend; }
-  bool waits() const { return state_->waits; }
+  const Backend& backend() const { return backend_; }
+  bool waits() const { return !report_.defined(); }
 
-  // Internal: the rest serves the layers.
-
-  // For a frame that will not be checked, which then saves the launch that clears its report.
-  const BasicFrame& ignoring_faults() const {
-    state_->report = backend().empty({TENON_SPARSE_REPORT_SIZE}, DType::int64);
-    return *this;
-  }
-
-  const Tensor& report() const {
-    if (!state_->report.defined()) {
-      const Tensor report = backend().empty({TENON_SPARSE_REPORT_SIZE}, DType::int64);
-      const tenon_exec exec = backend().exec();
-      Backend::call(tenon_sparse_report_clear, &exec, Backend::describe("report", report));
-      state_->report = report;
-    }
-    return state_->report;
-  }
-
-  // Throws the fault of the calls so far, if this frame waits, and then starts a new report.
-  void check_if_waiting() const {
-    try {
-      if (waits()) check();
-    } catch (...) {
-      state_->report = Tensor();
-      throw;
-    }
-  }
-
-  // The capacity and expected count of the next list of sites, which cannot have more than `most`.
-  std::pair<int64_t, int64_t> next_room(int64_t most) const {
-    const size_t index = state_->lists++;
-    if (waits()) return {most, 0};
-    const Capacities& given = state_->capacities;
-    if (index >= given.counts.size()) {
-      Backend::refuse("the frame makes more lists of sites than its " + std::to_string(given.counts.size()) +
-                      " capacities; calibrate them on the same network");
-    }
-    const double room = std::ceil(static_cast<double>(given.counts[index]) * given.margin);
-    return {room < static_cast<double>(most) ? static_cast<int64_t>(room) : most, given.counts[index]};
-  }
-
-  // The count of the list that was last given room.
-  void saw(int64_t count) const {
-    if (!state_->calibrated) return;
-    auto& counts = state_->calibrated->counts;
-    counts.resize(std::max(counts.size(), state_->lists));
-    counts[state_->lists - 1] = std::max(counts[state_->lists - 1], count);
-  }
+  // Internal: null and undefined in a plain frame.
+  const tenon_sparse_frame* handle() const { return handle_.get(); }
+  const Tensor& report() const { return report_; }
 
  private:
-  struct State {
-    Backend backend;
-    Tensor report{};
-    bool waits = true;
-    Capacities capacities{};
-    Capacities* calibrated = nullptr;
-    size_t lists = 0;
-  };
+  BasicFrame(Backend backend, tenon_sparse_frame_create_args args) : backend_(std::move(backend)) {
+    tenon_sparse_frame* handle = nullptr;
+    tenon_array* report = nullptr;
+    args.frame = &handle, args.report = &report;
+    backend_.run(tenon_sparse_frame_create, args);
+    handle_ = {handle, tenon_sparse_frame_destroy};
+    report_ = backend_.adopt(tenon::detail::held(report));
+  }
 
-  std::shared_ptr<State> state_;
+  Backend backend_;
+  std::shared_ptr<tenon_sparse_frame> handle_;
+  Tensor report_;
 };
 
 }  // namespace tenon::sparse

@@ -1,66 +1,15 @@
-// A sparse tensor that caches its kernel maps, and the layers that networks are assembled from.
+// The sparse tensor, and the layers that networks are assembled from.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <numeric>
-#include <tenon/sparse/calls.hpp>
+#include <tenon/sparse/site_set.hpp>
 
 namespace tenon::sparse {
-namespace detail {
 
-// One list of sites, shared by every tensor on it, with the maps that lead to it. A level does not keep other
-// levels alive, so its memory goes with its last tensor.
-template <class B>
-struct Level {
-  using Map = KernelMap<typename B::Tensor>;
-
-  struct Arrival {
-    Window window;
-    std::weak_ptr<Level> from;
-    Map map;
-  };
-
-  BasicFrame<B> frame;
-  Sites<B> sites;
-  // Whether the sites are known to be distinct and inside their grid, which saves a wait.
-  bool checked;
-  std::vector<Arrival> arrivals{};
-  std::vector<std::pair<Window, std::weak_ptr<Level>>> made{};
-
-  static std::shared_ptr<Level> make(BasicFrame<B> frame, Sites<B> sites, bool checked) {
-    return std::make_shared<Level>(Level{std::move(frame), std::move(sites), checked});
-  }
-
-  // The sites that a regular or transposed layer makes from these.
-  std::shared_ptr<Level> after(const Window& window) {
-    for (auto& [known, level] : made) {
-      if (const auto alive = known == window ? level.lock() : nullptr) return alive;
-    }
-    made.erase(std::remove_if(made.begin(), made.end(), [](const auto& entry) { return entry.second.expired(); }),
-               made.end());
-    const auto level = make(frame, find_sites(frame, sites, window), true);
-    made.emplace_back(window, level);
-    return level;
-  }
-
-  const Map& map_from(const std::shared_ptr<Level>& input, const Window& window) {
-    for (const Arrival& arrival : arrivals) {
-      if (arrival.window == window && arrival.from.lock() == input) return arrival.map;
-    }
-    arrivals.erase(std::remove_if(arrivals.begin(), arrivals.end(), [](const Arrival& a) { return a.from.expired(); }),
-                   arrivals.end());
-    Map map = build_map(input->frame, input->sites, window, window.kind == Kind::submanifold ? nullptr : &sites,
-                        input.get() == this);
-    if (!checked || !input->checked) input->frame.check_if_waiting();
-    checked = input->checked = true;
-    arrivals.push_back({window, input, std::move(map)});
-    return arrivals.back().map;
-  }
-};
-
-}  // namespace detail
-
-// Features at some sites. Copies, and tensors that submanifold layers make from it, share its sites and maps.
+// Features at some sites. A layer's result shares its sites and their maps with its copies and its submanifold successors.
+// It is for one thread at a time.
 template <class B>
 class BasicSparseTensor {
  public:
@@ -69,17 +18,18 @@ class BasicSparseTensor {
   // [rows, C].
   Tensor features;
 
-  // The coordinates must not change while the tensor lives.
+  // Each layer that is given this tensor reads the coordinates as they are then.
   BasicSparseTensor(BasicFrame<B> frame, Tensor values, BasicSites<Tensor> sites)
-      : BasicSparseTensor(std::move(values), detail::Level<B>::make(std::move(frame), std::move(sites), false)) {}
+      : BasicSparseTensor(std::move(values), std::make_shared<detail::SiteSet<B>>(std::move(frame), std::move(sites))) {}
 
   // Internal.
-  BasicSparseTensor(Tensor values, std::shared_ptr<detail::Level<B>> level)
-      : features(std::move(values)), level_(std::move(level)) {}
+  BasicSparseTensor(Tensor values, typename detail::SiteSet<B>::Shared sites)
+      : features(std::move(values)), sites_(std::move(sites)) {}
 
-  const BasicSites<Tensor>& sites() const { return level_->sites; }
-  const BasicFrame<B>& frame() const { return level_->frame; }
-  BasicSparseTensor with_features(Tensor values) const { return {std::move(values), level_}; }
+  // Those of a result are Tenon's own, and are only for reading.
+  const BasicSites<Tensor>& sites() const { return sites_->sites(); }
+  const BasicFrame<B>& frame() const { return sites_->frame; }
+  BasicSparseTensor with_features(Tensor values) const { return {std::move(values), sites_}; }
 
   // How many rows are sites. In a no-wait frame this waits for the GPU.
   int64_t count() const {
@@ -90,17 +40,15 @@ class BasicSparseTensor {
   // Internal: runs `layer` on the map of `window`, onto `target`'s sites or else those that the window makes.
   template <class Layer>
   BasicSparseTensor through(const Window& window, const BasicSparseTensor* target, Layer layer) const {
-    const bool same_sites = window.kind == Kind::submanifold;
-    if (same_sites && target && target->level_ != level_)
-      B::refuse("a submanifold layer keeps its sites, but the other tensor has others");
     if (window.kind == Kind::inverse && !target)
       B::refuse("an inverse layer needs the tensor to return to: call onto(input, target)");
-    const auto level = target ? target->level_ : same_sites ? level_ : level_->after(window);
-    return {layer(level->map_from(level_, window)), level};
+    detail::KernelMap<Tensor> map;
+    auto output = sites_->through(window, target ? target->sites_.get() : nullptr, &map);
+    return {layer(map), std::move(output)};
   }
 
  private:
-  std::shared_ptr<detail::Level<B>> level_;
+  typename detail::SiteSet<B>::Shared sites_;
 };
 
 template <class B>
@@ -242,7 +190,7 @@ typename B::Tensor to_dense(const BasicSparseTensor<B>& input, Layout layout = L
 template <class B>
 BasicSparseTensor<B> from_dense(const BasicFrame<B>& frame, const typename B::Tensor& dense) {
   const auto sites = detail::dense_sites(frame, dense);
-  return {B::from_dense(frame, sites, dense), detail::Level<B>::make(frame, sites, true)};
+  return {B::from_dense(frame, sites->sites(), dense), sites};
 }
 
 // The last three are defined if VoxelOptions asks for them.
@@ -257,10 +205,7 @@ template <class B>
 BasicVoxels<B> voxelize(const BasicFrame<B>& frame, const typename B::Tensor& points, const VoxelOptions& options,
                         const typename B::Tensor& batch_offsets = {}) {
   const auto raw = B::voxelize(frame, points, options, batch_offsets);
-  return {{raw.features, detail::Level<B>::make(frame, raw.sites, options.spatial_shape.empty())},
-          raw.points,
-          raw.point_counts,
-          raw.point_voxels};
+  return {{raw.features, raw.sites}, raw.points, raw.point_counts, raw.point_voxels};
 }
 
 namespace detail {
@@ -299,7 +244,7 @@ struct ForwardOperators {
   static Tensor from_dense(const BasicFrame<B>& frame, const BasicSites<Tensor>& sites, const Tensor& dense) {
     return detail::from_dense(frame, sites, dense);
   }
-  static RawVoxels<Tensor> voxelize(const BasicFrame<B>& frame, const Tensor& points, const VoxelOptions& options,
+  static RawVoxels<B> voxelize(const BasicFrame<B>& frame, const Tensor& points, const VoxelOptions& options,
                                     const Tensor& offsets) {
     return detail::make_voxels(frame, points, options, offsets);
   }

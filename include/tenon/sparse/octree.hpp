@@ -2,13 +2,11 @@
 // for each non-empty node, and otherwise for each stored one.
 #pragma once
 
-#include <map>
 #include <tenon/sparse/layers.hpp>
-#include <tenon/sparse/octree_calls.hpp>
 
 namespace tenon::sparse {
 
-// Copies share one tree and its maps, which are made at first use. It is for one thread at a time.
+// Copies share one tree and its maps, which are made at first use.
 template <class B>
 class BasicOctree {
  public:
@@ -18,44 +16,50 @@ class BasicOctree {
   BasicOctree(BasicFrame<B> frame, const Tensor& points, const OctreeOptions& options, const Tensor& batch_indices = {},
               const Tensor& point_count = {})
       : BasicOctree(std::move(frame), options) {
-    const BasicFrame<B>& own = state_->frame;
-    const auto raw = detail::find_nodes(own, points, batch_indices, point_count, options,
-                                        own.next_room(detail::size_or_zero(points, 0)).first);
-    const std::vector<double> counts = own.waits() ? own.backend().download(raw.counts) : std::vector<double>();
-    const int64_t capacity = raw.occupied.size(1),
-                  leaves = own.waits() ? static_cast<int64_t>(counts.back()) : capacity;
-    own.saw(leaves);
-    for (int64_t depth = 0; depth <= options.depth; ++depth) {
-      // No depth has more nodes than the leaves, so their capacity serves all.
-      const int64_t cells = depth < 11 ? std::min(capacity, options.batch_size << 3 * depth) : capacity;
-      const int64_t rows = own.waits() ? static_cast<int64_t>(counts[static_cast<size_t>(depth)]) : cells;
-      state_->occupied.push_back({raw.occupied.narrow(0, depth, 1).view({capacity}).narrow(0, 0, rows),
-                                  own.waits() ? Tensor() : raw.counts.narrow(0, depth, 1)});
-    }
-    state_->leaves = raw.leaves.narrow(0, 0, leaves), state_->point_leaves = raw.point_leaves;
+    const detail::Argument raw[] = {B::describe("points", points), B::describe("batch_indices", batch_indices),
+                                    B::describe("point_count", point_count)};
+    tenon_sparse_tree* tree = nullptr;
+    tenon_array *leaves = nullptr, *point_leaves = nullptr;
+    auto args = with_options<tenon_sparse_tree_build_args>(&tree);
+    args.points = raw[0], args.batch_indices = raw[1], args.point_count = raw[2];
+    args.leaves = &leaves, args.point_leaves = &point_leaves;
+    frame_.backend().run(points, tenon_sparse_tree_build, args);
+    const auto arrays = std::pair(detail::held(leaves), detail::held(point_leaves));
+    handle_ = {tree, tenon_sparse_tree_destroy};
+    leaves_ = frame_.backend().adopt(arrays.first), point_leaves_ = frame_.backend().adopt(arrays.second);
   }
 
-  // From the non-empty int64 keys of each depth from 0 on, in ascending order, as in an octree that ocnn built.
+  // From a copy of the non-empty int64 keys of each depth from 0 on, in ascending order, as in an octree that ocnn built.
   static BasicOctree from_keys(BasicFrame<B> frame, const std::vector<Tensor>& keys, int64_t full_depth,
                                int64_t batch_size) {
-    BasicOctree tree(std::move(frame), {static_cast<int64_t>(keys.size()) - 1, full_depth, batch_size});
-    for (const Tensor& of_depth : keys) tree.state_->occupied.push_back({of_depth, Tensor()});
-    tree.state_->trusted = false;
-    return tree;
+    BasicOctree octree(std::move(frame), {static_cast<int64_t>(keys.size()) - 1, full_depth, batch_size});
+    std::vector<detail::Argument> described;
+    for (const Tensor& of_depth : keys) described.push_back(B::describe("keys", of_depth));
+    const std::vector<const tenon_tensor*> raw(described.begin(), described.end());
+    tenon_sparse_tree* tree = nullptr;
+    auto args = octree.template with_options<tenon_sparse_tree_from_keys_args>(&tree);
+    args.keys = raw.data(), args.device = octree.frame_.backend().device();
+    octree.frame_.backend().run(tenon_sparse_tree_from_keys, args);
+    octree.handle_ = {tree, tenon_sparse_tree_destroy};
+    return octree;
   }
 
-  const OctreeOptions& options() const { return state_->options; }
-  const BasicFrame<B>& frame() const { return state_->frame; }
+  const OctreeOptions& options() const { return options_; }
+  const BasicFrame<B>& frame() const { return frame_; }
   // [leaves, F] in at least float32: the mean of each leaf's points, with the position in cells.
-  const Tensor& leaves() const { return state_->leaves; }
+  const Tensor& leaves() const { return leaves_; }
   // int32 [N].
-  const Tensor& point_leaves() const { return state_->point_leaves; }
-  const Tensor& keys(int64_t depth, bool nempty) const { return level(depth, nempty).keys; }
+  const Tensor& point_leaves() const { return point_leaves_; }
+  Tensor keys(int64_t depth, bool nempty) const {
+    return frame_.backend().adopt(of_level(depth, nempty, &tenon_sparse_tree_level_args::keys));
+  }
   // int32: each stored node's rank among the non-empty, or -1.
-  const Tensor& children(int64_t depth) const { return level(depth, false).children; }
+  Tensor children(int64_t depth, bool nempty = false) const {
+    return frame_.backend().adopt(of_level(depth, nempty, &tenon_sparse_tree_level_args::children));
+  }
   // The same features for the voxel layers, at (batch, x, y, z).
   BasicSparseTensor<B> sparse(const Tensor& features, int64_t depth, bool nempty) const {
-    return {features, level(depth, nempty).sites};
+    return {features, std::make_shared<detail::SiteSet<B>>(frame_, of_level(depth, nempty, &tenon_sparse_tree_level_args::set), 3u)};
   }
 
   // int32 [rows, taps], with -1 for none. At stride 2 the rows are the non-empty parents.
@@ -104,10 +108,19 @@ class BasicOctree {
 
   // The map from `depth` to itself, or at stride 2 to its non-empty parents; `transposed` reverses that.
   Map map(int64_t depth, bool nempty, const std::string& kernel, int64_t stride, bool transposed = false) const {
-    Window geometry = window(kernel, stride);
-    const auto &fine = level(depth, nempty).sites, &coarse = stride == 1 ? fine : level(depth - 1, true).sites;
-    if (transposed) geometry.kind = Kind::transposed;
-    return transposed ? fine->map_from(coarse, geometry) : coarse->map_from(fine, geometry);
+    const Shape extents = window(kernel, stride).kernel;
+    auto args = detail::sized<tenon_sparse_tree_map_args>();
+    std::copy(extents.begin(), extents.end(), args.kernel);
+    args.stride = stride, args.flags = nempty ? TENON_SPARSE_OCTREE_NEMPTY : 0;
+    return map(args, depth, transposed);
+  }
+
+  Map map(tenon_sparse_tree_map_args args, int64_t depth, bool transposed) const {
+    tenon_sparse_held_map found;
+    args.tree = handle_.get(), args.depth = depth, args.map = &found;
+    if (transposed) args.flags |= TENON_SPARSE_OCTREE_TRANSPOSED;
+    frame_.backend().run(tenon_sparse_tree_map, args);
+    return detail::held(frame_.backend(), found);
   }
 
   // `kernel` lists the extents along x, y and z. 3 is the offsets -1 to 1, and 2 is 0 and 1.
@@ -117,51 +130,39 @@ class BasicOctree {
     if (stride != 1 && stride != 2) B::refuse("the stride is " + std::to_string(stride) + "; it must be 1 or 2");
     Window geometry = Window::regular({}, {stride}, {});
     for (const char extent : kernel) geometry.kernel.push_back(extent - '0'), geometry.padding.push_back(extent == '3');
-    if (stride == 1 && kernel.find('2') == std::string::npos) geometry.kind = Kind::submanifold;
     return geometry;
   }
 
-  struct Level {
-    std::shared_ptr<detail::Level<B>> sites;
-    Tensor keys, children;
-  };
-  struct State {
-    BasicFrame<B> frame;
-    OctreeOptions options;
-    bool trusted = true;
-    std::vector<detail::Occupied<Tensor>> occupied{};
-    Tensor leaves{}, point_leaves{};
-    std::map<std::pair<int64_t, bool>, Level> levels{};
-  };
+  BasicOctree(BasicFrame<B> frame, const OctreeOptions& options) : frame_(std::move(frame)), options_(options) {}
 
-  BasicOctree(BasicFrame<B> frame, const OctreeOptions& options)
-      : state_(std::make_shared<State>(State{std::move(frame), options})) {
-    if (options.full_depth < 0 || options.full_depth > std::max<int64_t>(options.depth, 2))
-      B::refuse("full_depth is " + std::to_string(options.full_depth) + "; it must be from 0 to the depth");
+  template <class Args>
+  Args with_options(tenon_sparse_tree** tree) const {
+    auto args = detail::sized<Args>();
+    args.frame = frame_.handle(), args.tree = tree;
+    args.depth = options_.depth, args.full_depth = options_.full_depth, args.batch_size = options_.batch_size;
+    return args;
   }
 
-  const Level& level(int64_t depth, bool nempty) const {
-    if (depth < 0 || depth > options().depth)
-      B::refuse("depth is " + std::to_string(depth) + "; this octree has depths 0 to " +
-                std::to_string(options().depth));
-    auto found = state_->levels.find({depth, nempty});
-    if (found != state_->levels.end()) return found->second;
-    const auto occupied = [&](int64_t of) { return state_->occupied[static_cast<size_t>(std::max<int64_t>(of, 0))]; };
-    const auto raw = detail::find_level(frame(), occupied(depth), occupied(depth - 1),
-                                        {depth, options().full_depth, options().batch_size}, nempty);
-    return state_->levels
-        .emplace(std::pair(depth, nempty),
-                 Level{detail::Level<B>::make(frame(), raw.sites, state_->trusted), raw.keys, raw.children})
-        .first->second;
+  template <class Result>
+  std::shared_ptr<Result> of_level(int64_t depth, bool nempty, Result** tenon_sparse_tree_level_args::*field) const {
+    Result* result = nullptr;
+    auto args = detail::sized<tenon_sparse_tree_level_args>();
+    args.tree = handle_.get(), args.depth = depth, args.flags = nempty ? TENON_SPARSE_OCTREE_NEMPTY : 0;
+    args.*field = &result;
+    frame_.backend().run(tenon_sparse_tree_level, args);
+    return detail::held(result);
   }
 
   Tensor copy(const Tensor& features, int64_t depth, bool from_nempty) const {
-    const Map& same_cells =
-        level(depth, !from_nempty).sites->map_from(level(depth, from_nempty).sites, Window::regular({1, 1, 1}, {1}));
-    return B::pool(frame().backend(), same_cells, features, Reduction::sum, Activation::none);
+    auto args = detail::sized<tenon_sparse_tree_map_args>();
+    args.flags = TENON_SPARSE_OCTREE_DEPAD;
+    return B::pool(frame_.backend(), map(args, depth, from_nempty), features, Reduction::sum, Activation::none);
   }
 
-  std::shared_ptr<State> state_;
+  BasicFrame<B> frame_;
+  OctreeOptions options_;
+  std::shared_ptr<tenon_sparse_tree> handle_;
+  Tensor leaves_, point_leaves_;
 };
 
 // ocnn's OctreeConv, OctreeDWConv and OctreeDeconv. At stride 2 a convolution goes to depth - 1, and a deconvolution to

@@ -89,6 +89,15 @@ struct VoxelOptions {
   Shape spatial_shape{};
   // Also return each voxel's points and their number; each point's voxel.
   bool with_points = false, with_point_voxels = false;
+  // Cells along (x, y, z). With them, a point is kept if its cell is in the grid, which is spconv's rule.
+  Shape grid_size{};
+};
+
+struct OctreeOptions {
+  int64_t depth;
+  // Depths up to this one store every cell.
+  int64_t full_depth = 2;
+  int64_t batch_size = 1;
 };
 
 enum class Interpolation : int32_t {

@@ -14,7 +14,7 @@ using Tensors = std::vector<at::Tensor>;
 // Every operator asks this of its inputs, so it is also where a tangent, which would be dropped, is refused.
 template <class... Inputs>
 bool needs_gradient(const Inputs&... inputs) {
-  TORCH_CHECK(!((inputs.defined() && inputs._fw_grad(0).defined()) || ...), "Tenon has no forward-mode derivatives");
+  TENON_SUPPORTED(!((inputs.defined() && inputs._fw_grad(0).defined()) || ...), "Tenon has no forward-mode derivatives");
   return at::GradMode::is_enabled() && ((inputs.defined() && inputs.requires_grad()) || ...);
 }
 
@@ -32,7 +32,7 @@ inline at::Tensor differentiable(const char* name, const at::Tensor& result, con
 // Where an input requires a gradient, makes backward() through `result` fail rather than silently stop there.
 inline at::Tensor without_gradient(const std::string& name, const at::Tensor& result, const Tensors& inputs) {
   return differentiable("", result, inputs, {}, [name](const auto&...) -> Tensors {
-    TORCH_CHECK(false, name, " has no gradient in Tenon; call it under no_grad, or detach its inputs");
+    fail(Status(TENON_ERROR_UNSUPPORTED), name + " has no gradient in Tenon; call it under no_grad, or detach its inputs");
   });
 }
 
@@ -95,19 +95,20 @@ inline at::Tensor activated(const at::Tensor& x, Activation activation, double n
   }
 }
 
-// An epilogue from libtorch's operators, around `convolve(weight, bias)`. The scale goes into the weight, whose first
-// axis is the outputs, so that rows past a count stay zero.
+// An epilogue from libtorch's operators, around `convolve(weight, bias)`, which attaches a gradient to the fused sum, scale
+// and bias. For that the scale goes into the weight, whose first axis is the outputs, so that rows past a count add nothing.
 template <class Convolve>
 at::Tensor composed(const at::Tensor& weight, const Epilogue& e, Convolve convolve) {
   at::Tensor scaled = weight;
   if (e.scale.defined()) {
-    TORCH_CHECK(weight.dim() > 0 && e.scale.dim() == 1 && e.scale.sym_size(0) == weight.sym_size(0), "scale has shape ",
+    TENON_REQUIRE(weight.dim() > 0 && e.scale.dim() == 1 && e.scale.sym_size(0) == weight.sym_size(0), "scale has shape ",
                 e.scale.sym_sizes(), "; it needs one value for each output channel");
-    scaled = (weight.transpose(0, -1) * e.scale).transpose(0, -1).to(weight.scalar_type());
+    // The product's gradient may not fit a half type where those of its factors do.
+    scaled = (weight.to(c10::promoteTypes(weight.scalar_type(), at::kFloat)).transpose(0, -1) * e.scale).transpose(0, -1);
   }
   const at::Tensor sums = convolve(scaled, e.bias);
   if (!e.residual.defined()) return activated(sums, e.activation, e.negative_slope);
-  TORCH_CHECK(e.residual.sym_sizes() == sums.sym_sizes() && e.residual.scalar_type() == sums.scalar_type(),
+  TENON_REQUIRE(e.residual.sym_sizes() == sums.sym_sizes() && e.residual.scalar_type() == sums.scalar_type(),
               "residual has shape ", e.residual.sym_sizes(), " and type ", e.residual.scalar_type(),
               "; it must be like the output");
   return activated(sums + e.residual, e.activation, e.negative_slope);
@@ -116,7 +117,8 @@ at::Tensor composed(const at::Tensor& weight, const Epilogue& e, Convolve convol
 // The casts of an autocast region on the device of one tensor. Outside of one, and for float64, they do nothing.
 class Autocast {
  public:
-  explicit Autocast(const at::Tensor& main) {
+  // With `keeps_type`, `narrow` casts to the type of `main` instead of the region's.
+  explicit Autocast(const at::Tensor& main, bool keeps_type = false) {
     if (!main.defined() || !main.is_floating_point() || main.scalar_type() == at::kDouble) return;
     const bool cuda = main.is_cuda();
     device_ = cuda ? at::kCUDA : at::kCPU;
@@ -127,6 +129,7 @@ class Autocast {
 #else
     type_ = cuda ? at::autocast::get_autocast_gpu_dtype() : at::autocast::get_autocast_cpu_dtype();
 #endif
+    if (keeps_type) type_ = main.scalar_type();
   }
 
   at::Tensor narrow(const at::Tensor& tensor) const { return cast(type_, tensor); }

@@ -17,29 +17,38 @@ class Backend {
   static Argument describe(const char* name, const Tensor& tensor) { return detail::describe(name, tensor); }
   static tenon::detail::EpilogueArgument describe(const Epilogue& epilogue) { return detail::describe(epilogue); }
   static DType dtype(const Tensor& tensor) { return dtype_of("a tensor", tensor.scalar_type()); }
-  static void* data(const Tensor& tensor) { return tensor.data_ptr(); }
-  [[noreturn]] static void refuse(const std::string& message) { TORCH_CHECK(false, message); }
+  [[noreturn]] static void refuse(const std::string& message) { fail(Status(TENON_ERROR_INVALID_ARGUMENT), message); }
 
-  template <class... Arguments>
-  static void call(Arguments... arguments) {
-    detail::call(arguments...);
+  tenon_device device() const { return device_of(device_); }
+
+  template <class Function, class Args>
+  void run(Function function, const Args& args) const {
+    detail::run(device_, function, args);
   }
 
-  template <class... Arguments>
-  void run(const Tensor& beside, const Arguments&... arguments) const {
-    TORCH_CHECK(beside.device() == device_, "a tensor is on ", beside.device(), " but the frame is on ", device_);
-    detail::run(device_, arguments...);
+  template <class Function, class Args>
+  void run(const Tensor& beside, Function function, const Args& args) const {
+    TENON_REQUIRE(beside.device() == device_, "a tensor is on ", beside.device(), " but the frame is on ", device_);
+    run(function, args);
   }
 
-  tenon_exec exec() const { return exec_for(device_); }
+  Tensor adopt(const std::shared_ptr<tenon_array>& array) const {
+    if (!array) return {};
+    const tenon_tensor& t = array->tensor;
+    const auto rank = static_cast<size_t>(t.ndim);
+    return at::for_blob(t.data, {t.shape, rank})
+        .strides(at::IntArrayRef(t.strides, rank))
+        .deleter([array](void*) {})
+        .options(at::TensorOptions(device_).dtype(scalar_type_of(tenon::detail::dtype_of(t.dtype))))
+        .target_device(device_)
+        .make_tensor();
+  }
 
   Tensor empty(const Shape& shape, DType type, Layout layout = Layout::contiguous) const {
     const auto options = at::TensorOptions(device_).dtype(scalar_type_of(type));
     return layout == Layout::contiguous ? at::empty(shape, options)
                                         : at::empty_strided(shape, dense_strides(shape, layout), options);
   }
-
-  Tensor first_rows(const Tensor& tensor, int64_t rows) const { return tensor.narrow(0, 0, rows).clone(); }
 
   std::vector<double> download(const Tensor& tensor) const {
     const Tensor host = tensor.detach().cpu().to(at::kDouble).contiguous();

@@ -13,6 +13,7 @@
 #include <dlfcn.h>
 #include <torch/version.h>
 
+#include <cstring>
 #include <tenon/epilogue.hpp>
 
 #define TENON_TORCH_AT_LEAST(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
@@ -21,10 +22,33 @@ namespace tenon::ops {
 
 using Epilogue = BasicEpilogue<at::Tensor>;
 
+// The status of an exception from the adapter, or from libtorch beneath it. Others give TENON_ERROR_INTERNAL.
+inline tenon_status status_of(const std::exception& error) {
+  if (const auto* own = dynamic_cast<const Status*>(&error)) return own->status();
+  const bool no_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) || dynamic_cast<const std::bad_alloc*>(&error) ||
+                         std::strstr(error.what(), "DefaultCPUAllocator");
+  return no_memory ? TENON_ERROR_OUT_OF_MEMORY : TENON_ERROR_INTERNAL;
+}
+
 namespace detail {
 
 using tenon::detail::Argument;
 using tenon::detail::sized;
+
+template <class TorchError>
+struct WithStatus : TorchError, Status {
+  WithStatus(const std::string& message, Status cause) : TorchError(message, {}), Status(cause) {}
+};
+
+[[noreturn]] inline void fail(Status cause, const std::string& message) {
+  if (cause.status() == TENON_ERROR_OUT_OF_MEMORY) throw WithStatus<c10::OutOfMemoryError>(message, cause);
+  throw WithStatus<c10::Error>(message, cause);
+}
+
+#define TENON_CHECK_WITH(status, condition, ...) \
+  ((condition) ? void() : ::tenon::ops::detail::fail(::tenon::Status(status), c10::str(__VA_ARGS__)))
+#define TENON_REQUIRE(...) TENON_CHECK_WITH(TENON_ERROR_INVALID_ARGUMENT, __VA_ARGS__)
+#define TENON_SUPPORTED(...) TENON_CHECK_WITH(TENON_ERROR_UNSUPPORTED, __VA_ARGS__)
 
 // In the order of DType.
 inline constexpr at::ScalarType kScalarTypes[] = {at::kFloat, at::kHalf, at::kBFloat16, at::kDouble,
@@ -34,19 +58,26 @@ inline at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes[static_c
 
 inline DType dtype_of(const char* name, at::ScalarType type) {
   const auto* found = std::find(std::begin(kScalarTypes), std::end(kScalarTypes), type);
-  TORCH_CHECK(found != std::end(kScalarTypes), name, " has the type ", type, ", which Tenon does not take");
+  TENON_SUPPORTED(found != std::end(kScalarTypes), name, " has the type ", type, ", which Tenon does not take");
   return static_cast<DType>(found - kScalarTypes);
+}
+
+inline tenon_device device_of(at::Device device) {
+  return (device.is_cuda() ? Device::cuda(device.index()) : Device::cpu()).raw();
+}
+
+inline at::Device device_of(tenon_device device) {
+  return device.device_type == TENON_DEVICE_CUDA ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(device.device_id)) : at::kCPU;
 }
 
 // Borrows the tensor's shape and strides.
 inline Argument describe(const char* name, const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
-  TORCH_CHECK(tensor.is_cuda() || tensor.is_cpu(), name, " is on ", tensor.device(),
+  TENON_SUPPORTED(tensor.is_cuda() || tensor.is_cpu(), name, " is on ", tensor.device(),
               "; Tenon runs on the CPU and CUDA");
-  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_neg(), name, " must be a plain strided tensor");
-  const Device device = tensor.is_cuda() ? Device::cuda(tensor.device().index()) : Device::cpu();
+  TENON_SUPPORTED(tensor.layout() == at::kStrided && !tensor.is_neg(), name, " must be a plain strided tensor");
   return tenon_tensor{tensor.data_ptr(),
-                      device.raw(),
+                      device_of(tensor.device()),
                       static_cast<int32_t>(tensor.dim()),
                       to_c(dtype_of(name, tensor.scalar_type())),
                       tensor.sizes().data(),
@@ -65,7 +96,7 @@ inline void* current_stream(at::Device device) {
   static const Unwrap unwrap = [] {
     void* library = dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
     void* symbol = dlsym(library ? library : RTLD_DEFAULT, "_ZNK3c104cuda10CUDAStream6streamEv");
-    TORCH_CHECK(symbol, "Tenon cannot find libtorch's CUDA stream: libc10_cuda.so is not loaded");
+    TENON_CHECK_WITH(TENON_ERROR_CUDA_UNAVAILABLE, symbol, "Tenon cannot find libtorch's CUDA stream: libc10_cuda.so is not loaded");
     return reinterpret_cast<Unwrap>(symbol);
   }();
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
@@ -84,8 +115,31 @@ inline bool matmul_allows_tf32() {
 #endif
 }
 
+// libtorch's, for the current device. Going through the dispatcher instead shows in a small layer's time.
+inline c10::Allocator* allocator_of(at::Device device) {
+  return device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+}
+
+// Lends that to the libraries. It allocates for the current stream, which is the call's.
+inline tenon_status allocate(void*, tenon_device raw, void*, size_t bytes, tenon_memory* memory, tenon_error* error) noexcept {
+  try {
+    constexpr uintptr_t kSlack = TENON_WORKSPACE_ALIGNMENT - 1;
+    const c10::DeviceGuard on_device(device_of(raw));
+    auto* owner = new c10::DataPtr(allocator_of(device_of(raw))->allocate(bytes + kSlack));
+    *memory = {reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(owner->get()) + kSlack) & ~kSlack), owner,
+               [](void* own) { delete static_cast<c10::DataPtr*>(own); }};
+    return TENON_OK;
+  } catch (const std::exception& failure) {
+    const auto* own = dynamic_cast<const c10::Error*>(&failure);
+    std::snprintf(error->message, sizeof error->message, "%s", own ? own->what_without_backtrace() : failure.what());
+    return status_of(failure) == TENON_ERROR_OUT_OF_MEMORY ? TENON_ERROR_OUT_OF_MEMORY : TENON_ERROR_CUDA;
+  }
+}
+
 inline tenon_exec exec_for(at::Device device) {
+  static constexpr tenon_allocator kAllocator{sizeof(tenon_allocator), allocate, nullptr};
   auto exec = sized<tenon_exec>();
+  exec.allocator = &kAllocator;
   if (at::globalContext().deterministicAlgorithms()) exec.flags |= TENON_FLAG_DETERMINISTIC;
   if (device.is_cuda()) {
     exec.stream = current_stream(device);
@@ -103,18 +157,11 @@ inline tenon_exec exec_for(at::Device device) {
   return exec;
 }
 
-// Like tenon::call, throwing libtorch's exceptions.
-template <class Function, class... Arguments>
-void call(Function function, Arguments... arguments) {
+template <class Function, class Args>
+void run(at::Device device, Function function, const Args& args) {
+  const tenon_exec exec = exec_for(device);
   tenon_error error;
-  const tenon_status status = function(arguments..., &error);
-  TORCH_CHECK_WITH(OutOfMemoryError, status != TENON_ERROR_OUT_OF_MEMORY, &error.message[0]);
-  TORCH_CHECK(status == TENON_OK, &error.message[0]);
-}
-
-// libtorch's, for the current device. Going through the dispatcher instead shows in a small layer's time.
-inline c10::Allocator* allocator_of(at::Device device) {
-  return device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+  if (function(&exec, &args, &error) != TENON_OK) fail(Status(error.status, error.driver_code), error.message);
 }
 
 // Of the type and on the device of `like`, which `describe` has accepted.
@@ -124,30 +171,6 @@ inline at::Tensor empty_beside(const at::Tensor& like, at::IntArrayRef sizes, at
   return at::detail::empty_generic(sizes, allocator_of(like.device()), keys, like.scalar_type(), format);
 }
 
-// Aligned bytes from that allocator.
-struct Scratch {
-  c10::DataPtr storage;
-  void* data = nullptr;
-
-  Scratch(at::Device device, size_t bytes) {
-    if (bytes == 0) return;
-    constexpr uintptr_t kSlack = TENON_WORKSPACE_ALIGNMENT - 1;
-    const c10::DeviceGuard on_device(device);
-    storage = allocator_of(device)->allocate(bytes + kSlack);
-    data = reinterpret_cast<void*>((reinterpret_cast<uintptr_t>(storage.get()) + kSlack) & ~kSlack);
-  }
-};
-
-// Makes a C call with the workspace that `query` asks for.
-template <class Query, class Function, class Args>
-void run(at::Device device, Query query, Function function, const Args& args) {
-  tenon_exec exec = exec_for(device);
-  detail::call(query, &exec, &args, &exec.workspace_bytes);
-  const Scratch workspace(device, exec.workspace_bytes);
-  exec.workspace = workspace.data;
-  detail::call(function, &exec, &args);
-}
-
 inline at::Tensor or_absent(const c10::optional<at::Tensor>& tensor) { return tensor.value_or(at::Tensor()); }
 
 inline Activation activation_named(c10::string_view name) {
@@ -155,7 +178,7 @@ inline Activation activation_named(c10::string_view name) {
   for (int32_t value = 0; value < 5; ++value) {
     if (name == kNames[value]) return static_cast<Activation>(value);
   }
-  TORCH_CHECK(false, "activation is '", name, "'; it must be none, relu, leaky_relu, selu or silu");
+  fail(Status(TENON_ERROR_INVALID_ARGUMENT), c10::str("activation is '", name, "'; it must be none, relu, leaky_relu, selu or silu"));
 }
 
 }  // namespace detail

@@ -10,7 +10,7 @@ namespace tenon::ops {
 namespace detail {
 
 inline void copy_pair(const char* name, at::IntArrayRef values, int64_t (&pair)[2]) {
-  TORCH_CHECK(values.size() == 1 || values.size() == 2, "deform_conv2d: ", name, " is ", values,
+  TENON_REQUIRE(values.size() == 1 || values.size() == 2, "deform_conv2d: ", name, " is ", values,
               "; it must be (height, width)");
   pair[0] = values.front(), pair[1] = values.back();
 }
@@ -68,12 +68,12 @@ struct DeformForward {
     const Tensor output = empty_beside(input, c10::asIntArrayRefUnchecked(output_sizes), format(input));
     const Argument raw_output = describe("output", output);
     args.raw.output = raw_output, args.raw.epilogue = epilogue;
-    detail::run(input.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args.raw);
+    detail::run(input.device(), tenon_deform_conv2d_forward, args.raw);
     return output;
   }
 };
 
-// The gradients of the input, offset, weight, mask and bias.
+// The gradients of the input, offset, weight, mask and bias. The weight, and so its gradient, may be float32 beside a half type.
 struct DeformBackward {
   using Tensor = at::Tensor;
   using Result = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
@@ -89,7 +89,8 @@ struct DeformBackward {
 
   static Result run(const Tensor& grad, const Tensor& input, const Tensor& offset, const Tensor& weight,
                     const Optional& mask, Ints stride, Ints padding, Ints dilation, std::array<bool, 5> wanted) {
-    const DeformArguments forward(input, offset, weight, mask, stride, padding, dilation);
+    const Tensor narrowed = weight.to(input.scalar_type());
+    const DeformArguments forward(input, offset, narrowed, mask, stride, padding, dilation);
     const Result result = shapes(grad, input, offset, weight, mask, {}, {}, {}, wanted);
     const Argument raw[] = {describe("grad", grad),
                             describe("", std::get<0>(result)),
@@ -100,29 +101,30 @@ struct DeformBackward {
     auto args = sized<tenon_deform_conv2d_backward_args>();
     args.forward = &forward.raw, args.grad_output = raw[0], args.grad_input = raw[1], args.grad_offset = raw[2];
     args.grad_weight = raw[3], args.grad_mask = raw[4], args.grad_bias = raw[5];
-    detail::run(input.device(), tenon_deform_conv2d_backward_workspace, tenon_deform_conv2d_backward, args);
+    detail::run(input.device(), tenon_deform_conv2d_backward, args);
     return result;
   }
 };
 
+// `master` is what `weight` was cast from, which gets its gradient.
 inline at::Tensor deform_conv2d_after_casts(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight,
-                                            const at::Tensor& mask, Ints stride, Ints padding, Ints dilation,
+                                            const at::Tensor& master, const at::Tensor& mask, Ints stride, Ints padding, Ints dilation,
                                             const Epilogue& epilogue) {
-  const auto forward = [&](const at::Tensor& w, const Epilogue& e) {
-    return call_kernel<DeformForward>(input, offset, w, if_defined(mask), stride, padding, dilation,
+  const auto forward = [&](const Epilogue& e) {
+    return call_kernel<DeformForward>(input, offset, weight, if_defined(mask), stride, padding, dilation,
                                       if_defined(e.scale), if_defined(e.bias), if_defined(e.residual),
                                       static_cast<int64_t>(e.activation), e.negative_slope);
   };
-  if (!needs_gradient(input, offset, weight, mask, epilogue.scale, epilogue.bias, epilogue.residual))
-    return forward(weight, epilogue);
+  if (!needs_gradient(input, offset, master, mask, epilogue.scale, epilogue.bias, epilogue.residual))
+    return forward(epilogue);
   const Rule rule = [window = std::array{stride.vec(), padding.vec(), dilation.vec()}](
                         const at::Tensor& incoming, const Tensors& saved, const std::vector<bool>& wanted) {
     return listed(call_kernel<DeformBackward>(
         incoming, saved[0], saved[1], saved[2], if_defined(saved[3]), Ints(window[0]), Ints(window[1]), Ints(window[2]),
         std::array<bool, 5>{wanted[0], wanted[1], wanted[2], wanted[3], wanted[4]}));
   };
-  return composed(weight, epilogue, [&](const at::Tensor& w, const at::Tensor& bias) {
-    return differentiable("deform_conv2d", forward(w, {{}, bias}), {input, offset, w, mask, bias},
+  return composed(master, epilogue, [&](const at::Tensor& w, const at::Tensor& bias) {
+    return differentiable("deform_conv2d", forward({epilogue.scale, bias}), {input, offset, w, mask, bias},
                           {input, offset, w, mask}, rule);
   });
 }
@@ -135,13 +137,14 @@ inline at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offse
                                 const at::Tensor& bias = {}, at::IntArrayRef stride = {1, 1},
                                 at::IntArrayRef padding = {0, 0}, at::IntArrayRef dilation = {1, 1},
                                 const at::Tensor& mask = {}, Epilogue epilogue = {}) {
-  TORCH_CHECK(!bias.defined() || !epilogue.bias.defined(), "deform_conv2d: bias is given twice, once in the epilogue");
+  TENON_REQUIRE(!bias.defined() || !epilogue.bias.defined(), "deform_conv2d: bias is given twice, once in the epilogue");
   if (bias.defined()) epilogue.bias = bias;
-  TORCH_CHECK(input.defined() && offset.defined() && weight.defined(),
+  TENON_REQUIRE(input.defined() && offset.defined() && weight.defined(),
               "deform_conv2d: the input, the offset and the weight must be defined");
   const bool placeholder = mask.defined() && mask.dim() == 2 && mask.sym_size(1) <= 1;
-  const detail::Autocast cast(input);
-  return detail::deform_conv2d_after_casts(cast.narrow(input), cast.either(offset), cast.narrow(weight),
+  // As in torchvision, autocast leaves the input's type to the result.
+  const detail::Autocast cast(input, true);
+  return detail::deform_conv2d_after_casts(input, cast.either(offset), cast.narrow(weight), cast.either(weight),
                                            placeholder ? at::Tensor() : cast.either(mask), stride, padding, dilation,
                                            cast(epilogue));
 }

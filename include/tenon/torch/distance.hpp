@@ -25,7 +25,7 @@ inline Metric metric_of(int64_t kind, double p) {
 
 // [broadcast leading sizes..., rows of a, columns].
 inline at::Tensor empty_paired(const at::Tensor& a, const at::Tensor& b, const c10::SymInt& columns, DType type) {
-  TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2, "both sides must be [..., rows, width]");
+  TENON_REQUIRE(a.dim() >= 2 && b.dim() >= 2, "both sides must be [..., rows, width]");
   const auto leading = [](const at::Tensor& rows) { return rows.sym_sizes().slice(0, rows.sym_sizes().size() - 2); };
   auto shape = at::infer_size_symint(leading(a), leading(b));
   shape.push_back(a.sym_size(-2)), shape.push_back(columns);
@@ -162,11 +162,11 @@ struct DistanceOps {
   using Tensor = at::Tensor;
 
   static Metric metric_named(c10::string_view name, double p) {
-    TORCH_CHECK(p == 2 || name == "minkowski", "p is ", p, ", but only the minkowski metric takes one, not ", name);
+    TENON_REQUIRE(p == 2 || name == "minkowski", "p is ", p, ", but only the minkowski metric takes one, not ", name);
     if (name == "sqeuclidean") return Metric::squared_euclidean();
     if (name == "cosine") return Metric::cosine();
     if (name == "hamming") return Metric::hamming();
-    TORCH_CHECK(name == "minkowski" || name == "euclidean", "metric is '", name,
+    TENON_REQUIRE(name == "minkowski" || name == "euclidean", "metric is '", name,
                 "'; it must be minkowski, euclidean, sqeuclidean, cosine or hamming");
     return p;
   }

@@ -22,7 +22,7 @@ struct SampleForward {
     const Argument raw[] = {describe("input", input), describe("points", points), describe("", output)};
     auto args = sized<tenon_deform_sample_args>();
     args.input = raw[0], args.points = raw[1], args.output = raw[2];
-    detail::run(input.device(), tenon_deform_sample_forward_workspace, tenon_deform_sample_forward, args);
+    detail::run(input.device(), tenon_deform_sample_forward, args);
     return output;
   }
 };
@@ -46,7 +46,7 @@ struct SampleBackward {
     auto args = sized<tenon_deform_sample_backward_args>();
     forward.input = raw[0], forward.points = raw[1];
     args.forward = &forward, args.grad_output = raw[2], args.grad_input = raw[3], args.grad_points = raw[4];
-    detail::run(input.device(), tenon_deform_sample_backward_workspace, tenon_deform_sample_backward, args);
+    detail::run(input.device(), tenon_deform_sample_backward, args);
     return result;
   }
 };
@@ -57,8 +57,8 @@ struct SampleBackward {
 // [C, H, W] and [P, 2] give [P, C, size, size].
 inline at::Tensor sample_patches(const at::Tensor& input, const at::Tensor& points, int64_t size) {
   using namespace detail;
-  TORCH_CHECK(input.defined() && points.defined(), "sampling: the input and the points must be defined");
-  TORCH_CHECK(size >= 1, "the patch size is ", size, "; it must be at least 1");
+  TENON_REQUIRE(input.defined() && points.defined(), "sampling: the input and the points must be defined");
+  TENON_REQUIRE(size >= 1, "the patch size is ", size, "; it must be at least 1");
   if (input.dim() == 3 && points.dim() == 2)
     return sample_patches(input.unsqueeze(0), points.unsqueeze(0), size).squeeze(0);
   return differentiable("sampling", call_kernel<SampleForward>(input, points, size), {input, points}, {input, points},

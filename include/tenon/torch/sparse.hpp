@@ -18,22 +18,22 @@ struct SparseBackend : Backend {
   static Tensor convolve(const SparseBackend&, const Map& map, const Tensor& given, const Tensor& given_weight,
                          const Epilogue& given_epilogue) {
     const Autocast cast(given);
-    const Tensor features = cast.narrow(given), weight = cast.narrow(given_weight);
+    const Tensor features = cast.narrow(given), weight = cast.narrow(given_weight), master = cast.either(given_weight);
     const Epilogue epilogue = cast(given_epilogue);
     const Shape descriptor = descriptor_of(map);
-    const auto forward = [&](const Tensor& w, const Epilogue& e) {
-      return call_kernel<SparseConvForward>(features, w, map.memory, Ints(descriptor), if_defined(e.scale),
+    const auto forward = [&](const Epilogue& e) {
+      return call_kernel<SparseConvForward>(features, weight, map.memory, Ints(descriptor), if_defined(e.scale),
                                             if_defined(e.bias), if_defined(e.residual),
                                             static_cast<int64_t>(e.activation), e.negative_slope);
     };
-    if (!needs_gradient(features, weight, epilogue.scale, epilogue.bias, epilogue.residual))
-      return forward(weight, epilogue);
+    if (!needs_gradient(features, master, epilogue.scale, epilogue.bias, epilogue.residual))
+      return forward(epilogue);
     const Rule rule = [descriptor](const Tensor& incoming, const Tensors& saved, const std::vector<bool>& wanted) {
       return listed(call_kernel<SparseConvBackward>(incoming, saved[0], saved[1], saved[2], Ints(descriptor),
                                                     std::array<bool, 3>{wanted[0], wanted[1], wanted[2]}));
     };
-    return composed(weight, epilogue, [&](const Tensor& w, const Tensor& bias) {
-      return differentiable("sparse convolution", forward(w, {{}, bias}), {features, w, bias},
+    return composed(master, epilogue, [&](const Tensor& w, const Tensor& bias) {
+      return differentiable("sparse convolution", forward({epilogue.scale, bias}), {features, w, bias},
                             {features, w, map.memory}, rule);
     });
   }
@@ -61,12 +61,15 @@ struct SparseBackend : Backend {
                         AtSites::to_dense);
   }
 
-  static tenon::sparse::detail::RawVoxels<Tensor> voxelize(const Frame& frame, const Tensor& points,
+  static tenon::sparse::detail::RawVoxels<SparseBackend> voxelize(const Frame& frame, const Tensor& points,
                                                            tenon::sparse::VoxelOptions options, const Tensor& offsets) {
     const bool tracked = needs_gradient(points) && options.max_points == 0;
     const at::ScalarType type = scalar_type_of(options.feature_dtype);
     if (tracked) options.with_point_voxels = true, options.feature_dtype = dtype(points);
     auto voxels = tenon::sparse::detail::make_voxels(frame, points, options, offsets);
+    // libtorch's allocator can only follow tensors of its own across streams.
+    for (Tensor* result : {&voxels.features, &voxels.points, &voxels.point_counts, &voxels.point_voxels})
+      if (result->defined()) *result = result->clone();
     voxels.features =
         tracked ? with_owners("voxelize", points, voxels.features, voxels.point_voxels, {}, options.reduction).to(type)
                 : without_gradient("hard voxelisation", voxels.features, {points});
@@ -102,7 +105,7 @@ struct SparseBackend : Backend {
                                               : tenon::sparse::detail::at_points(frame, sites, features, points,
                                                                                  batch_indices, sampling, false);
     const Rule rule = [kernel](const Tensor& incoming, const Tensors& kept, const std::vector<bool>& wanted) {
-      TORCH_CHECK(!wanted[1], "interpolation has no gradient for its points in Tenon; detach them");
+      TENON_SUPPORTED(!wanted[1], "interpolation has no gradient for its points in Tenon; detach them");
       return Tensors{kernel(incoming, kept, true), Tensor()};
     };
     return differentiable("interpolation", output, {features, points}, saved, rule);

@@ -20,7 +20,7 @@ inline Shape descriptor_of(const Map& map) {
 // Without its address, which a traced tensor lacks.
 inline Map map_of(const at::Tensor& memory, Ints descriptor) {
   Map map{memory, {}, 0, 0};
-  TORCH_CHECK(descriptor.size() == 2 + std::size(map.raw.state) && memory.is_contiguous(),
+  TENON_REQUIRE(descriptor.size() == 2 + std::size(map.raw.state) && memory.is_contiguous(),
               "the map is not one that Tenon returned");
   map.input_rows = descriptor[0], map.output_rows = descriptor[1];
   std::copy(descriptor.begin() + 2, descriptor.end(), map.raw.state);
@@ -28,7 +28,7 @@ inline Map map_of(const at::Tensor& memory, Ints descriptor) {
 }
 
 inline Map map_for(const at::Tensor& features, const at::Tensor& memory, Ints descriptor) {
-  TORCH_CHECK(memory.device() == features.device(), "the features are on ", features.device(),
+  TENON_REQUIRE(memory.device() == features.device(), "the features are on ", features.device(),
               " but their sites are on ", memory.device());
   Map map = map_of(memory, descriptor);
   map.raw.data = memory.data_ptr(), map.raw.bytes = memory.nbytes();
@@ -60,7 +60,7 @@ struct SparseConvForward {
   }
 };
 
-// The gradients of the features, the weight and the bias.
+// The gradients of the features, the weight and the bias. The weight may be float32 beside a half type.
 struct SparseConvBackward {
   using Tensor = at::Tensor;
   using Result = std::tuple<Tensor, Tensor, Tensor>;
@@ -77,8 +77,9 @@ struct SparseConvBackward {
                     Ints descriptor, std::array<bool, 3> wanted) {
     const Map map = map_for(features, memory, descriptor);
     const Result result = shapes(grad, features, weight, memory, descriptor, wanted);
+    const Tensor narrowed = weight.to(features.scalar_type());
     const Argument raw[] = {
-        describe("features", features),    describe("weight", weight),        describe("grad", grad),
+        describe("features", features),    describe("weight", narrowed),        describe("grad", grad),
         describe("", std::get<0>(result)), describe("", std::get<1>(result)), describe("", std::get<2>(result))};
     auto forward = sized<tenon_sparse_conv_args>();
     forward.map = &map.raw, forward.features = raw[0], forward.weight = raw[1];
@@ -86,7 +87,7 @@ struct SparseConvBackward {
     auto args = sized<tenon_sparse_conv_backward_args>();
     args.forward = &forward, args.grad_output = raw[2], args.grad_features = raw[3], args.grad_weight = raw[4],
     args.grad_bias = raw[5];
-    detail::run(features.device(), tenon_sparse_conv_backward_workspace, tenon_sparse_conv_backward, args);
+    detail::run(features.device(), tenon_sparse_conv_backward, args);
     return result;
   }
 };
@@ -177,7 +178,7 @@ struct ReduceBackward {
     auto args = sized<tenon_sparse_reduce_backward_args>();
     args.owners = raw[0], args.count = raw[1], args.features = raw[2], args.output = raw[3], args.grad_output = raw[4];
     args.grad_features = raw[5], args.reduction = static_cast<int32_t>(reduction);
-    detail::run(grad.device(), tenon_sparse_reduce_backward_workspace, tenon_sparse_reduce_backward, args);
+    detail::run(grad.device(), tenon_sparse_reduce_backward, args);
     return result;
   }
 };

@@ -1,4 +1,4 @@
-// The sparse operators as the dispatcher takes them, for the Python package. Each has exact sizes.
+// The sparse operators as the dispatcher takes them, for TorchScript. Each has exact sizes.
 //
 // Sites are (coordinates, batch_size, spatial_shape). A window is its kind and then its kernel, stride, padding,
 // dilation and output padding, axis by axis. A map is its memory and its descriptor.
@@ -13,32 +13,34 @@ struct SparseOps {
   using Tensor = at::Tensor;
 
   static sparse::Window window_of(Ints flat) {
-    TORCH_CHECK(flat.size() % 5 == 1 && flat.size() > 1, "window is ", flat,
+    TENON_REQUIRE(flat.size() % 5 == 1 && flat.size() > 1, "window is ", flat,
                 "; it must be a kind and five values for each axis");
     const auto part = [&, axes = flat.size() / 5](size_t index) { return flat.slice(1 + index * axes, axes).vec(); };
     return {static_cast<sparse::Kind>(flat[0]), part(0), part(1), part(2), part(3), part(4)};
   }
 
   static sparse::Reduction reduction_named(c10::string_view name) {
-    TORCH_CHECK(name == "sum" || name == "mean" || name == "max", "reduction is '", name,
+    TENON_REQUIRE(name == "sum" || name == "mean" || name == "max", "reduction is '", name,
                 "'; it must be sum, mean or max");
     return name == "sum" ? sparse::Reduction::sum : name == "mean" ? sparse::Reduction::mean : sparse::Reduction::max;
   }
 
+  using SiteSet = tenon::sparse::detail::SiteSet<B>;
+
   static std::tuple<Tensor, Shape> find_sites(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window) {
-    const B::Sites found = tenon::sparse::detail::find_sites(B::Frame(coordinates.device()),
-                                                             {coordinates, batch_size, shape.vec()}, window_of(window));
-    return {found.coordinates, found.spatial_shape};
+    const auto found = SiteSet(B::Frame(coordinates.device()), B::Sites(coordinates, batch_size, shape.vec()))
+                           .through(window_of(window), nullptr, nullptr);
+    return {found->sites().coordinates.clone(), found->sites().spatial_shape};
   }
 
   static std::tuple<Tensor, Shape> map(const Tensor& coordinates, int64_t batch_size, Ints shape, Ints window,
-                                       const Optional& output_coordinates, Ints output_shape, bool check, bool reused) {
+                                       const Optional& output_coordinates, Ints output_shape, bool check, bool) {
     const B::Frame frame(coordinates.device());
-    if (!check) frame.ignoring_faults();
-    const B::Sites output{or_absent(output_coordinates), batch_size, output_shape.vec()};
-    const Map built = tenon::sparse::detail::build_map(frame, {coordinates, batch_size, shape.vec()}, window_of(window),
-                                                       output.coordinates.defined() ? &output : nullptr, reused);
-    if (check) frame.check();
+    const uint64_t flags = check ? 0 : TENON_SPARSE_SOUND;
+    SiteSet output(frame, B::Sites(or_absent(output_coordinates), batch_size, output_shape.vec()), flags);
+    Map built;
+    SiteSet(frame, B::Sites(coordinates, batch_size, shape.vec()), flags)
+        .through(window_of(window), output_coordinates ? &output : nullptr, &built);
     return {built.memory, descriptor_of(built)};
   }
 
@@ -76,20 +78,27 @@ struct SparseOps {
 
   static std::tuple<Tensor, Tensor, Tensor, Tensor> octree_build(const Tensor& points, const Optional& batch_indices,
                                                                  int64_t batch_size, int64_t depth) {
-    const auto tree = tenon::sparse::detail::find_nodes(B::Frame(points.device()), points, or_absent(batch_indices),
-                                                        Tensor(), {depth, 0, batch_size}, points.size(0));
-    return {tree.occupied, tree.counts, without_gradient("building an octree", tree.leaves, {points}),
-            tree.point_leaves};
+    const sparse::Octree tree(B::Frame(points.device()), points, {depth, 0, batch_size}, or_absent(batch_indices));
+    Tensor occupied = at::zeros({depth + 1, points.size(0)}, points.options().dtype(at::kLong));
+    std::vector<int32_t> counts;
+    for (int64_t level = 0; level <= depth; ++level) {
+      const Tensor keys = tree.keys(level, true);
+      occupied[level].narrow(0, 0, keys.size(0)).copy_(keys), counts.push_back(static_cast<int32_t>(keys.size(0)));
+    }
+    const Tensor leaves = at::constant_pad_nd(tree.leaves(), {0, 0, 0, points.size(0) - tree.leaves().size(0)});
+    return {occupied, at::tensor(counts).to(points.device()), without_gradient("building an octree", leaves, {points}),
+            tree.point_leaves().clone()};
   }
 
   static std::tuple<Tensor, Tensor, Tensor> octree_level(const Tensor& occupied, const Optional& parents,
                                                          int64_t batch_size, int64_t depth, int64_t full_depth,
                                                          bool nempty) {
-    using Occupied = tenon::sparse::detail::Occupied<Tensor>;
-    const auto level = tenon::sparse::detail::find_level(
-        B::Frame(occupied.device()).ignoring_faults(), Occupied{occupied, Tensor()},
-        Occupied{or_absent(parents), Tensor()}, {depth, full_depth, batch_size}, nempty);
-    return {level.sites.coordinates, level.keys, level.children};
+    TENON_REQUIRE(depth >= 0 && depth <= TENON_SPARSE_OCTREE_MAX_DEPTH, "depth is ", depth, "; it must be from 0 to 16");
+    std::vector<Tensor> keys(static_cast<size_t>(std::max(depth, std::min<int64_t>(full_depth, TENON_SPARSE_OCTREE_MAX_DEPTH))) + 1, or_absent(parents));
+    keys[static_cast<size_t>(depth)] = occupied;
+    const auto tree = sparse::Octree::from_keys(B::Frame(occupied.device()), keys, full_depth, batch_size);
+    return {tree.sparse({}, depth, nempty).sites().coordinates.clone(), tree.keys(depth, nempty).clone(),
+            tree.children(depth, nempty).clone()};
   }
 
   static Tensor global_pool(const Tensor& features, const Tensor& coordinates, int64_t batch_size, Ints shape,
@@ -106,7 +115,7 @@ struct SparseOps {
 
   static std::tuple<Tensor, Tensor> from_dense(const Tensor& dense) {
     const auto result = sparse::from_dense(B::Frame(dense.device()), dense);
-    return {result.features, result.sites().coordinates};
+    return {result.features, result.sites().coordinates.clone()};
   }
 
   static std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Shape> voxelize(
@@ -119,7 +128,7 @@ struct SparseOps {
     const auto v = B::voxelize(B::Frame(points.device()), points, options, or_absent(batch_offsets));
     const Tensor kept =
         v.points.defined() ? v.points : at::empty({v.features.size(0), 0, v.features.size(1)}, points.options());
-    return {v.features, v.sites.coordinates, kept, v.point_counts, v.point_voxels, v.sites.spatial_shape};
+    return {v.features, v.sites->sites().coordinates.clone(), kept, v.point_counts, v.point_voxels, v.sites->sites().spatial_shape};
   }
 };
 

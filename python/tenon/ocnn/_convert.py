@@ -1,33 +1,29 @@
-"""Swaps ocnn's layers for Tenon's in a model that is already built."""
-
-import inspect
-from collections import ChainMap
+"""Makes ocnn's layers Tenon's in a model that is already built."""
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from tenon.ocnn import conv, pool
 
 
-def _counterpart(layer: nn.Module) -> nn.Module | None:
-    name, package = type(layer).__name__, type(layer).__module__.partition(".")[0]
-    own_class = getattr(conv, name, None) or getattr(pool, name, None)
-    if package not in ("ocnn", "dwconv") or not name.startswith("Octree") or own_class is None:
+def _counterpart(layer: nn.Module) -> type[nn.Module] | None:
+    theirs = parametrize.type_before_parametrizations(layer)
+    name, package = theirs.__name__, theirs.__module__.partition(".")[0]
+    if package not in ("ocnn", "dwconv") or not name.startswith("Octree"):
         return None
-    # A grouped layer keeps its kernel only in its groups.
-    settings = ChainMap(*(vars(module) for module in layer.modules()))
-    names = inspect.signature(own_class).parameters
-    own: nn.Module = own_class(**{name: settings[name] for name in names if name in settings})
-    for path, parameter in layer.named_parameters():
-        owner, _, attribute = path.rpartition(".")
-        setattr(own.get_submodule(owner), attribute, parameter)
-    return own.train(layer.training)
+    return getattr(conv, name, None) or getattr(pool, name, None)
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """Replaces ocnn's and dwconv's layers in place, those inside ``ocnn.modules`` too, keeping their parameters."""
-    if (own := _counterpart(model)) is not None:
-        return own
-    for name, child in model._modules.items():
-        if child is not None:
-            model._modules[name] = convert(child)
+    """Converts ocnn's and dwconv's layers in place, those inside ``ocnn.modules`` too, and returns the model.
+
+    Only a layer's class changes, so all that is attached to it stays: parameters, buffers, hooks, pruning, weight norm.
+    """
+    layers = [(path, layer, own) for path, layer in model.named_modules() if (own := _counterpart(layer))]
+    for path, layer, _ in layers:
+        if "forward" in vars(layer):
+            raise ValueError(f"the layer '{path}' has a forward of its own, which would go on calling ocnn; convert the model before wrapping it")
+    for _, layer, own in layers:
+        # A parametrised layer has a class of its own, which holds the parametrised names.
+        layer.__class__ = type(f"Parametrized{own.__name__}", (own,), dict(vars(type(layer)))) if parametrize.is_parametrized(layer) else own
     return model

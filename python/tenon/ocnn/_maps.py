@@ -1,13 +1,15 @@
-"""The sites and kernel maps of an octree, made at first use and kept for as long as it lives."""
+"""The library's tree behind an octree, which keeps its sites and kernel maps."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
-from tenon._native import ops
-from tenon.spconv._maps import KernelMap, Kind, Window, for_keeping, revision
+from tenon._native import constants
+from tenon._ops import sites, sparse
+from tenon.errors import Error
 
 # Tenon's Octree or ocnn's.
 AnyOctree = Any
@@ -34,83 +36,71 @@ def longest_side(bbmin: Tensor | float, bbmax: Tensor | float) -> float:
     return longest
 
 
-class Level(NamedTuple):
-    """The rows of one depth, and the maps that lead to them."""
-
-    coordinates: Tensor
+class Tree(NamedTuple):
+    handle: sites.Handle
+    device: int
     batch_size: int
-    spatial_shape: list[int]
-    source: tuple[tuple[Tensor, int], ...]
-    """What they were made from. ocnn's decoders grow and split an octree in place."""
-    checked: bool
-    maps: dict[tuple[int, ...], tuple[Tensor, KernelMap]]
-
-    def sites(self) -> tuple[Tensor, int, list[int]]:
-        return self.coordinates, self.batch_size, self.spatial_shape
-
-    def map_from(self, input: "Level", kernel: Kernel, stride: int, transposed: bool = False) -> KernelMap:
-        key = (*kernel, stride, transposed, id(input.coordinates))
-        if key not in self.maps:
-            kind = (
-                Kind.TRANSPOSED
-                if transposed
-                else Kind.SUBMANIFOLD
-                if input is self and 2 not in kernel
-                else Kind.REGULAR
-            )
-            window = Window(kind, list(kernel), [stride] * 3, [int(size == 3) for size in kernel], [1] * 3, [0] * 3)
-            target = None if kind == Kind.SUBMANIFOLD else self.coordinates
-            built = for_keeping(
-                ops.sparse_map.default,
-                *input.sites(),
-                window.flat(),
-                target,
-                self.spatial_shape,
-                not self.checked,
-                input is self,
-            )
-            # Holding the input's coordinates keeps their id from being used again.
-            self.maps[key] = input.coordinates, built
-        return self.maps[key][1]
+    sources: dict[tuple[int, bool], list[Tensor]]
+    """For one of ocnn's: a copy of what each level was made from."""
 
 
-_LEVELS: WeakKeyDictionary[AnyOctree, dict[tuple[int, bool], Level]] = WeakKeyDictionary()
+def tree_from_keys(device: int, batch_size: int, **fields: Any) -> Tree:
+    return Tree(sites.tree_from_keys(device, device=device, batch_size=batch_size, tree=True, **fields)[0], device, batch_size, {})
 
 
-def level(octree: AnyOctree, depth: int, nempty: bool) -> Level:
-    if not 0 <= depth <= octree.depth:
-        raise ValueError(f"depth is {depth}; this octree has depths 0 to {octree.depth}")
-    own = hasattr(octree, "occupied")
-    source = (octree.occupied[depth],) if own else (octree.keys[depth], octree.children[depth])[: 1 + nempty]
-    if source[0] is None:
+_TWINS: WeakKeyDictionary[AnyOctree, Tree] = WeakKeyDictionary()
+
+
+def _twin_of(octree: AnyOctree, depth: int, nempty: bool) -> Tree:
+    """ocnn's decoders grow and split an octree in place, and only its contents can prove that they have not."""
+    source = [octree.keys[depth], octree.children[depth]][: 1 + nempty]
+    if any(tensor is None for tensor in source):
         raise ValueError(f"the octree has not been built at depth {depth}")
-    levels = _LEVELS.setdefault(octree, {})
-    known = levels.get((depth, nempty))
-    if known and all(
-        now is then and revision(now) == version for now, (then, version) in zip(source, known.source, strict=True)
-    ):
-        return known
-    if own:
-        coordinates = octree.rows(depth, nempty).coordinates
-    else:
-        keys = source[0][source[1] >= 0] if nempty else source[0]
-        coordinates = for_keeping(ops.octree_level, keys, None, octree.batch_size, depth, 0, True)[0]
-    versions = tuple((tensor, revision(tensor)) for tensor in source)
-    levels[depth, nempty] = Level(coordinates, octree.batch_size, [1 << depth] * 3, versions, own, {})
-    return levels[depth, nempty]
+    device, tree = source[0].get_device(), _TWINS.get(octree)
+    if device >= 0 and torch.cuda.is_current_stream_capturing():
+        raise Error("a CUDA graph cannot follow the changes of ocnn's Octree; build a tenon.ocnn.Octree")
+    if tree is None or (tree.device, tree.batch_size) != (device, octree.batch_size):
+        tree = _TWINS[octree] = tree_from_keys(device, octree.batch_size, depth=constants.SPARSE_OCTREE_MAX_DEPTH)
+    known = tree.sources.get((depth, nempty))
+    if known is None or not all(map(torch.equal, source, known)):
+        copies, keys = [tensor.clone() for tensor in source], source[0][source[1] >= 0] if nempty else source[0]
+        sites.set_tree_rows(device, tree=tree.handle, keys=keys, depth=depth, flags=constants.SPARSE_OCTREE_NEMPTY * nempty)
+        tree.sources[depth, nempty] = copies
+    return tree
 
 
-def kernel_map(
-    octree: AnyOctree, depth: int, kernel: Kernel, stride: int, nempty: bool, transposed: bool = False
-) -> KernelMap:
+def _tree_with(octree: AnyOctree, *levels: tuple[int, bool]) -> Tree:
+    """The tree, once each of these depths and kinds of row is up to date."""
+    for depth, nempty in levels:
+        if not 0 <= depth <= octree.depth:
+            raise ValueError(f"depth is {depth}; this octree has depths 0 to {octree.depth}")
+        tree: Tree = octree._built() if hasattr(octree, "_built") else _twin_of(octree, depth, bool(nempty))
+    return tree
+
+
+def level_rows(octree: AnyOctree, depth: int, nempty: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The coordinates, keys and children, for Tenon to read."""
+    tree = _tree_with(octree, (depth, nempty))
+    return sites.level_rows(tree.handle, tree.device, depth, bool(nempty))
+
+
+def level_sites(octree: AnyOctree, depth: int, nempty: bool) -> tuple[Tensor, int, list[int]]:
+    return level_rows(octree, depth, nempty)[0], octree.batch_size, [1 << depth] * 3
+
+
+def _map(tree: Tree, flags: int, transposed: bool, **fields: Any) -> sparse.KernelMap:
+    flags |= constants.SPARSE_OCTREE_TRANSPOSED * transposed
+    found: sparse.KernelMap = sites.tree_map(tree.device, tree=tree.handle, flags=flags, map=True, **fields)[0]
+    return found
+
+
+def kernel_map(octree: AnyOctree, depth: int, kernel: Kernel, stride: int, nempty: bool, transposed: bool = False) -> sparse.KernelMap:
     """From ``depth`` to itself, or at stride 2 to its non-empty parents; ``transposed`` reverses that."""
-    fine = level(octree, depth, nempty)
-    coarse = fine if stride == 1 else level(octree, depth - 1, True)
-    return fine.map_from(coarse, kernel, stride, True) if transposed else coarse.map_from(fine, kernel, stride)
+    tree = _tree_with(octree, (depth, nempty), *[(depth - 1, True)] * (stride == 2))
+    return _map(tree, constants.SPARSE_OCTREE_NEMPTY * bool(nempty), transposed, depth=depth, kernel=kernel, stride=stride)
 
 
 def copy_rows(data: Tensor, octree: AnyOctree, depth: int, from_nempty: bool) -> Tensor:
     """Between the non-empty rows and the stored ones."""
-    same_cells = level(octree, depth, not from_nempty).map_from(level(octree, depth, from_nempty), (1, 1, 1), 1)
-    result: Tensor = ops.sparse_pool(data, *same_cells, "sum", "none")
-    return result
+    tree = _tree_with(octree, (depth, False), (depth, True))
+    return sparse.pool(data, *_map(tree, constants.SPARSE_OCTREE_DEPAD, from_nempty, depth=depth), "sum", "none")

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from tenon._native import ops
+from tenon._ops import sparse
 from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of
 
 
@@ -28,15 +28,18 @@ class _Convolution(nn.Module):
         self.kernel_size = list(kernel_of(kernel_size, stride))
         self.kernel, self.kdim = "".join(map(str, self.kernel_size)), math.prod(self.kernel_size)
 
-    def _convolve(self, data: Tensor, octree: AnyOctree, depth: int, weights: Tensor, bias: Tensor | None) -> Tensor:
+    def _expect_channels(self, data: Tensor) -> None:
         if data.dim() != 2 or data.shape[1] != self.in_channels:
             raise ValueError(f"data has shape {list(data.shape)}; this layer takes [rows, {self.in_channels}]")
+
+    def _convolve(self, data: Tensor, octree: AnyOctree, depth: int, weights: Tensor, bias: Tensor | None) -> Tensor:
         has_empty_parents, fine = self.stride == 2 and not self.nempty, depth + self._transposed * (self.stride - 1)
-        through = kernel_map(octree, fine, tuple(self.kernel_size), self.stride, self.nempty, self._transposed)
+        kernel = kernel_of(self.kernel, self.stride)
+        through = kernel_map(octree, fine, kernel, self.stride, self.nempty, self._transposed)
         if has_empty_parents and self._transposed:
             data = copy_rows(data, octree, depth, from_nempty=False)
-        weight = weights.to(data.dtype).unflatten(0, self.kernel_size).movedim(3 if self._transposed else 4, 0)
-        result: Tensor = ops.sparse_conv.default(data, weight, *through, bias)
+        weight = weights.to(data.dtype).unflatten(0, kernel).movedim(3 if self._transposed else 4, 0)
+        result = sparse.conv(data, weight, *through, bias)
         return (
             copy_rows(result, octree, depth - 1, from_nempty=True)
             if has_empty_parents and not self._transposed
@@ -45,7 +48,7 @@ class _Convolution(nn.Module):
 
     def extra_repr(self) -> str:
         names = ("in_channels", "out_channels", "kernel_size", "stride", "nempty", "use_bias")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names if hasattr(self, name))
 
 
 class _WithWeights(_Convolution):
@@ -61,7 +64,8 @@ class _WithWeights(_Convolution):
             nn.init.zeros_(self.bias)
 
     def forward(self, data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
-        return self._convolve(data, octree, depth, self.weights, self.bias)
+        self._expect_channels(data)
+        return self._convolve(data, octree, depth, self.weights, self.bias if self.use_bias else None)
 
 
 class OctreeConv(_WithWeights):
@@ -128,7 +132,18 @@ class OctreeGroupConv(_Convolution):
         )
 
     def forward(self, data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
-        def joined(name: str) -> Tensor:
-            return torch.cat([cast(Tensor, getattr(conv, name)) for conv in self.convs], -1)
+        self._expect_channels(data)
+        settings = {(conv.kernel, conv.stride, conv.nempty, conv.use_bias) for conv in self.convs}
+        if len(settings) > 1 or any(map(_has_hooks, self.convs)):
+            # Pruning and weight norm make a group's weights in a hook, which runs only if it is called.
+            return torch.cat([conv(part, octree, depth) for conv, part in zip(self.convs, data.chunk(self.group, 1), strict=True)], 1)
 
-        return self._convolve(data, octree, depth, joined("weights"), joined("bias") if self.use_bias else None)
+        def joined(name: str) -> Tensor:
+            return torch.cat([getattr(conv, name) for conv in self.convs], -1)
+
+        first = cast(OctreeConv, self.convs[0])
+        return first._convolve(data, octree, depth, joined("weights"), joined("bias") if first.use_bias else None)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))

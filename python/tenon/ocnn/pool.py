@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from tenon._native import ops
-from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of, level, longest_side
+from tenon._ops import at_sites, sparse
+from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of, level_sites, longest_side
 
 _CHILDREN = (2, 2, 2)
 
@@ -14,7 +14,7 @@ def octree_pad(data: Tensor, octree: AnyOctree, depth: int, val: float = 0.0) ->
     """From the non-empty rows to the stored ones, with ``val`` for the empty."""
     if data.is_floating_point() and data.dim() == 2 and val == 0:
         return copy_rows(data, octree, depth, from_nempty=True)
-    stored = len(level(octree, depth, False).coordinates)
+    stored = len(level_sites(octree, depth, False)[0])
     return data.new_full((stored, *data.shape[1:]), val).index_copy(0, octree.nempty_index(depth), data)
 
 
@@ -32,8 +32,8 @@ class OctreeMaxPool(nn.Module):
         self.nempty, self.return_indices = nempty, return_indices
 
     def forward(self, data: Tensor, octree: AnyOctree, depth: int) -> Tensor | tuple[Tensor, Tensor]:
-        result, winners = ops.sparse_max_pool(data, *kernel_map(octree, depth, _CHILDREN, 2, self.nempty))
-        pooled: Tensor = result if self.nempty else octree_pad(result, octree, depth - 1)
+        result, winners = sparse.max_pool(data, *kernel_map(octree, depth, _CHILDREN, 2, self.nempty))
+        pooled = result if self.nempty else octree_pad(result, octree, depth - 1)
         return (pooled, winners.long()) if self.return_indices else pooled
 
 
@@ -46,10 +46,9 @@ class OctreeMaxUnpool(nn.Module):
 
     def forward(self, data: Tensor, indices: Tensor, octree: AnyOctree, depth: int) -> Tensor:
         through = kernel_map(octree, depth + 1, _CHILDREN, 2, self.nempty)
-        result: Tensor = ops.sparse_unpool(
+        return sparse.unpool(
             data if self.nempty else octree_depad(data, octree, depth), indices.int(), *through
         )
-        return result
 
 
 class OctreeAvgPool(nn.Module):
@@ -60,9 +59,9 @@ class OctreeAvgPool(nn.Module):
         self.kernel_size, self.stride, self.nempty = list(kernel_of(kernel_size, stride)), stride, nempty
 
     def forward(self, data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
-        through = kernel_map(octree, depth, tuple(self.kernel_size), self.stride, self.nempty)
-        result: Tensor = ops.sparse_pool(data, *through, "mean", "none")
-        return result
+        # ocnn reads `kernel`, which a program may assign.
+        through = kernel_map(octree, depth, kernel_of(getattr(self, "kernel", self.kernel_size), self.stride), self.stride, self.nempty)
+        return sparse.pool(data, *through, "mean", "none")
 
 
 class OctreeGlobalPool(nn.Module):
@@ -73,8 +72,7 @@ class OctreeGlobalPool(nn.Module):
         self.nempty = nempty
 
     def forward(self, data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
-        result: Tensor = ops.sparse_global_pool(data, *level(octree, depth, self.nempty).sites(), "mean")
-        return result
+        return at_sites.global_pool(data, *level_sites(octree, depth, self.nempty), "mean")
 
 
 class _AtPoints(nn.Module):
@@ -87,11 +85,10 @@ class _AtPoints(nn.Module):
     def _read(
         self, data: Tensor, octree: AnyOctree, depth: int, points: Tensor, samples: Tensor, origin: float, scale: float
     ) -> Tensor:
-        sites = level(octree, depth, self.nempty).sites()
-        result: Tensor = ops.sparse_interpolate(
+        sites = level_sites(octree, depth, self.nempty)
+        return at_sites.interpolate(
             data, *sites, points, samples.int(), self.method == "linear", origin, scale
         )
-        return result
 
 
 class OctreeInterp(_AtPoints):
@@ -128,5 +125,5 @@ class OctreeUpsample(_AtPoints):
         target = depth + 1 if target_depth is None else target_depth
         if target < depth:
             raise ValueError(f"target_depth is {target}; it cannot be above depth {depth}")
-        cells = level(octree, target, self.nempty).coordinates
+        cells = level_sites(octree, target, self.nempty)[0]
         return self._read(data, octree, depth, cells[:, 1:].float(), cells[:, 0], -0.5, 2.0 ** (depth - target))

@@ -1,6 +1,7 @@
 """A replacement for ``spconv.pytorch``: ``import tenon.spconv as spconv``."""
 
 from tenon.spconv import modules, utils
+from tenon.spconv._checkpoints import convert_state_dict
 from tenon.spconv.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -88,6 +89,7 @@ __all__ = [
     "SubMConv3d",
     "SubMConv4d",
     "ToDense",
+    "convert_state_dict",
     "modules",
     "utils",
 ]

@@ -1,6 +1,7 @@
-"""Windows, and the kernel maps that a list of sites has collected."""
+"""Windows, and what a sparse tensor knows of its sites."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from numbers import Integral
 from typing import Any, NamedTuple, SupportsIndex, cast
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple, SupportsIndex, cast
 import torch
 from torch import Tensor
 
-from tenon._native import ops
+from tenon._native import constants
+from tenon._ops import sites as ops
+from tenon._ops.at_sites import sites_of
 
 Sizes = int | Sequence[int]
-KernelMap = tuple[Tensor, list[int]]
 
 
 def per_axis(ndim: int, name: str, value: Sizes) -> list[int]:
@@ -36,57 +38,85 @@ class Window(NamedTuple):
     dilation: list[int]
     output_padding: list[int]
 
-    def flat(self) -> tuple[int, ...]:
-        return (int(self.kind), *self.kernel, *self.stride, *self.padding, *self.dilation, *self.output_padding)
+    def fields(self) -> dict[str, Any]:
+        """A ``tenon_sparse_window``."""
+        if len(set(map(len, self[1:]))) != 1:
+            raise ValueError(f"{self} needs a value for each axis in every part")
+        return dict(zip(self._fields, self, strict=True))
 
 
-def revision(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _is_capturing(device: int) -> bool:
+    return device >= 0 and torch.cuda.is_current_stream_capturing()
 
 
-def for_keeping(operator: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls an operator whose results are cached. Inference tensors count no revisions, and cannot be saved."""
-    if not torch.is_inference_mode_enabled():
-        return operator(*arguments)
-    with torch.inference_mode(False):
-        return operator(*arguments)
+@dataclass
+class SiteSet:
+    """The library's copy of a level's sites, which keeps their maps."""
+
+    handle: ops.Handle
+    device: int
+    axes: int
+    # Of the indices when they were copied.
+    revision: int = 0
+    # A graph cannot wait for a check, so a copy that it makes has its faults recorded here.
+    report: Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is not a storage format, and comes back as None."""
+        return type(None), ()
+
+    def spoiled_by_faults(self, features: Tensor) -> Tensor:
+        """NaN throughout in a replay whose indices are duplicated or out of range."""
+        return features if self.report is None else features.masked_fill(self.report[:1] != 0, torch.nan)
 
 
 class Level:
-    """One list of sites, shared by every tensor on it."""
+    """One list of sites on a grid, shared by every tensor on it.
 
-    def __init__(self, indices: Tensor, spatial_shape: list[int], batch_size: int, checked: bool = False) -> None:
-        self.indices, self.spatial_shape, self.batch_size = indices, list(spatial_shape), batch_size
-        self._revision = revision(indices)
-        # Sites that are known to be distinct and inside their grid need no wait for a report.
-        self._checked = checked
-        self._submanifold_maps: dict[tuple[int, ...], KernelMap] = {}
+    Sites that a layer made are the library's own until someone asks for their indices. From then on, as with those that
+    a caller gave, nothing can prove that they are unchanged, so each layer reads them anew.
+    """
 
-    def describes(self, indices: Tensor, spatial_shape: list[int], batch_size: int) -> bool:
-        unchanged = indices is self.indices and revision(indices) == self._revision
-        return unchanged and list(spatial_shape) == self.spatial_shape and batch_size == self.batch_size
+    def __init__(self, sites: Tensor | SiteSet, spatial_shape: list[int], batch_size: int) -> None:
+        self._sites, self.spatial_shape, self.batch_size = sites, list(spatial_shape), batch_size
 
-    def after(self, window: Window) -> "Level":
-        """The sites that a regular or transposed layer makes from these."""
-        indices, shape = for_keeping(
-            ops.sparse_find_sites, self.indices, self.batch_size, self.spatial_shape, window.flat()
-        )
-        return Level(indices, shape, self.batch_size, checked=True)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"indices": self.indices, "spatial_shape": self.spatial_shape, "batch_size": self.batch_size}
 
-    def map_to(self, output: "Level", window: Window) -> KernelMap:
-        """Submanifold maps are kept. The others serve one layer, so keeping them would only hold memory."""
-        flat, keeps_sites = window.flat(), window.kind == Kind.SUBMANIFOLD
-        key = (*window.kernel, *window.dilation)
-        if keeps_sites and key in self._submanifold_maps:
-            return self._submanifold_maps[key]
-        target, check = None if keeps_sites else output.indices, not (self._checked and output._checked)
-        built: KernelMap = for_keeping(
-            ops.sparse_map, self.indices, self.batch_size, self.spatial_shape, flat, target, output.spatial_shape, check
-        )
-        self._checked = output._checked = True
-        if keeps_sites:
-            self._submanifold_maps[key] = built
-        return built
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._sites, self.spatial_shape, self.batch_size = state["indices"], state["spatial_shape"], state["batch_size"]
+
+    @property
+    def indices(self) -> Tensor:
+        if isinstance(self._sites, SiteSet):
+            self._sites = self.peek().clone()
+        return self._sites
+
+    def peek(self) -> Tensor:
+        """The indices, for Tenon to read."""
+        return ops.coordinates_of(self._sites.handle) if isinstance(self._sites, SiteSet) else self._sites
+
+    def is_like(self, other: "Level") -> bool:
+        return self._sites is other._sites and (self.spatial_shape, self.batch_size) == (other.spatial_shape, other.batch_size)
+
+    def has_sites_of(self, other: "Level") -> bool:
+        return self._sites is other._sites or torch.equal(self.peek(), other.peek())
+
+    def site_set(self, axes: int, asked_for: SiteSet | None = None) -> SiteSet:
+        """``asked_for`` is the copy that an ``indice_key`` names, which serves unless it is plainly out of date."""
+        indices = self._sites
+        if (columns := 1 + indices.axes if isinstance(indices, SiteSet) else indices.shape[-1]) != 1 + axes:
+            raise ValueError(f"indices has {columns} columns; this layer needs {1 + axes}")
+        if isinstance(indices, SiteSet):
+            return indices
+        device, revision = indices.get_device(), 0 if indices.is_inference() else indices._version
+        captured, frame, report = _is_capturing(device), None, None
+        if asked_for is not None and asked_for.revision == revision and (asked_for.report is not None) == captured:
+            return asked_for
+        if captured:
+            frame, report = ops.create_frame(device, device=device, flags=constants.SPARSE_FRAME_NO_WAIT, frame=True, report=True)
+        sites = sites_of(indices, self.batch_size, self.spatial_shape)
+        return SiteSet(ops.create_set(device, frame=frame, sites=sites, set=True)[0], device, axes, revision, report)
 
 
 class Step(NamedTuple):
@@ -95,11 +125,13 @@ class Step(NamedTuple):
     window: Window
     input: Level
     output: Level
+    sites: SiteSet | None = None
 
     def undone(self, level: Level, key: str | None) -> Window:
         """The window that leads back, from a ``level`` that must be like this step's output."""
-        found, expected = (f"{len(each.indices)} sites in {each.spatial_shape}" for each in (level, self.output))
-        if found != expected:
-            raise ValueError(f"the input has {found}, but the layer with indice_key '{key}' gave {expected}")
+        if level is not self.output:
+            found, expected = (f"{len(each.peek())} sites in {each.spatial_shape}" for each in (level, self.output))
+            if found != expected:
+                raise ValueError(f"the input has {found}, but the layer with indice_key '{key}' gave {expected}")
         kind = Kind.INVERSE if self.window.kind == Kind.REGULAR else Kind.REGULAR
         return self.window._replace(kind=kind, output_padding=[0] * len(self.window.kernel))

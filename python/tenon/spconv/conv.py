@@ -6,17 +6,27 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from tenon._native import ops
+from tenon._ops import sparse
+from tenon.spconv import _checkpoints
 from tenon.spconv._maps import Kind, Sizes, Window, per_axis
 from tenon.spconv.core import ConvAlgo, SparseConvTensor
 from tenon.spconv.modules import SparseModule
 
 
 class SparseConvolution(SparseModule):
-    """Its weight is [Co, *kernel_size, C / groups]. A checkpoint's may also be in spconv 1.x's [*kernel_size, C, Co].
+    """Its weight is [Co, *kernel_size, C / groups]. A checkpoint's may be in an older layout.
 
-    ``algo``, ``fp32_accum`` and spconv's other tuning arguments are accepted and ignored: sums are always float32.
+    ``algo``, ``fp32_accum`` and spconv's other tuning arguments change no result: sums are always float32.
     """
+
+    # mmdetection3d reads this as today's layout.
+    _version = 2
+    algo: ConvAlgo | None = None
+    # spconv's fused activation, which programs also assign: a ``tv.gemm.Activation`` or its name.
+    act_type: Any = None
+    act_alpha = act_beta = 0.0
+    # Why the last checkpoint could not be loaded. A loader that only warns would leave the old weights in use.
+    _refusal: str | None = None
 
     def __init__(
         self,
@@ -41,6 +51,10 @@ class SparseConvolution(SparseModule):
         name: str | None = None,
         device: torch.device | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        act_type: Any = None,
+        act_alpha: float = 0.0,
+        act_beta: float = 0.0,
     ) -> None:
         super().__init__(name)
         if groups < 1 or in_channels % groups or out_channels % groups:
@@ -52,6 +66,7 @@ class SparseConvolution(SparseModule):
         self.padding, self.dilation = per_axis(ndim, "padding", padding), per_axis(ndim, "dilation", dilation)
         self.output_padding = per_axis(ndim, "output_padding", output_padding)
         self.subm, self.transposed, self.inverse, self.indice_key = subm, transposed, inverse, indice_key
+        self.algo, self.act_type, self.act_alpha, self.act_beta = algo, act_type, act_alpha, act_beta
         self.conv1x1 = math.prod(self.kernel_size) == 1 and (subm or math.prod(self.stride) == 1)
         self.weight = nn.Parameter(
             torch.empty(out_channels, *self.kernel_size, in_channels // groups, device=device, dtype=dtype)
@@ -69,11 +84,24 @@ class SparseConvolution(SparseModule):
         """spconv reads the weight of a one-tap layer of stride 1 as a row-major [C, Co] matrix, whatever its shape."""
         return self.conv1x1 and self.groups == 1
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        stored, shape = state_dict.get(prefix + "weight"), self.weight.shape
-        if stored is not None and stored.shape != shape and stored.shape == (*shape[1:], shape[0]):
-            state_dict[prefix + "weight"] = stored.reshape(shape) if self._holds_a_matrix() else stored.movedim(-1, 0)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        state_dict.pop(prefix + "max_num_voxels_during_training", None)
+        # mmdetection3d gives SparseModule a loader that moves the axes of what is not marked as version 2.
+        assume_1x = "_load_from_state_dict" in vars(SparseModule) and metadata.get("version") != 2
+        _checkpoints.load(self, state_dict, prefix, {**metadata, "version": 2}, rest, assume_1x)
+
+    def _load_converted(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+
+    def _activated(self, features: Tensor) -> Tensor:
+        name = getattr(self.act_type, "name", self.act_type)
+        if name is None or name == "None_":
+            return features
+        if name == "LeakyReLU":
+            return nn.functional.leaky_relu(features, self.act_alpha)
+        if name not in ("ReLU", "Sigmoid"):
+            raise ValueError(f"act_type is {self.act_type}; it must be None_, ReLU, Sigmoid or LeakyReLU")
+        return features.relu() if name == "ReLU" else features.sigmoid()
 
     def _is_a_plain_product(self, features: Tensor) -> bool:
         """Whether torch's matrix product serves, which needs no map.
@@ -93,6 +121,8 @@ class SparseConvolution(SparseModule):
         return product if residual is None else product.add_(residual)
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        if self._refusal is not None:
+            raise RuntimeError(f"this layer's checkpoint was not loaded: {self._refusal}")
         if input.features.shape[1] != self.in_channels:
             raise ValueError(
                 f"the features have {input.features.shape[1]} channels; this layer takes {self.in_channels}"
@@ -101,16 +131,19 @@ class SparseConvolution(SparseModule):
         key, weight = self.indice_key, cast(Tensor, self.weight)
         if self.subm or (self.conv1x1 and not any(self.padding) and not self.inverse):
             kind = Kind.SUBMANIFOLD
-        residual = None if add_input is None else add_input.features
         if kind == Kind.SUBMANIFOLD and self._is_a_plain_product(input.features):
-            return input.replace_feature(self._multiply(input.features, residual))
+            product = self._multiply(input.features, None if add_input is None else input._rows_of(add_input))
+            return input.replace_feature(self._activated(product))
+        residual = None if add_input is None else add_input.features
         if self._holds_a_matrix():
             weight = weight.reshape(*self.kernel_size, self.in_channels, self.out_channels).movedim(-1, 0)
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
+
+        def layer(map: sparse.KernelMap) -> Tensor:
+            return self._activated(sparse.conv(input.features, weight, *map, self.bias, residual))
+
         # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
-        kernel_map, result = input._through(window, None if self.conv1x1 and kind == Kind.SUBMANIFOLD else key)
-        result.features = ops.sparse_conv.default(input.features, weight, *kernel_map, self.bias, residual)
-        return result
+        return input._through(window, None if self.conv1x1 and kind == Kind.SUBMANIFOLD else key, layer, add_input)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "indice_key")
@@ -139,7 +172,7 @@ class _Regular(SparseConvolution):
     ) -> None:
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         super().__init__(
-            self._axes, *sizes, bias, self._subm, transposed=self._transposed, indice_key=indice_key, **options
+            self._axes, *sizes, bias, self._subm, transposed=self._transposed, indice_key=indice_key, algo=algo, **options
         )
 
 
@@ -173,6 +206,7 @@ class _Inverse(SparseConvolution):
             bias=bias,
             inverse=True,
             indice_key=indice_key,
+            algo=algo,
             **options,
         )
 

@@ -1,14 +1,17 @@
 """The sparse tensor."""
 
-import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
+from typing import Any
 
 from torch import Tensor
 
-from tenon._native import ops
-from tenon.spconv._maps import KernelMap, Kind, Level, Step, Window
+from tenon._native import constants
+from tenon._ops import at_sites, sites
+from tenon._ops.sparse import KernelMap
+from tenon.errors import Error
+from tenon.spconv._maps import Kind, Level, SiteSet, Step, Window
 
 
 class ConvAlgo(Enum):
@@ -40,7 +43,7 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: ConvAlgo | None = None,
     ) -> None:
-        self.features, self.indices, self.batch_size = features, indices, int(batch_size)
+        self.features, self.batch_size = features, int(batch_size)
         self.spatial_shape = [] if spatial_shape is None else [int(size) for size in spatial_shape]
         self.grid, self.voxel_num, self.benchmark = grid, voxel_num, benchmark
         self.indice_dict = {} if indice_dict is None else indice_dict
@@ -48,7 +51,30 @@ class SparseConvTensor:
             raise ValueError(
                 f"features is {list(features.shape)} and indices {list(indices.shape)}, not [N, C] and [N, 1 + D]"
             )
-        self._cached_level = Level(indices, self.spatial_shape, self.batch_size)
+        self.indices = indices
+
+    @property
+    def indices(self) -> Tensor:
+        return self._level.indices
+
+    @indices.setter
+    def indices(self, indices: Tensor) -> None:
+        self._level = Level(indices, self.spatial_shape, self.batch_size)
+
+    @property
+    def _features(self) -> Tensor:
+        """Where spconv keeps them, and programs assign them."""
+        return self.features
+
+    @_features.setter
+    def _features(self, features: Tensor) -> None:
+        self.features = features
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 stored the indices themselves, and a cache."""
+        self.__dict__.update({name: value for name, value in state.items() if name not in ("indices", "_cached_level")})
+        if "indices" in state:
+            self.indices = state["indices"]
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self.features.shape}]"
@@ -58,7 +84,7 @@ class SparseConvTensor:
         return math.prod(self.spatial_shape)
 
     def shadow_copy(self) -> "SparseConvTensor":
-        return copy.copy(self)
+        return self.replace_feature(self.features)
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         result = object.__new__(type(self))
@@ -74,7 +100,7 @@ class SparseConvTensor:
         return self.replace_feature(-self.features)
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
-        return self.replace_feature(self.features + (other.features if isinstance(other, SparseConvTensor) else other))
+        return self.replace_feature(self.features + (self._rows_of(other) if isinstance(other, SparseConvTensor) else other))
 
     __radd__ = __add__
 
@@ -83,44 +109,61 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """[batch, C, *spatial_shape], or with the channels last."""
-        dense: Tensor = ops.sparse_to_dense(
-            self.features, self.indices, self.batch_size, self.spatial_shape, not channels_first
-        )
+        dense = at_sites.to_dense(self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first)
         return dense if channels_first else dense.movedim(1, -1)
 
     @classmethod
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
         """The cells of ``x`` [batch, *spatial_shape, C] where some channel is not zero."""
-        features, indices = ops.sparse_from_dense(x.movedim(-1, 1))
+        features, indices = sites.from_dense(x.movedim(-1, 1))
         return cls(features, indices, x.shape[1:-1], len(x))
 
-    def _level(self, keyed: bool) -> Level:
-        """Programs assign to ``indices`` and change it in place, after which the maps no longer hold.
+    def _rows_of(self, other: "SparseConvTensor") -> Tensor:
+        """The features of a tensor that is about to be joined with this one, row by row."""
+        _expect_same_sites(self._level, other._level)
+        return other.features
 
-        An inference tensor shows no change, so there, as in spconv, only a known ``indice_key`` reuses a map.
-        """
-        hidden = self.indices.is_inference() and not keyed
-        if hidden or not self._cached_level.describes(self.indices, self.spatial_shape, self.batch_size):
-            self._cached_level = Level(self.indices, self.spatial_shape, self.batch_size)
-        return self._cached_level
+    def _current_level(self) -> Level:
+        """Programs also assign to ``spatial_shape`` and ``batch_size``."""
+        level, shape = self._level, [int(size) for size in self.spatial_shape]
+        if shape != level.spatial_shape or self.batch_size != level.batch_size:
+            self._level = Level(level.indices, shape, int(self.batch_size))
+        return self._level
 
-    def _through(self, window: Window, key: str | None) -> tuple[KernelMap, "SparseConvTensor"]:
-        """A layer's map, and its result with the features still to be replaced."""
-        earlier = self.find_indice_pair(key)
-        level = self._level(keyed=earlier is not None)
-        if self.indices.shape[1] != 1 + len(window.kernel):
-            raise ValueError(f"indices has {self.indices.shape[1]} columns; this layer needs {1 + len(window.kernel)}")
+    def _through(
+        self, window: Window, key: str | None, layer: Callable[[KernelMap], Tensor], residual: "SparseConvTensor | None" = None
+    ) -> "SparseConvTensor":
+        """The result of a ``layer``, which is given the window's map. It must have the sites of a ``residual``."""
+        earlier, level, axes = self.find_indice_pair(key), self._current_level(), len(window.kernel)
         if earlier is not None and earlier.window.kernel != window.kernel:
             raise ValueError(f"indice_key '{key}' belongs to a kernel of {earlier.window.kernel}, not {window.kernel}")
-        makes_sites = window.kind in (Kind.REGULAR, Kind.TRANSPOSED)
+        keeps_sites, makes_sites = window.kind == Kind.SUBMANIFOLD, window.kind in (Kind.REGULAR, Kind.TRANSPOSED)
+        asked_for = earlier.sites if earlier is not None and keeps_sites and earlier.input.is_like(level) else None
+        input, output, target = level.site_set(axes, asked_for), level, None
         if window.kind == Kind.INVERSE:
             if earlier is None or earlier.window.kind not in (Kind.REGULAR, Kind.TRANSPOSED):
                 raise ValueError(f"an inverse layer needs an earlier regular layer with its indice_key, '{key}'")
-            window, output = earlier.undone(level, key), earlier.input
-        else:
-            output = level if window.kind == Kind.SUBMANIFOLD else level.after(window)
-        result = self.replace_feature(self.features)
-        result.indices, result.spatial_shape, result._cached_level = output.indices, list(output.spatial_shape), output
-        if key is not None and (earlier is None or makes_sites):
-            result.indice_dict = {**self.indice_dict, key: Step(window, level, output)}
-        return level.map_to(output, window), result
+            window, output, target = earlier.undone(level, key), earlier.input, earlier.input.site_set(axes).handle
+        elif makes_sites and input.report is not None:
+            raise Error("this layer makes sites, whose number it must wait for, so a CUDA graph cannot capture it")
+        # The other maps serve one layer, so keeping them would only hold memory.
+        flags = 0 if keeps_sites else constants.SPARSE_MAP_SINGLE_USE
+        kernel_map, made, shape = sites.through(
+            input.device, input=input.handle, window=window.fields(), target=target, flags=flags, map=True, output=makes_sites, spatial_shape=makes_sites
+        )
+        if makes_sites:
+            output = Level(SiteSet(made, input.device, axes), sites.without_zeros(shape), level.batch_size)
+        if residual is not None:
+            _expect_same_sites(output, residual._level)
+        result = self.replace_feature(input.spoiled_by_faults(layer(kernel_map)))
+        result._level, result.spatial_shape = output, list(output.spatial_shape)
+        is_new = earlier is None or makes_sites or (earlier.window.kind == window.kind == Kind.SUBMANIFOLD and input is not earlier.sites)
+        if key is not None and is_new:
+            result.indice_dict = {**self.indice_dict, key: Step(window, level, output, input if keeps_sites else None)}
+        return result
+
+
+def _expect_same_sites(first: Level, second: Level) -> None:
+    if not first.has_sites_of(second):
+        counts = " and ".join(str(len(level.peek())) for level in (first, second))
+        raise ValueError(f"the tensors must have the same sites in the same order, but their {counts} sites differ")

@@ -16,10 +16,6 @@ class SparseModule(nn.Module):
         super().__init__()
         self.name = name
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        state_dict.pop(prefix + "max_num_voxels_during_training", None)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-
 
 class SparseSequential(SparseModule):
     """Like ``nn.Sequential``, applying ordinary modules to the features."""
@@ -63,17 +59,17 @@ class RemoveGrid(SparseModule):
         return x
 
 
-def _expect_same_sites(tensors: list[SparseConvTensor]) -> None:
-    sizes = [f"{len(x.indices)} sites in {x.batch_size} of {x.spatial_shape}" for x in tensors]
-    if len(set(sizes)) != 1:
-        raise ValueError(f"the tensors must have the same sites, but they have {sizes}")
+def _expect_same_grid(tensors: list[SparseConvTensor]) -> None:
+    grids = [f"{x.batch_size} of {list(x.spatial_shape)}" for x in tensors]
+    if len(set(grids)) != 1:
+        raise ValueError(f"the tensors must have the same sites, but their grids are {grids}")
 
 
 class AddTable(SparseModule):
     """Adds tensors that have the same sites."""
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
-        _expect_same_sites(input)
+        _expect_same_grid(input)
         return sum(input[1:], input[0])
 
 
@@ -81,8 +77,8 @@ class JoinTable(SparseModule):
     """Concatenates the channels of tensors that have the same sites."""
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
-        _expect_same_sites(input)
-        return input[0].replace_feature(torch.cat([x.features for x in input], 1))
+        _expect_same_grid(input)
+        return input[0].replace_feature(torch.cat([input[0]._rows_of(x) for x in input], 1))
 
 
 class ConcatTable(SparseSequential):

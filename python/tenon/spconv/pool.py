@@ -1,8 +1,10 @@
 """The pooling modules."""
 
+from typing import Any
+
 from torch import Tensor
 
-from tenon._native import ops
+from tenon._ops import at_sites, sparse
 from tenon.spconv._maps import Kind, Sizes, Window, per_axis
 from tenon.spconv.core import ConvAlgo, SparseConvTensor
 from tenon.spconv.modules import SparseModule
@@ -12,6 +14,7 @@ class _Pool(SparseModule):
     _axes: int
     _reduction: str
     _activation = "none"
+    subm = False
 
     def __init__(
         self,
@@ -31,10 +34,13 @@ class _Pool(SparseModule):
         self.padding, self.dilation = per_axis(self.ndim, "padding", padding), per_axis(self.ndim, "dilation", dilation)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        window = Window(Kind.REGULAR, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
-        kernel_map, result = input._through(window, self.indice_key)
-        result.features = ops.sparse_pool(input.features, *kernel_map, self._reduction, self._activation)
-        return result
+        kind = Kind.SUBMANIFOLD if self.subm else Kind.REGULAR
+        window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
+        return input._through(window, self.indice_key, lambda map: sparse.pool(input.features, *map, self._reduction, self._activation))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        state_dict.pop(prefix + "max_num_voxels_during_training", None)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in ("kernel_size", "stride", "padding", "dilation"))
@@ -57,10 +63,7 @@ class _GlobalPool(SparseModule):
 
     def forward(self, input: SparseConvTensor) -> Tensor:
         """[batch_size, C], with zeros for an empty sample."""
-        result: Tensor = ops.sparse_global_pool(
-            input.features, input.indices, input.batch_size, input.spatial_shape, self._reduction
-        )
-        return result
+        return at_sites.global_pool(input.features, input._level.peek(), input.batch_size, input.spatial_shape, self._reduction)
 
 
 class SparseGlobalMaxPool(_GlobalPool):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tenon.voxels import voxelize
+from tenon._ops.sites import voxelize_on_grid
+from tenon.voxels import Voxels
 
 
 class PointToVoxel:
@@ -30,10 +31,15 @@ class PointToVoxel:
             device or torch.device("cpu"),
         )
         self.max_num_voxels, self.max_num_points_per_voxel = max_num_voxels, max_num_points_per_voxel
-        self._size, self._range = list(vsize_xyz), list(coors_range_xyz)
-        # spconv's attributes are in (z, y, x) order.
-        self.vsize, self.coors_range = self._size[::-1], self._range[: self.ndim][::-1] + self._range[self.ndim :][::-1]
-        self.grid_size = voxelize(torch.empty(0, self.ndim), self._size, self._range).spatial_shape
+        if len(coors_range_xyz) != 2 * self.ndim or not all(size > 0 for size in vsize_xyz):
+            raise ValueError(f"vsize_xyz is {vsize_xyz} and coors_range_xyz {coors_range_xyz}; each axis needs a positive size and two bounds")
+        # spconv's attributes are in (z, y, x) order, and it rounds the grid in float32.
+        lower, upper = list(coors_range_xyz[: self.ndim])[::-1], list(coors_range_xyz[self.ndim :])[::-1]
+        self.vsize, self.coors_range = list(vsize_xyz)[::-1], lower + upper
+        size, low, high = torch.tensor([self.vsize, lower, upper], dtype=torch.float32, device="cpu")
+        self.grid_size: list[int] = (((high - low) / size).double() + 0.5).floor().long().tolist()
+        if min(self.grid_size) < 1:
+            raise ValueError(f"coors_range_xyz is {coors_range_xyz}, which holds no voxel of {vsize_xyz}")
 
     def __call__(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
@@ -49,13 +55,9 @@ class PointToVoxel:
             raise ValueError(
                 f"pc has shape {list(pc.shape)}; it must be [N, num_point_features = {self.num_point_features}]"
             )
-        found = voxelize(
-            pc.detach(),
-            self._size,
-            self._range,
-            max_points=self.max_num_points_per_voxel,
-            max_voxels=self.max_num_voxels,
-        )
+        size, lower, upper = self.vsize[::-1], self.coors_range[: self.ndim][::-1], self.coors_range[self.ndim :][::-1]
+        limits = self.max_num_points_per_voxel, self.max_num_voxels
+        found = Voxels(*voxelize_on_grid(pc.detach(), None, size, lower, upper, *limits, "mean", self.grid_size[::-1]))
         points = found.points
         if empty_mean:
             used = torch.arange(points.shape[1], device=pc.device) < found.point_counts[:, None]

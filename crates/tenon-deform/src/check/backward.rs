@@ -1,9 +1,9 @@
 //! A convolution's gradients.
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{Device, Result, Tensor, Weights, require, supported};
-use tenon_cuda::operation::Problem;
 
 use super::Conv;
 use crate::ffi::tenon_deform_conv2d_backward_args;
@@ -57,7 +57,7 @@ impl Problem for Backward {
     type Args = tenon_deform_conv2d_backward_args;
     const NAME: &str = "deform_conv2d_backward";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let problem = unsafe {
             let args = read_struct("args", args)?;

@@ -1,10 +1,10 @@
 //! A convolution and its sizes.
 
+use tenon_core::Problem;
 use tenon_core::abi::{tenon_epilogue, tenon_tensor};
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{Device, Epilogue, Result, Tensor, Weights, gcd, require, supported};
-use tenon_cuda::operation::Problem;
 
 use crate::ffi::tenon_deform_conv2d_args;
 
@@ -83,7 +83,7 @@ impl Problem for Conv {
     type Args = tenon_deform_conv2d_args;
     const NAME: &str = "deform_conv2d";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
@@ -105,7 +105,7 @@ impl Problem for Conv {
 
 impl Conv {
     /// # Safety
-    /// As for [`Problem::read`].
+    /// As for [`Problem::check`].
     pub(super) unsafe fn with_output(
         args: &tenon_deform_conv2d_args,
         name: &'static str,

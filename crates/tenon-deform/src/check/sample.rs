@@ -1,9 +1,9 @@
 //! Sampling at points.
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Result, Tensor, require, supported};
-use tenon_cuda::operation::Problem;
 
 use crate::ffi::{tenon_deform_sample_args, tenon_deform_sample_backward_args};
 
@@ -17,7 +17,7 @@ pub struct Sample {
 
 impl Sample {
     /// # Safety
-    /// As for [`Problem::read`].
+    /// As for [`Problem::check`].
     unsafe fn with_output(args: &tenon_deform_sample_args, output: Tensor) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (input, points) = unsafe { (Tensor::read("input", args.input)?, Tensor::read("points", args.points)?) };
@@ -55,7 +55,7 @@ impl Problem for Sample {
     type Args = tenon_deform_sample_args;
     const NAME: &'static str = "deform_sample";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             read_struct("args", args).and_then(|args| Self::with_output(&args, Tensor::read("output", args.output)?))
@@ -81,7 +81,7 @@ impl Problem for SampleBackward {
     type Args = tenon_deform_sample_backward_args;
     const NAME: &'static str = "deform_sample_backward";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (forward, grad_input, grad_points) = unsafe {
             let args = read_struct("args", args)?;

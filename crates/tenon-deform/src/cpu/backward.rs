@@ -1,15 +1,15 @@
 //! The gradients, a round of tiles at a time. Tasks first own tiles of pixels, then channels of the input's gradient,
 //! then columns of the weight's. Every sum therefore has one order, whatever the number of threads.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::product::TILE_ROWS;
 use tenon_core::cpu::{Floats, Real, Threads};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
-use super::MAX_TILE_PIXELS;
 use super::backward_tile::{Round, Stage, Task};
 use super::images::{BORDER_TOP, Images};
 use crate::check::{Backward, Bands};
+use crate::plan::MAX_TILE_PIXELS;
 
 /// Columns of the weight's gradient that one task sums. A multiple of every panel.
 pub const TASK_COLUMNS: usize = 64;

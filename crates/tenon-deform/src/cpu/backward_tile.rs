@@ -7,13 +7,13 @@ use pulp::{Simd, WithSimd};
 use tenon_core::cpu::product::{Pitched, TILE_ROWS, accumulate, add_outer_products};
 use tenon_core::cpu::{Floats, Real};
 
-use super::MAX_TILE_PIXELS;
 use super::backward::{Plan, TASK_COLUMNS};
 use super::images::Images;
 use super::positions::Positions;
 use super::sample::{Sampler, Samples};
 use super::tile::DEPTH;
 use crate::check::Backward;
+use crate::plan::MAX_TILE_PIXELS;
 
 pub struct Round<'a, R> {
     pub problem: &'a Backward,

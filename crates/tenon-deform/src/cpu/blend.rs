@@ -6,8 +6,8 @@ use std::slice::ChunksExactMut;
 use pulp::Simd;
 use tenon_core::cpu::{Real, apart};
 
-use super::MAX_TILE_PIXELS;
 use super::sample::Samples;
+use crate::plan::MAX_TILE_PIXELS;
 
 /// Some channels of the packed images, with the steps to the next column and the next row.
 #[derive(Clone, Copy)]

@@ -1,8 +1,8 @@
 //! Sampling at points, and its gradients.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Cells, Floats, Real};
 use tenon_core::{DType, Exec, Layout, Region, Result, Tensor, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use crate::check::{Sample, SampleBackward};
 

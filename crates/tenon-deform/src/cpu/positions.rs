@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use super::MAX_TILE_PIXELS;
 use super::images::{BORDER_TOP, Images};
 use crate::check::Shape;
+use crate::plan::MAX_TILE_PIXELS;
 
 /// The columns of a strip.
 pub const STRIP: usize = 32;

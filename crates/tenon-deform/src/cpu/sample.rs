@@ -6,10 +6,10 @@ use pulp::Simd;
 use tenon_core::Tensor;
 use tenon_core::cpu::{Floats, Real, apart};
 
-use super::MAX_TILE_PIXELS;
 use super::images::Images;
 use super::positions::{BAND, Positions, STRIP};
 use crate::check::{Conv, Shape};
+use crate::plan::MAX_TILE_PIXELS;
 
 /// Where one tap of each pixel of a tile reads. Arrays of fields let the arithmetic vectorise.
 pub struct Samples<R> {

@@ -3,19 +3,19 @@
 use std::ptr::{null, null_mut};
 
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::*;
 use tenon_cuda::product::Product;
 use tenon_cuda::tiles::{Math, Split, TileRegions, Tiling};
 use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
-use tenon_cuda::{Gpu, Launch, Limits};
+use tenon_cuda::{Family, Gpu, Launch, Limits};
 
-use super::kernels::{BACKWARD_PIECES, BACKWARD_PRODUCT};
+use super::kernels;
 use super::ordered::Ordered;
-use super::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, ColumnScales, NARROW_BACKWARD_WIDTH, TURN_SIDE};
 use super::scales::searches;
 use super::spread::{Spread, SpreadRoute};
 use crate::check::{Backward, Bands};
+use crate::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, ColumnScales, NARROW_BACKWARD_WIDTH, TURN_SIDE};
 
 /// About how much a piece's images and columns take. Each piece costs an H100 some 25 µs in launches that start and drain.
 pub(super) const PIECE_BYTES: usize = 288 << 20;
@@ -178,18 +178,17 @@ impl BackwardWork {
             None => ("f32", 0),
         };
         let launch = Launch::striding(items.max(params.spread.lists as usize).max(self.scales.bytes / 4));
-        gpu.launch(&BACKWARD_PRODUCT, &format!("deform_pack_bands_{tag}"), launch, params)
+        gpu.launch(&kernels::BAND_WEIGHTS.of(tag), launch, params)
     }
 
     fn multiply(&self, gpu: &Gpu, workspace: &Workspace, params: &BackwardParams) -> Result<()> {
         let pixels = params.conv.pixels as usize;
         match &self.product {
             Some(ColumnProduct::Tiled(tiling, _)) => {
-                let name = format!("deform_column_gradient_{}", tiling.math.tag());
                 // As many blocks as are resident at once.
                 let mut launch = tiling.product_launch(&gpu.limits(), pixels);
                 launch.blocks[0] = launch.blocks[0].min(gpu.limits().multiprocessors * 2 / tiling.math.passes());
-                gpu.launch(&BACKWARD_PRODUCT, &name, launch, params)
+                gpu.launch(&kernels::COLUMN_GRADIENT.of(tiling.math.tag()), launch, params)
             }
             Some(ColumnProduct::Plain(weights, scratch)) => {
                 let (Bands { count, outputs, .. }, columns) =
@@ -228,13 +227,8 @@ impl OnGpu for Backward {
 
     fn run(&self, gpu: &Gpu, _: &Exec, work: &BackwardWork, workspace: &Workspace) -> Result<()> {
         let (shape, mut params) = (&self.conv.shape, work.params(self, workspace));
-        let launch = |module, stage: &str, blocks: usize, params: &BackwardParams| {
-            gpu.launch(
-                module,
-                &format!("deform_{stage}_{}", self.conv.input.dtype.tag()),
-                Launch::blocks(blocks),
-                params,
-            )
+        let launch = |family: &Family<BackwardParams>, blocks: usize, params: &BackwardParams| {
+            gpu.launch(&family.of(self.conv.input.dtype.tag()), Launch::blocks(blocks), params)
         };
         let values = [
             Strided::rows(params.incoming_rows, shape.output_channels),
@@ -270,11 +264,11 @@ impl OnGpu for Backward {
                 [params.list_blocks, params.search_blocks, params.image_blocks] =
                     [lists as u32, searched, opened as u32];
                 let blocks = lists + searched as usize + opened + turn_blocks(pixels, shape.output_channels);
-                launch(&BACKWARD_PIECES, "open_piece", blocks, &params)?;
+                launch(&kernels::OPEN_PIECE, blocks, &params)?;
                 work.multiply(gpu, workspace, &params)?;
                 if work.product.is_some() && work.bands.groups > 1 {
                     let blocks = Launch::striding(pixels * work.bands.count).blocks[0];
-                    launch(&BACKWARD_PRODUCT, "separate_groups", blocks, &params)?;
+                    launch(&kernels::SEPARATE_GROUPS, blocks, &params)?;
                 }
                 if let Some(ordered) = &work.ordered {
                     ordered.run(&self.conv, work.spread.vector, gpu, workspace, &params)?;
@@ -285,7 +279,7 @@ impl OnGpu for Backward {
                 }
                 params.image_blocks = closed as u32;
                 let publishes_factor = first == 0 && !scales.is_null();
-                launch(&BACKWARD_PIECES, "close_piece", (lists + closed).max(publishes_factor.into()), &params)?;
+                launch(&kernels::CLOSE_PIECE, (lists + closed).max(publishes_factor.into()), &params)?;
                 add_to_weights(first, pixels)?;
             }
         }

@@ -7,13 +7,13 @@ use tenon_cuda::params::{EpilogueParams, Matrix, ProductParams, Strided};
 use tenon_cuda::product::Product;
 use tenon_cuda::{Gpu, Launch};
 
-use super::kernels::COLUMNS;
-use super::params::{COLUMN_CHANNELS, ColumnParams};
+use super::kernels;
 use crate::check::Conv;
+use crate::params::{COLUMN_CHANNELS, ColumnParams};
 use crate::plan::ColumnWork;
 
 impl ColumnParams {
-    pub(super) fn new(conv: &Conv) -> Self {
+    pub(crate) fn new(conv: &Conv) -> Self {
         let shape = &conv.shape;
         let wide = |pair: [usize; 2]| pair.map(|value| value as i64);
         Self {
@@ -46,10 +46,9 @@ pub fn forward(gpu: &Gpu, conv: &Conv, exec: &Exec, work: &ColumnWork, workspace
     let [weights, columns, sums] = [work.weights, work.columns, work.sums].map(|region| workspace.address(region));
     let mut params =
         ColumnParams { columns: columns as _, weights: weights as _, sums: sums as _, ..ColumnParams::new(conv) };
-    let launch = |stage: &str, items: usize, params: &ColumnParams| {
-        gpu.launch(&COLUMNS, &format!("deform_columns_{stage}_{}", dtype.tag()), Launch::striding(items), params)
-    };
-    launch("weights", conv.weight.count(), &params)?;
+    if !workspace.is_packed() {
+        crate::pack::cuda::matrix(gpu, conv, work, workspace)?;
+    }
 
     let (rows, depth) = (shape.group_output_channels(), shape.group_channels() * shape.taps());
     let samples = shape.offset_groups * shape.offset_group_channels().div_ceil(COLUMN_CHANNELS as usize) * shape.taps();
@@ -57,7 +56,7 @@ pub fn forward(gpu: &Gpu, conv: &Conv, exec: &Exec, work: &ColumnWork, workspace
     for first in (0..all_pixels).step_by(work.pixels) {
         let pixels = work.pixels.min(all_pixels - first);
         (params.first_pixel, params.pixels) = (first as i64, pixels as i64);
-        launch("sample", samples * pixels, &params)?;
+        gpu.launch(&kernels::COLUMNS_SAMPLE.of(dtype.tag()), Launch::striding(samples * pixels), &params)?;
         let product = ProductParams {
             left: Matrix::dense(weights, rows, depth),
             right: Matrix::dense(columns, depth, pixels),
@@ -69,7 +68,11 @@ pub fn forward(gpu: &Gpu, conv: &Conv, exec: &Exec, work: &ColumnWork, workspace
         };
         let scratch = workspace.address(work.product_scratch);
         Product { params: product, dtype: dtype.sum_type(), allow_tf32: exec.allow_tf32, scratch }.run(gpu)?;
-        launch("finish", shape.output_channels * pixels, &params)?;
+        gpu.launch(
+            &kernels::COLUMNS_FINISH.of(dtype.tag()),
+            Launch::striding(shape.output_channels * pixels),
+            &params,
+        )?;
     }
     Ok(())
 }

@@ -4,13 +4,12 @@ mod backward;
 mod columns;
 mod ordered;
 mod packed;
-pub mod params;
 mod points;
 mod scales;
 mod spread;
 
 use tenon_core::{Exec, Layout, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::{Gpu, Limits};
 
 use crate::check::Conv;
@@ -19,7 +18,7 @@ pub use backward::BackwardWork;
 pub use spread::SpreadRoute;
 
 pub(crate) mod kernels {
-    use tenon_cuda::{Image, Module};
+    use tenon_cuda::{Family, Image, Kernel, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
@@ -29,6 +28,14 @@ impl OnGpu for Conv {
     fn plan(&self, exec: &Exec, limits: &Limits, layout: &mut Layout) -> Result<Work> {
         let (shape, dtype) = (&self.shape, self.input.dtype);
         Work::new(shape, dtype, exec.allow_tf32, Route::choose(shape, dtype, exec.allow_tf32, limits), layout)
+    }
+
+    fn pack(&self, gpu: &Gpu, work: &Work, workspace: &Workspace) -> Result<()> {
+        match work {
+            Work::Nothing => Ok(()),
+            Work::Packed(work) => packed::pack(gpu, self, work, workspace),
+            Work::Columns(work) => crate::pack::cuda::matrix(gpu, self, work, workspace),
+        }
     }
 
     fn run(&self, gpu: &Gpu, exec: &Exec, work: &Work, workspace: &Workspace) -> Result<()> {

@@ -4,9 +4,9 @@ use tenon_core::{Layout, Region, Result, Workspace};
 use tenon_cuda::params::Divisor;
 use tenon_cuda::{Gpu, Launch};
 
-use super::kernels::BACKWARD_ORDERED;
-use super::params::{BackwardParams, OrderedParams};
+use super::kernels;
 use crate::check::Conv;
+use crate::params::{BackwardParams, OrderedParams};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Ordered {
@@ -46,15 +46,15 @@ impl Ordered {
             links: workspace.pointer(self.links),
             pixel_samples: Divisor::new(pixel_samples),
         };
-        let steps = [
-            ("clear".into(), lists),
-            (format!("link_{tag}"), piece.conv.pixels as usize * pixel_samples),
-            (format!("sort_{tag}"), lists),
-            (format!("gather_{vector}_{tag}"), images * shape.input[0] * shape.input[1] * shape.channels / vector),
-        ];
-        steps.into_iter().try_for_each(|(step, items)| {
-            let (name, params) = (format!("deform_ordered_{step}"), BackwardParams { ordered, ..*piece });
-            gpu.launch(&BACKWARD_ORDERED, &name, Launch::striding(items), &params)
-        })
+        let params = BackwardParams { ordered, ..*piece };
+        gpu.launch(&kernels::ORDERED_CLEAR, Launch::striding(lists), &params)?;
+        gpu.launch(
+            &kernels::ORDERED_LINK.of(tag),
+            Launch::striding(piece.conv.pixels as usize * pixel_samples),
+            &params,
+        )?;
+        gpu.launch(&kernels::ORDERED_SORT.of(tag), Launch::striding(lists), &params)?;
+        let runs = images * shape.input[0] * shape.input[1] * shape.channels / vector;
+        gpu.launch(&kernels::ORDERED_GATHER.of(format_args!("{tag}_{vector}")), Launch::striding(runs), &params)
     }
 }

@@ -6,9 +6,10 @@ use tenon_core::{Result, Tensor, Workspace};
 use tenon_cuda::params::{CHUNK_BYTES, Divisor, EpilogueParams, STEP_CHUNKS, Strided, TileParams};
 use tenon_cuda::{Gpu, Launch};
 
-use super::kernels::{DEPTHWISE, FUSED_FLOAT, FUSED_HALF, PACK};
-use super::params::{ConvParams, PackParams, PlaneParams, WindowParams};
+use super::kernels;
 use crate::check::{Conv, Shape};
+use crate::pack::cuda::weights_and_planes;
+use crate::params::{ConvParams, PlaneParams, WindowParams};
 use crate::plan::{PackedKernel, PackedWork, is_lean};
 
 const THREADS: usize = Launch::THREADS as usize;
@@ -16,77 +17,63 @@ const THREADS: usize = Launch::THREADS as usize;
 /// A warp's pixels are one row of a strip, and a tile is eight such rows.
 const STRIP_WIDTH: usize = 16;
 
+pub fn pack(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace) -> Result<()> {
+    weights_and_planes(gpu, conv, work, conv_params(conv, work, workspace, 0, 0), true, 0..0)
+}
+
 pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace) -> Result<()> {
     let (shape, planes, dtype) = (&conv.shape, &work.planes, conv.input.dtype);
-    let (tiles, pack_name, mut weight_blocks) = match &work.kernel {
-        PackedKernel::Fused(tiling, regions) => (
-            tiling.params(workspace, regions),
-            format!("deform_pack_fused_{}", tiling.math.tag()),
-            tiling.weight_pack_blocks(),
-        ),
-        PackedKernel::Depthwise(weights) => (
-            TileParams { weights: workspace.address(*weights) as *mut c_void, ..TileParams::default() },
-            format!("deform_pack_depthwise_{}", dtype.tag()),
-            (planes.slabs * shape.taps() * planes.slab_chunks).div_ceil(THREADS),
-        ),
-    };
-    let plane_blocks = planes.plane_pixels().div_ceil(THREADS);
-    let channel_bytes = |tensor: &Tensor| tensor.strides()[1] as i64 * tensor.dtype.size() as i64;
-    let step_slabs = STEP_CHUNKS as usize / planes.slab_chunks;
-
     for first in (0..shape.batch).step_by(work.images) {
-        let images = work.images.min(shape.batch - first);
-        let pixels = images * shape.image_pixels();
-        let from_first = |tensor: Option<&Tensor>| Strided::optional(&tensor.map(|tensor| tensor.skip(first)));
-        let params = ConvParams {
-            planes: plane_params(shape, work, workspace),
-            window: window_params(shape, pixels),
-            offset: from_first(Some(&conv.offset)),
-            mask: from_first(conv.mask.as_ref()),
-            offset_bytes: channel_bytes(&conv.offset),
-            mask_bytes: conv.mask.as_ref().map_or(0, channel_bytes),
-            mixed_types: conv.mask.iter().chain([&conv.offset]).any(|tensor| tensor.dtype != dtype),
-            tiles,
-            repeat: Divisor::new(planes.repeat),
-            repeat_chunks: ((planes.repeat - 1) * planes.plane_pixels() * planes.slab_chunks) as u32,
-            table_steps: (planes.slab_chunks * planes.repeat) as u32,
-            step_units: [step_slabs / planes.repeat, step_slabs].map(|units| units as u32),
-            runs: (planes.slabs / planes.repeat / shape.groups) as u32,
-            offset_group_runs: Divisor::new(planes.slabs / planes.repeat / shape.offset_groups),
-            epilogue: EpilogueParams {
-                residual: from_first(conv.epilogue.residual.as_ref()),
-                ..EpilogueParams::new(&conv.epilogue, &conv.output.skip(first))
-            },
-        };
-        let pack = PackParams {
-            conv: params,
-            input: from_first(Some(&conv.input)),
-            weight: Strided::new(&conv.weight),
-            multiplier: Divisor::new(planes.multiplier),
-            weight_blocks: weight_blocks as u32,
-            planes: (images * planes.slabs) as u32,
-            plane_blocks: Divisor::new(plane_blocks),
-        };
-        gpu.launch(
-            &PACK,
-            &pack_name,
-            Launch::blocks(weight_blocks + (images * planes.slabs).div_ceil(step_slabs) * plane_blocks),
-            &pack,
-        )?;
-        weight_blocks = 0;
+        let images = first..shape.batch.min(first + work.images);
+        let pixels = images.len() * shape.image_pixels();
+        let params = conv_params(conv, work, workspace, first, pixels);
+        weights_and_planes(gpu, conv, work, params, first == 0 && !workspace.is_packed(), images)?;
 
         if let PackedKernel::Fused(tiling, _) = &work.kernel {
-            let module = if dtype.is_half() { &FUSED_HALF } else { &FUSED_FLOAT };
             let lean = if is_lean(tiling, pixels, &gpu.limits()) { "_lean" } else { "" };
-            let name = format!("deform_fused_{}_{}{lean}", tiling.math.tag(), tiling.width);
-            gpu.launch(module, &name, tiling.product_launch(&gpu.limits(), pixels), &params)?;
-            gpu.launch(module, &format!("deform_merge_{}", dtype.tag()), tiling.merge_launch(pixels), &params)?;
+            let kernel = kernels::FUSED.of(format_args!("{}_{}{lean}", tiling.math.tag(), tiling.width));
+            gpu.launch(&kernel, tiling.product_launch(&gpu.limits(), pixels), &params)?;
+            gpu.launch(&kernels::MERGE.of(dtype.tag()), tiling.merge_launch(pixels), &params)?;
         } else {
             let blocks = (pixels.div_ceil(2) * planes.slab_chunks).div_ceil(THREADS) * planes.slabs;
-            gpu.launch(&DEPTHWISE, &format!("deform_depthwise_{}", dtype.tag()), Launch::blocks(blocks), &params)?;
+            gpu.launch(&kernels::DEPTHWISE.of(dtype.tag()), Launch::blocks(blocks), &params)?;
         }
     }
     Ok(())
+}
+
+/// For `pixels` from the image `first` on.
+fn conv_params(conv: &Conv, work: &PackedWork, workspace: &Workspace, first: usize, pixels: usize) -> ConvParams {
+    let (shape, planes, dtype) = (&conv.shape, &work.planes, conv.input.dtype);
+    let tiles = match &work.kernel {
+        PackedKernel::Fused(tiling, regions) => tiling.params(workspace, regions),
+        PackedKernel::Depthwise(weights) => {
+            TileParams { weights: workspace.pointer(*weights), ..TileParams::default() }
+        }
+    };
+    let channel_bytes = |tensor: &Tensor| tensor.strides()[1] as i64 * tensor.dtype.size() as i64;
+    let from_first = |tensor: Option<&Tensor>| Strided::optional(&tensor.map(|tensor| tensor.skip(first)));
+    let step_slabs = STEP_CHUNKS as usize / planes.slab_chunks;
+    ConvParams {
+        planes: plane_params(shape, work, workspace),
+        window: window_params(shape, pixels),
+        offset: from_first(Some(&conv.offset)),
+        mask: from_first(conv.mask.as_ref()),
+        offset_bytes: channel_bytes(&conv.offset),
+        mask_bytes: conv.mask.as_ref().map_or(0, channel_bytes),
+        mixed_types: conv.mask.iter().chain([&conv.offset]).any(|tensor| tensor.dtype != dtype),
+        tiles,
+        repeat: Divisor::new(planes.repeat),
+        repeat_chunks: ((planes.repeat - 1) * planes.plane_pixels() * planes.slab_chunks) as u32,
+        table_steps: (planes.slab_chunks * planes.repeat) as u32,
+        step_units: [step_slabs / planes.repeat, step_slabs].map(|units| units as u32),
+        runs: (planes.slabs / planes.repeat / shape.groups) as u32,
+        offset_group_runs: Divisor::new(planes.slabs / planes.repeat / shape.offset_groups),
+        epilogue: EpilogueParams {
+            residual: from_first(conv.epilogue.residual.as_ref()),
+            ..EpilogueParams::new(&conv.epilogue, &conv.output.skip(first))
+        },
+    }
 }
 
 fn plane_params(shape: &Shape, work: &PackedWork, workspace: &Workspace) -> PlaneParams {

@@ -1,13 +1,13 @@
 //! Sampling at points; see `kernels/deform/points.cu`.
 
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, Strided};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::POINTS;
-use super::params::{POINT_CHANNELS, PointParams};
+use super::kernels;
 use crate::check::{Sample, SampleBackward};
+use crate::params::{POINT_CHANNELS, PointParams};
 
 /// Bands of rows in the deterministic mode. Each goes through all the points.
 const BANDS: usize = 256;
@@ -32,8 +32,7 @@ impl Sample {
 
     fn launch(&self, gpu: &Gpu, stage: &str, items: usize, params: &PointParams) -> Result<()> {
         gpu.launch(
-            &POINTS,
-            &format!("deform_points_{stage}_{}", self.input.dtype.tag()),
+            &kernels::POINTS.of(format_args!("{stage}_{}", self.input.dtype.tag())),
             Launch::striding(items),
             params,
         )

@@ -4,8 +4,8 @@ use tenon_core::Tensor;
 use tenon_cuda::Launch;
 use tenon_cuda::params::Strided;
 
-use super::params::{SEARCH_VALUES, SearchParams};
 use crate::check::Backward;
+use crate::params::{SEARCH_VALUES, SearchParams};
 
 /// Of the incoming gradient, the weight and the mask. One that no wanted gradient depends on has no blocks.
 pub fn searches(problem: &Backward) -> [SearchParams; 3] {

@@ -5,9 +5,9 @@ use tenon_cuda::params::{BLOCK_THREADS, CHUNK_BYTES, Divisor};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::backward::{PIECE_BYTES, least_column_bytes};
-use super::kernels::{BACKWARD, BACKWARD_CELLS, BACKWARD_TILES};
-use super::params::{BackwardParams, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams};
+use super::kernels;
 use crate::check::{Backward, Bands, Shape};
+use crate::params::{BackwardParams, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams};
 
 const THREADS: usize = BLOCK_THREADS as usize;
 const COLUMN_BYTES: usize = least_column_bytes(PIECE_BYTES);
@@ -120,19 +120,11 @@ impl Spread {
     pub fn run(&self, problem: &Backward, gpu: &Gpu, params: &BackwardParams) -> Result<()> {
         let (shape, dtype, pixels) = (&problem.conv.shape, problem.conv.input.dtype, params.conv.pixels as usize);
         let (shifts, teams) = (shape.offset_groups * shape.taps(), THREADS / self.team);
-        let launch = |module, stage: &str, launch, spread: SpreadParams| {
-            gpu.launch(
-                module,
-                &format!("deform_{stage}_{}", dtype.tag()),
-                launch,
-                &BackwardParams { spread, ..*params },
-            )
-        };
+        let launch = |kernel, launch, spread| gpu.launch(&kernel, launch, &BackwardParams { spread, ..*params });
         let spread = params.spread;
         match self.route {
             SpreadRoute::Direct => launch(
-                &BACKWARD,
-                &format!("spread_{}", self.vector),
+                kernels::SPREAD.of(format_args!("{}_{}", dtype.tag(), self.vector)),
                 Launch::blocks(pixels.div_ceil(teams) * shifts),
                 spread,
             ),
@@ -143,15 +135,14 @@ impl Spread {
                 let blocks = Launch::blocks(tiles * shape.taps().div_ceil(SPREAD_TAPS as usize) * shape.offset_groups);
                 let shape = Launch { shared_bytes: tile_shared_bytes(dtype), ..blocks };
                 launch(
-                    &BACKWARD_TILES,
-                    "spread_tile",
+                    kernels::SPREAD_TILE.of(dtype.tag()),
                     shape,
                     SpreadParams { first_column: first_column as u32, ..spread },
                 )
             }
             SpreadRoute::Cells => {
                 let walks = params.images as usize * self.lists * self.slices;
-                launch(&BACKWARD_CELLS, "walk_cell", Launch::blocks(walks.div_ceil(teams)), spread)
+                launch(kernels::WALK_CELL.of(dtype.tag()), Launch::blocks(walks.div_ceil(teams)), spread)
             }
         }
     }

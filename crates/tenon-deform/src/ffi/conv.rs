@@ -1,6 +1,7 @@
 use tenon_core::abi::{tenon_epilogue, tenon_error, tenon_exec, tenon_status, tenon_tensor};
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::execute;
+use tenon_runtime::export::query;
 
 use crate::check::{Backward, Conv};
 
@@ -69,7 +70,6 @@ growable!(tenon_deform_conv2d_args => 136, tenon_deform_conv2d_backward_args => 
 
 /// Writes to `bytes` how much workspace `tenon_deform_conv2d_forward` needs with the same arguments, flags and
 /// thread count. Data pointers, the stream and the workspace are ignored.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_conv2d_forward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_deform_conv2d_args,
@@ -81,7 +81,6 @@ pub unsafe extern "C" fn tenon_deform_conv2d_forward_workspace(
 }
 
 /// Computes `args->output`. On a GPU the work is queued on `exec->stream` and the call does not wait for it.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_conv2d_forward(
     exec: *const tenon_exec,
     args: *const tenon_deform_conv2d_args,
@@ -92,7 +91,6 @@ pub unsafe extern "C" fn tenon_deform_conv2d_forward(
 }
 
 /// The workspace that `tenon_deform_conv2d_backward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_conv2d_backward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_deform_conv2d_backward_args,
@@ -104,7 +102,6 @@ pub unsafe extern "C" fn tenon_deform_conv2d_backward_workspace(
 }
 
 /// Computes the gradients that are not null.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_conv2d_backward(
     exec: *const tenon_exec,
     args: *const tenon_deform_conv2d_backward_args,

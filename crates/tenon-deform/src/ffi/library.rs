@@ -1,24 +1,21 @@
 use std::ffi::c_char;
 
 use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
-use tenon_cuda::operation::prepare;
-use tenon_cuda::self_test::self_test;
+use tenon_runtime::export::prepare;
+use tenon_runtime::self_test::self_test;
 
 /// The library's version, such as "0.1.0". The string is static.
-#[unsafe(no_mangle)]
 pub extern "C" fn tenon_deform_version() -> *const c_char {
     tenon_core::version!()
 }
 
 /// The version, the CUDA release and the GPU architectures of this build. The string is static.
-#[unsafe(no_mangle)]
 pub extern "C" fn tenon_deform_build_info() -> *const c_char {
     tenon_core::build_info!()
 }
 
 /// Does now what first calls on `device` would do: loads every kernel, and makes this thread's cuBLAS handle
 /// if the process has cuBLAS and `exec`'s flags allow it. Optional; it may wait for the GPU.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_prepare(
     exec: *const tenon_exec,
     device: tenon_device,
@@ -31,7 +28,6 @@ pub unsafe extern "C" fn tenon_deform_prepare(
 }
 
 /// Checks this library's operators on `device` against known answers. Unlike other calls, it allocates and waits.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_self_test(
     exec: *const tenon_exec,
     device: tenon_device,

@@ -1,6 +1,7 @@
 use tenon_core::abi::{tenon_error, tenon_exec, tenon_status, tenon_tensor};
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::execute;
+use tenon_runtime::export::query;
 
 use crate::check::{Sample, SampleBackward};
 
@@ -39,7 +40,6 @@ pub struct tenon_deform_sample_backward_args {
 growable!(tenon_deform_sample_args => 32, tenon_deform_sample_backward_args => 40);
 
 /// The workspace that `tenon_deform_sample_forward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_sample_forward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_deform_sample_args,
@@ -51,7 +51,6 @@ pub unsafe extern "C" fn tenon_deform_sample_forward_workspace(
 }
 
 /// Computes `args->output`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_sample_forward(
     exec: *const tenon_exec,
     args: *const tenon_deform_sample_args,
@@ -62,7 +61,6 @@ pub unsafe extern "C" fn tenon_deform_sample_forward(
 }
 
 /// The workspace that `tenon_deform_sample_backward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_sample_backward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_deform_sample_backward_args,
@@ -74,7 +72,6 @@ pub unsafe extern "C" fn tenon_deform_sample_backward_workspace(
 }
 
 /// Computes the gradients that are not null.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_deform_sample_backward(
     exec: *const tenon_exec,
     args: *const tenon_deform_sample_backward_args,

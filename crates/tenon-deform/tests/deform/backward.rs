@@ -1,11 +1,13 @@
 //! The gradients against the float64 reference.
 
+use tenon_core::OnCpu;
+use tenon_core::Problem;
 use tenon_core::abi::{TENON_ERROR_INVALID_ARGUMENT, TENON_FLAG_DETERMINISTIC};
 use tenon_core::cpu::Isa;
 use tenon_core::ffi::Growable;
 use tenon_core::{DType, Device, Layout};
 use tenon_cuda::Limits;
-use tenon_cuda::operation::{OnCpu, OnGpu, Problem};
+use tenon_cuda::OnGpu;
 use tenon_deform::check::Backward;
 use tenon_deform::cuda::{BackwardWork, SpreadRoute};
 use tenon_deform::ffi::*;
@@ -87,7 +89,7 @@ impl Pass {
 
     fn problem(&self) -> Backward {
         // SAFETY: the arguments name this value's own tensors.
-        unsafe { Backward::read(&self.args()) }.unwrap()
+        unsafe { Backward::check(&self.args()) }.unwrap()
     }
 
     /// Reads the results, and poisons them again.

@@ -1,8 +1,8 @@
 //! A case's tensors on a device, with the C arguments that name them.
 
 use tenon_core::Device;
+use tenon_core::Problem;
 use tenon_core::ffi::Growable;
-use tenon_cuda::operation::Problem;
 use tenon_deform::check::Conv;
 use tenon_deform::ffi::*;
 use tenon_deform::plan::{Route, Work};
@@ -57,7 +57,7 @@ impl Fixture {
 
     pub fn conv(&self) -> Conv {
         // SAFETY: the arguments name this fixture's own tensors.
-        unsafe { Conv::read(&self.args) }.unwrap()
+        unsafe { Conv::check(&self.args) }.unwrap()
     }
 
     /// Through the C ABI.

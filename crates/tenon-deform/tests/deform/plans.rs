@@ -4,7 +4,7 @@ use tenon_core::{DType, Device, Layout};
 use tenon_cuda::Limits;
 use tenon_cuda::tiles::Split;
 use tenon_deform::check::Shape;
-use tenon_deform::cpu::CpuWork;
+use tenon_deform::plan::CpuWork;
 use tenon_deform::plan::{Route, Work};
 use tenon_testkit::Runner;
 

@@ -2,10 +2,10 @@
 
 mod pairs;
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Result, Tensor, require, supported};
-use tenon_cuda::operation::Problem;
 
 use crate::ffi::*;
 pub use pairs::{Axes, Metric, Pairs, Rows};
@@ -29,7 +29,7 @@ impl Problem for Cdist {
     type Args = tenon_distance_cdist_args;
     const NAME: &str = "cdist";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, read) = unsafe { (read_struct("args", args)?, |name, raw| Tensor::read(name, raw).map(Rows::all)) };
         let pairs = Pairs::new([read("x1", args.x1)?, read("x2", args.x2)?], args.metric, args.p, args.reserved)?;
@@ -89,7 +89,7 @@ impl Problem for Backward {
     type Args = tenon_distance_cdist_backward_args;
     const NAME: &str = "cdist_backward";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, read) = unsafe { (read_struct("args", args)?, |name, raw| Tensor::read(name, raw).map(Rows::all)) };
         let pairs = Pairs::new([read("x1", args.x1)?, read("x2", args.x2)?], args.metric, args.p, args.reserved)?;
@@ -160,7 +160,7 @@ impl Problem for Knn {
     type Args = tenon_distance_knn_args;
     const NAME: &str = "knn";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
@@ -214,7 +214,7 @@ impl Problem for Match {
     type Args = tenon_distance_match_args;
     const NAME: &str = "match";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, read, optional) = unsafe {
             (

@@ -1,12 +1,12 @@
 //! Gradients. A task owns one row of a gradient, and adds up its terms in float64, in order.
 
 use pulp::{Simd, WithSimd};
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Floats, Real, Threads};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
-use super::pack::{Packed, length, reserve};
 use crate::check::{Backward, Gradient, Metric};
+use crate::pack::cpu::{Packed, length, reserve};
 
 impl OnCpu for Backward {
     /// With both packed sides, and one row of sums for each thread.

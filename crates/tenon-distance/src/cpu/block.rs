@@ -9,13 +9,14 @@ use tenon_core::cpu::{Isa, Real, Threads, clamped_count};
 use tenon_core::workspace::Slices;
 use tenon_core::{Exec, Layout, Region, Result};
 
-use super::pack::{Packed, largest, length, packed_width, reserve};
 use crate::check::{Metric, Pairs};
+use crate::pack::cpu::{Packed, largest, length, packed_width, reserve};
 
 pub const ROWS: usize = 64;
 pub const COLUMNS: usize = 256;
 const TILE_ROWS: usize = 4;
 
+#[derive(Debug)]
 pub struct BlockPlan {
     pub threads: Threads,
     /// Rows in a panel of the second side.

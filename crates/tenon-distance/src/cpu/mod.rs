@@ -3,12 +3,11 @@
 mod backward;
 mod block;
 mod nearest;
-mod pack;
 mod screen;
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Floats, Real};
 use tenon_core::{DType, Exec, Layout, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use crate::check::Cdist;
 use block::{BlockPlan, Blocks, COLUMNS, ROWS};

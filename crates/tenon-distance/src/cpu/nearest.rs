@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Cells, Floats, Real};
 use tenon_core::workspace::Slices;
 use tenon_core::{DType, Exec, Layout, Region, Result, Tensor, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::block::{BlockPlan, Blocks, COLUMNS, ROWS};
 use super::screen::Screen;
@@ -46,6 +46,7 @@ impl Window {
     }
 }
 
+#[derive(Debug)]
 pub struct SearchPlan {
     blocks: BlockPlan,
     /// With few queries, threads share out the points instead.

@@ -1,60 +1,16 @@
 //! Gradients: the same launches for each side.
 
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
-use tenon_cuda::tiles::{Math, Split, TileRegions, Tiling};
+use tenon_cuda::OnGpu;
+use tenon_cuda::tiles::{TileRegions, Tiling};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::{EXPANDED_GRADIENT, GRADIENT};
-use super::pack::{PackPlan, Purpose};
-use super::params::*;
-use super::{STAGE_WORDS, STEP_WORDS, TILE, tile_launch, with_strides};
-use crate::check::{Backward, Gradient, Metric};
-
-impl Backward {
-    fn is_narrow(&self) -> bool {
-        self.pairs.width() <= NARROW_WIDTH as usize
-    }
-
-    /// The product that gives this gradient, if tensor cores serve it. Its sums are carried in float32, so not too many.
-    fn expanded(&self, gradient: &Gradient, limits: &Limits) -> Option<Tiling> {
-        let other = &self.pairs.sides[1 - gradient.side];
-        let serves = self.pairs.is_euclidean() && self.pairs.suits_tensor_cores(limits) && gradient.summed.count() == 1;
-        (serves && other.rows() <= 1 << 16 && other.tensor.count() < 1 << 31).then(|| Tiling {
-            math: Math::F32,
-            groups: other.batch(),
-            group_columns: self.pairs.width().next_multiple_of(4),
-            steps: other.rows().next_multiple_of(STAGE_WORDS) / STEP_WORDS,
-            width: TILE,
-            split: Split::WHOLE,
-        })
-    }
-
-    fn expanded_tiles(&self, gradient: &Gradient) -> usize {
-        gradient.kept.count() * gradient.result.rows().div_ceil(TILE) * self.pairs.width().div_ceil(TILE)
-    }
-
-    fn tiles(&self, gradient: &Gradient) -> usize {
-        gradient.kept.count()
-            * gradient.result.rows().div_ceil(GRADIENT_ROWS as usize)
-            * self.pairs.width().div_ceil(GRADIENT_COLUMNS as usize)
-    }
-
-    /// How many blocks share a tile's sum, and how many partial sums that leaves. Only a small gradient is shared, so
-    /// the partial sums stay within a constant of its size.
-    fn shares(&self, gradient: &Gradient, limits: &Limits) -> (usize, usize) {
-        if self.expanded(gradient, limits).is_some() {
-            let stages = self.pairs.sides[1 - gradient.side].rows().div_ceil(STAGE_WORDS);
-            let shares = (limits.multiprocessors / self.expanded_tiles(gradient)).clamp(1, stages);
-            return (shares, shares);
-        }
-        let rounds =
-            gradient.summed.count() * self.pairs.sides[1 - gradient.side].rows().div_ceil(GRADIENT_DEPTH as usize);
-        let (wanted, parts_each) = if self.is_narrow() { (24, Launch::THREADS / GRADIENT_ROWS) } else { (2, 1) };
-        let shares = (wanted * limits.multiprocessors / self.tiles(gradient)).clamp(1, rounds.max(1));
-        (shares, shares * parts_each as usize)
-    }
-}
+use super::kernels;
+use super::{tile_launch, with_strides};
+use crate::check::{Backward, Metric};
+use crate::pack::cuda::{PackPlan, Purpose};
+use crate::params::*;
+use crate::plan::TILE;
 
 impl OnGpu for Backward {
     /// With the partial sums, which the sides use in turn, and each side's product.
@@ -101,22 +57,17 @@ impl OnGpu for Backward {
             };
             if let Some((tiling, regions)) = &products[gradient.side] {
                 params.tiles = tiling.params(workspace, regions);
-                gpu.launch(
-                    &EXPANDED_GRADIENT,
-                    "distance_gradient_weights",
-                    Launch::blocks(tiling.weight_pack_blocks()),
-                    &params,
-                )?;
+                gpu.launch(&kernels::GRADIENT_WEIGHTS, Launch::blocks(tiling.weight_pack_blocks()), &params)?;
                 let shared_bytes = tiling.math.pipe_bytes(&gpu.limits(), TILE);
                 let launch = Launch { shared_bytes, ..Launch::blocks(self.expanded_tiles(&gradient) * shares) };
-                gpu.launch(&EXPANDED_GRADIENT, "distance_expanded_gradient", launch, &params)?;
+                gpu.launch(&kernels::EXPANDED_GRADIENT, launch, &params)?;
             } else {
-                let name =
-                    format!("distance_gradient_{}_{term}_{real}", if self.is_narrow() { "narrow" } else { "wide" });
-                gpu.launch(&GRADIENT, &name, tile_launch(self.tiles(&gradient) * shares), &params)?;
+                let family = if self.is_narrow() { &kernels::GRADIENT_NARROW } else { &kernels::GRADIENT_WIDE };
+                let kernel = family.of(format_args!("{term}_{real}"));
+                gpu.launch(&kernel, tile_launch(self.tiles(&gradient) * shares), &params)?;
             }
             let rows = gradient.kept.count() * gradient.result.rows();
-            gpu.launch(&GRADIENT, &format!("distance_gradient_finish_{real}"), Launch::striding(32 * rows), &params)?;
+            gpu.launch(&kernels::GRADIENT_FINISH.of(real), Launch::striding(32 * rows), &params)?;
         }
         Ok(())
     }

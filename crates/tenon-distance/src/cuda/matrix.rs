@@ -1,15 +1,16 @@
 //! The matrix of distances.
 
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::tiles::Math;
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::{EXPANDED_MATRIX, MATRIX};
-use super::pack::{PackPlan, Purpose};
-use super::params::PairParams;
-use super::{TILE, tile_launch, with_strides};
+use super::kernels;
+use super::{tile_launch, with_strides};
 use crate::check::Cdist;
+use crate::pack::cuda::{PackPlan, Purpose};
+use crate::params::PairParams;
+use crate::plan::TILE;
 
 impl Cdist {
     fn tiles(&self) -> usize {
@@ -36,7 +37,7 @@ impl OnGpu for Cdist {
         };
         let mut launch = Launch::blocks(redo.bytes);
         launch.shared_bytes = Math::F32.pipe_bytes(&gpu.limits(), TILE);
-        gpu.launch(&EXPANDED_MATRIX, "distance_expanded_matrix", launch, &params)?;
-        gpu.launch(&MATRIX, &format!("distance_matrix_{}", pairs.term()), tile_launch(self.tiles()), &params)
+        gpu.launch(&kernels::EXPANDED_MATRIX, launch, &params)?;
+        gpu.launch(&kernels::MATRIX.of(pairs.term()), tile_launch(self.tiles()), &params)
     }
 }

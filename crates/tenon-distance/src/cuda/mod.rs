@@ -3,31 +3,24 @@
 mod backward;
 mod matrix;
 mod nearest;
-mod pack;
-mod params;
 
 use tenon_core::DType;
-use tenon_cuda::params::{AnyFloats, STAGE_STEPS, STEP_CHUNKS};
-use tenon_cuda::tiles::Math;
-use tenon_cuda::{Launch, Limits};
+use tenon_cuda::Launch;
+use tenon_cuda::params::AnyFloats;
 
 use crate::check::{Axes, Metric, Pairs, Rows};
-use params::*;
+use crate::params::*;
 
 pub(crate) mod kernels {
-    use tenon_cuda::{Image, Module};
+    use tenon_cuda::{Family, Image, Kernel, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
-
-const TILE: usize = PAIR_TILE as usize;
-const STEP_WORDS: usize = 4 * STEP_CHUNKS as usize;
-const STAGE_WORDS: usize = STAGE_STEPS as usize * STEP_WORDS;
 
 /// A float32 sum of this many terms of one sign is within 1.6e-5; a longer one is compensated.
 const MAX_PLAIN_TERMS: usize = 256;
 
 /// For a kernel whose blocks stride over `tiles`.
-fn tile_launch(tiles: usize) -> Launch {
+pub fn tile_launch(tiles: usize) -> Launch {
     Launch::blocks(tiles.min(1 << 30))
 }
 
@@ -54,7 +47,7 @@ impl From<&Rows> for Matrices {
 }
 
 impl Pairs {
-    fn metric_code(&self) -> i32 {
+    pub(crate) fn metric_code(&self) -> i32 {
         match self.metric {
             Metric::Manhattan => METRIC_MANHATTAN,
             Metric::Euclidean => METRIC_EUCLIDEAN,
@@ -80,23 +73,6 @@ impl Pairs {
             (Metric::Cosine, _) => "product",
             (Metric::Hamming, _) => "bits",
         }
-    }
-
-    /// Whether tensor cores pay for these rows, and the error bounds of `kernels/distance/expanded.cuh` hold.
-    fn suits_tensor_cores(&self, limits: &Limits) -> bool {
-        let fits = Math::F32.pipe_bytes(limits, TILE) <= limits.shared_bytes;
-        let rows = self.sides.map(|side| side.rows());
-        let tiles = self.batch().saturating_mul(rows[0].div_ceil(TILE) * rows[1].div_ceil(TILE));
-        self.real() == DType::F32
-            && limits.image_arch >= 80
-            && fits
-            && (32..=1024).contains(&self.width())
-            && rows.iter().all(|&rows| rows >= TILE / 2)
-            && (1..1 << 28).contains(&tiles)
-    }
-
-    fn is_euclidean(&self) -> bool {
-        matches!(self.metric, Metric::Euclidean | Metric::Squared)
     }
 
     fn pair_params(&self, sides: [Side; 2], axes: &Axes) -> PairParams {

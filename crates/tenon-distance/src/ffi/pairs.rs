@@ -1,6 +1,7 @@
 use tenon_core::abi::*;
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::execute;
+use tenon_runtime::export::query;
 
 use crate::check::{Backward, Cdist, Knn, Match};
 
@@ -127,7 +128,6 @@ pub struct tenon_distance_match_args {
 growable!(tenon_distance_cdist_args => 48, tenon_distance_cdist_backward_args => 72, tenon_distance_knn_args => 72, tenon_distance_match_args => 120);
 
 /// The workspace that `tenon_distance_cdist_forward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_cdist_forward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_distance_cdist_args,
@@ -139,7 +139,6 @@ pub unsafe extern "C" fn tenon_distance_cdist_forward_workspace(
 }
 
 /// Computes `args->output`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_cdist_forward(
     exec: *const tenon_exec,
     args: *const tenon_distance_cdist_args,
@@ -150,7 +149,6 @@ pub unsafe extern "C" fn tenon_distance_cdist_forward(
 }
 
 /// The workspace that `tenon_distance_cdist_backward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_cdist_backward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_distance_cdist_backward_args,
@@ -162,7 +160,6 @@ pub unsafe extern "C" fn tenon_distance_cdist_backward_workspace(
 }
 
 /// Computes the gradients, with the same bits on every run.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_cdist_backward(
     exec: *const tenon_exec,
     args: *const tenon_distance_cdist_backward_args,
@@ -173,7 +170,6 @@ pub unsafe extern "C" fn tenon_distance_cdist_backward(
 }
 
 /// The workspace that `tenon_distance_knn` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_knn_workspace(
     exec: *const tenon_exec,
     args: *const tenon_distance_knn_args,
@@ -185,7 +181,6 @@ pub unsafe extern "C" fn tenon_distance_knn_workspace(
 }
 
 /// Finds the neighbours without storing the matrix of distances.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_knn(
     exec: *const tenon_exec,
     args: *const tenon_distance_knn_args,
@@ -196,7 +191,6 @@ pub unsafe extern "C" fn tenon_distance_knn(
 }
 
 /// The workspace that `tenon_distance_match` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_match_workspace(
     exec: *const tenon_exec,
     args: *const tenon_distance_match_args,
@@ -208,7 +202,6 @@ pub unsafe extern "C" fn tenon_distance_match_workspace(
 }
 
 /// Computes `args->matches`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_distance_match(
     exec: *const tenon_exec,
     args: *const tenon_distance_match_args,

@@ -1,10 +1,10 @@
 //! cdist and its gradients against float64.
 
+use tenon_core::Problem;
 use tenon_core::abi::{TENON_ERROR_INVALID_ARGUMENT as INVALID, TENON_ERROR_UNSUPPORTED};
 use tenon_core::cpu::Isa;
 use tenon_core::ffi::Growable;
 use tenon_core::{DType, Device};
-use tenon_cuda::operation::Problem;
 use tenon_distance::check::Cdist;
 use tenon_distance::ffi::*;
 use tenon_testkit::distance::{Metric, hard_rows};
@@ -85,7 +85,7 @@ pub fn check(
         for isa in Isa::available().into_iter().filter(|_| device == Device::Cpu) {
             output.write(&Array::full(&shape, -1.0));
             // SAFETY: the arguments name the tensors above.
-            runner.run_with_isa(&unsafe { Cdist::read(&args) }.unwrap(), isa);
+            runner.run_with_isa(&unsafe { Cdist::check(&args) }.unwrap(), isa);
             compare();
         }
     }

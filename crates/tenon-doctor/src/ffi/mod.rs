@@ -29,7 +29,6 @@ growable!(tenon_doctor_args => 32);
 
 /// Describes the driver, the GPUs and the CUDA libraries of this process, and counts the problems with them. A machine
 /// without a GPU has none. The status says only whether the report could be made.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_doctor_report(
     args: *const tenon_doctor_args,
     problems: *mut i32,
@@ -54,13 +53,11 @@ pub unsafe extern "C" fn tenon_doctor_report(
 }
 
 /// The library's version, such as "0.1.0". The string is static.
-#[unsafe(no_mangle)]
 pub extern "C" fn tenon_doctor_version() -> *const c_char {
     tenon_core::version!()
 }
 
 /// The version, the CUDA release and the GPU architectures of this build. The string is static.
-#[unsafe(no_mangle)]
 pub extern "C" fn tenon_doctor_build_info() -> *const c_char {
     build_info().as_ptr()
 }

@@ -1,9 +1,9 @@
 //! Gradients.
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Epilogue, Result, Tensor, Weights, require, supported};
-use tenon_cuda::operation::Problem;
 
 use super::sites::MAX_ROWS;
 use super::{Conv, Gather, Map, Pool, Reduction};
@@ -31,7 +31,7 @@ impl Problem for ConvBackward {
     type Args = tenon_sparse_conv_backward_args;
     const NAME: &str = "sparse_conv_backward";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (conv, features, weight, bias) = unsafe {
             let args = read_struct("args", args)?;
@@ -94,7 +94,7 @@ impl Problem for PoolBackward {
     type Args = tenon_sparse_pool_backward_args;
     const NAME: &str = "sparse_pool_backward";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
@@ -150,7 +150,7 @@ impl Problem for ReduceBackward {
     type Args = tenon_sparse_reduce_backward_args;
     const NAME: &str = "sparse_reduce_backward";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, read) = unsafe { (read_struct("args", args)?, |name, raw| Tensor::read(name, raw)) };
         let (owners, incoming, result) = (

@@ -1,10 +1,10 @@
 //! Convolution and pooling.
 
+use tenon_core::Problem;
 use tenon_core::abi::{tenon_epilogue, tenon_tensor};
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Epilogue, Error, Result, Tensor, Weights, require, supported};
-use tenon_cuda::operation::Problem;
 
 use super::{Map, Sites};
 use crate::ffi::*;
@@ -59,7 +59,7 @@ impl Gather {
     }
 
     /// # Safety
-    /// As for [`Problem::read`].
+    /// As for [`Problem::check`].
     pub(super) unsafe fn read(
         map: *const tenon_sparse_map,
         [features, output]: [Named; 2],
@@ -98,7 +98,7 @@ impl Problem for Conv {
     type Args = tenon_sparse_conv_args;
     const NAME: &str = "sparse_conv";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
@@ -117,7 +117,7 @@ impl Problem for Conv {
 
 impl Conv {
     /// # Safety
-    /// As for [`Problem::read`].
+    /// As for [`Problem::check`].
     pub(super) unsafe fn with_output(
         args: &tenon_sparse_conv_args,
         output: Named,
@@ -175,7 +175,7 @@ impl Problem for Pool {
     type Args = tenon_sparse_pool_args;
     const NAME: &str = "sparse_pool";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
@@ -201,7 +201,7 @@ impl Problem for Pool {
 
 impl Pool {
     /// # Safety
-    /// As for [`Problem::read`].
+    /// As for [`Problem::check`].
     pub(super) unsafe fn with_gather(args: &tenon_sparse_pool_args, gather: Gather) -> Result<Self> {
         gather.output.expect_shape(&[gather.map.output_rows, gather.channels()], "with the features' channels")?;
         let selects = args.reduction == TENON_SPARSE_REDUCE_WINNER;
@@ -230,7 +230,7 @@ impl Problem for GlobalPool {
     type Args = tenon_sparse_global_pool_args;
     const NAME: &str = "sparse_global_pool";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;

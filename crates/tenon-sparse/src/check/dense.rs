@@ -1,9 +1,9 @@
 //! Conversions between sparse and dense tensors.
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{Device, Result, Tensor, require};
-use tenon_cuda::operation::Problem;
 
 use super::Sites;
 use super::sites::expect_few_channels;
@@ -81,7 +81,7 @@ impl Problem for ToDense {
     type Args = tenon_sparse_dense_args;
     const NAME: &str = "sparse_to_dense";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Dense::read_with_features(args) }.map(|(dense, features)| Self(dense, features))
     }
@@ -103,7 +103,7 @@ impl Problem for FromDense {
     type Args = tenon_sparse_dense_args;
     const NAME: &str = "sparse_from_dense";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Dense::read_with_features(args) }.map(|(dense, features)| Self(dense, features))
     }
@@ -125,7 +125,7 @@ impl Problem for DenseSites {
     type Args = tenon_sparse_dense_args;
     const NAME: &str = "sparse_dense_sites";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let dense = unsafe { Dense::read(&read_struct("args", args)?) }?;
         dense.sites.expect_count("sites").map(|()| Self(dense))

@@ -1,9 +1,9 @@
 //! Features at points.
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Result, Tensor, require, supported};
-use tenon_cuda::operation::Problem;
 
 use super::Sites;
 use super::sites::MAX_ROWS;
@@ -28,7 +28,7 @@ impl<const BACKWARD: bool> Problem for Interpolation<BACKWARD> {
     type Args = tenon_sparse_interpolate_args;
     const NAME: &'static str = "sparse_interpolate";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, sites, read, optional) = unsafe {
             let args = read_struct("args", args)?;

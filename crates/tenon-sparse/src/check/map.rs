@@ -1,9 +1,9 @@
 //! Finding output sites, building a kernel map, and the map's descriptor.
 
-use tenon_core::ffi::read_struct;
+use tenon_core::Problem;
+use tenon_core::ffi::{read_struct, write_result};
 use tenon_core::memory::Operands;
-use tenon_core::{DType, Device, Result, Tensor, require, supported};
-use tenon_cuda::operation::Problem;
+use tenon_core::{DType, Device, Exec, Result, Tensor, require, supported};
 
 use super::{Geometry, Sites};
 use crate::ffi::*;
@@ -137,7 +137,7 @@ impl Problem for FindSites {
     type Args = tenon_sparse_find_sites_args;
     const NAME: &str = "sparse_find_sites";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let args = read_struct("args", args)?;
@@ -189,7 +189,7 @@ impl Problem for MapBuild {
     type Args = tenon_sparse_map_args;
     const NAME: &str = "sparse_map_build";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, input, geometry, output, report) = unsafe {
             let args = read_struct("args", args)?;
@@ -243,19 +243,21 @@ impl Problem for MapBuild {
 }
 
 impl MapBuild {
-    /// Puts the map over the caller's bytes, which the size queries do without. Returns the descriptor.
+    /// Builds the map in the caller's bytes, which the size queries do without, and writes its descriptor.
     ///
     /// # Safety
-    /// As for [`Problem::read`].
-    pub unsafe fn attach_memory(&mut self) -> Result<*mut tenon_sparse_map> {
+    /// As for [`Problem::check`].
+    pub unsafe fn build(mut self, exec: &Exec) -> Result<()> {
         let raw = self.descriptor;
         require!(!raw.is_null(), "map is null");
         // SAFETY: the caller's promise. The state may be uninitialised, and is not read.
-        self.map = unsafe {
-            self.map
-                .over((&raw const (*raw).data).read_unaligned() as usize, (&raw const (*raw).bytes).read_unaligned())
-        }?;
-        Ok(raw)
+        unsafe {
+            let (data, bytes) = ((&raw const (*raw).data).read_unaligned(), (&raw const (*raw).bytes).read_unaligned());
+            self.map = self.map.over(data as usize, bytes)?;
+            let state = self.map.state();
+            tenon_runtime::plan::run(self, exec)?;
+            write_result("map", &raw mut (*raw).state, state)
+        }
     }
 
     /// The most sites in either list.
@@ -273,7 +275,7 @@ impl Problem for Neighbors {
     type Args = tenon_sparse_neighbors_args;
     const NAME: &str = "sparse_neighbors";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (map, table) = unsafe {
             let args = read_struct("args", args)?;

@@ -16,6 +16,6 @@ pub use dense::{Dense, DenseSites, FromDense, ToDense};
 pub use interpolate::Interpolation;
 pub use map::{FindSites, Map, MapBuild, Neighbors};
 pub use octree::{LevelRows, OctreeBuild, OctreeLevel};
-pub use sites::Sites;
+pub use sites::{MAX_ROWS, Sites};
 pub use voxelize::Voxelize;
 pub use window::Geometry;

@@ -1,9 +1,9 @@
 //! Octrees and their levels.
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Result, Tensor, require, supported};
-use tenon_cuda::operation::Problem;
 
 use super::Sites;
 use super::sites::{MAX_ROWS, grid};
@@ -52,7 +52,7 @@ impl Problem for OctreeBuild {
     type Args = tenon_sparse_octree_args;
     const NAME: &str = "sparse_octree_build";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, read, optional) = unsafe {
             (
@@ -136,7 +136,7 @@ impl Problem for OctreeLevel {
     type Args = tenon_sparse_octree_level_args;
     const NAME: &str = "sparse_octree_level";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, sites, read, optional) = unsafe {
             let args = read_struct("args", args)?;

@@ -1,9 +1,9 @@
 //! Points to voxels.
 
+use tenon_core::Problem;
 use tenon_core::ffi::read_struct;
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Result, Tensor, require, supported};
-use tenon_cuda::operation::Problem;
 
 use super::sites::{MAX_EXTENT, MAX_ROWS, grid};
 use super::{Reduction, Sites};
@@ -36,7 +36,7 @@ impl Problem for Voxelize {
     type Args = tenon_sparse_voxelize_args;
     const NAME: &str = "sparse_voxelize";
 
-    unsafe fn read(args: *const Self::Args) -> Result<Self> {
+    unsafe fn check(args: *const Self::Args) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (args, optional) = unsafe { (read_struct("args", args)?, |name, raw| Tensor::read_optional(name, raw)) };
         // SAFETY: the caller's promise.

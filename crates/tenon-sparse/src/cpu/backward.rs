@@ -1,8 +1,8 @@
 //! Gradients. That of a convolution's features is the forward pass on the reversed map.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Cells, Floats, Threads, clamped_count};
 use tenon_core::{Device, Exec, Layout, Region, Result, Tensor, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::rows::{TASK_ROWS, Table};
 use super::weight_gradient::WeightPlan;
@@ -34,6 +34,10 @@ impl OnCpu for ConvBackward {
             transposed.map(|conv| conv.plan(exec, layout)).transpose()?,
             WeightPlan::new(self, exec, layout)?,
         ))
+    }
+
+    fn pack(&self, exec: &Exec, (_, features, _): &Self::Plan, workspace: &mut Workspace) -> Result<()> {
+        self.transposed().zip(features.as_ref()).map_or(Ok(()), |(conv, plan)| conv.pack(exec, plan, workspace))
     }
 
     fn run(&self, exec: &Exec, (memory, features, weights): &Self::Plan, workspace: &mut Workspace) -> Result<()> {

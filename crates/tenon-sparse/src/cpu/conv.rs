@@ -5,32 +5,33 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
-use tenon_core::cpu::product::{TILE_ROWS, accumulate, panel_width};
-use tenon_core::cpu::{Floats, Real, Threads};
-use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
+use tenon_core::OnCpu;
+use tenon_core::cpu::Real;
+use tenon_core::cpu::product::{TILE_ROWS, accumulate};
+use tenon_core::{DType, Exec, Layout, Result, Workspace};
 
-use super::rows::{RowPlan, Rows, TASK_ROWS, ones};
+use super::rows::{Rows, TASK_ROWS, ones};
 use crate::check::Conv;
+use crate::pack::cpu::weights;
+use crate::plan::CpuPlan;
 
 /// Channels that are multiplied at a time: a panel of weights this deep stays in L1.
 const DEPTH: usize = 256;
 
 impl OnCpu for Conv {
-    /// With the packed weights; none for an empty output.
-    type Plan = Option<(RowPlan, Region)>;
+    /// None for an empty output.
+    type Plan = Option<CpuPlan>;
 
     fn plan(&self, exec: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
-        if self.gather.output.is_empty() {
-            return Ok(None);
+        (!self.gather.output.is_empty()).then(|| CpuPlan::new(self, exec, layout)).transpose()
+    }
+
+    fn pack(&self, exec: &Exec, plan: &Self::Plan, workspace: &mut Workspace) -> Result<()> {
+        match (plan, self.dtype()) {
+            (None, _) => Ok(()),
+            (Some(plan), DType::F64) => weights::<f64>(self, exec, plan, &mut workspace.slices()).map(drop),
+            (Some(plan), _) => weights::<f32>(self, exec, plan, &mut workspace.slices()).map(drop),
         }
-        let (size, outputs) = (self.dtype().sum_type().size(), self.gather.output_channels());
-        let panel = exec.isa.panel_for(self.dtype());
-        let padded = self.weights.group_outputs.next_multiple_of(panel);
-        let (sum_pitch, columns) =
-            if self.weights.is_channelwise() { (outputs, outputs) } else { (padded, self.weights.groups * padded) };
-        let rows = RowPlan::new(&self.gather, exec, self.weights.group_channels * outputs / 4, sum_pitch, layout)?;
-        Ok(Some((rows, layout.reserve(&[self.gather.map.taps(), columns, self.weights.group_channels, size])?)))
     }
 
     fn run(&self, exec: &Exec, plan: &Self::Plan, workspace: &mut Workspace) -> Result<()> {
@@ -42,39 +43,13 @@ impl OnCpu for Conv {
     }
 }
 
-fn convolve<R: Real>(
-    conv: &Conv,
-    exec: &Exec,
-    (plan, weights): &(RowPlan, Region),
-    workspace: &mut Workspace,
-) -> Result<()> {
+fn convolve<R: Real>(conv: &Conv, exec: &Exec, plan: &CpuPlan, workspace: &mut Workspace) -> Result<()> {
     let mut slices = workspace.slices();
-    let [copy, sums, weights] = [plan.copy, plan.sums, *weights].map(|region| slices.take::<R>(region));
-    pack_weights(conv, &plan.threads.for_work(32 * weights.len()), panel_width::<R>(exec.isa), weights)?;
-    let (rows, weights) = (&Rows::new(&conv.gather, &plan.threads, copy)?, &*weights);
+    let (weights, plan) = (weights(conv, exec, plan, &mut slices)?, &plan.rows);
+    let [copy, sums] = [plan.copy, plan.sums].map(|region| slices.take::<R>(region));
+    let rows = &Rows::new(&conv.gather, &plan.threads, copy)?;
     rows.for_each_task(plan, sums, |sums, range| {
         exec.isa.run(Task { conv, rows, weights, range, sums, pitch: plan.sum_pitch })
-    })
-}
-
-/// To [tap][group][panel][channel][column]; for a channelwise layer, to [tap][channel].
-fn pack_weights<R: Real>(conv: &Conv, threads: &Threads, panel: usize, packed: &mut [R]) -> Result<()> {
-    let (view, values) = (&conv.weights, Floats::new(&conv.weights.tensor));
-    let panels = view.group_outputs.div_ceil(panel);
-    threads.for_each(packed.chunks_exact_mut(packed.len() / view.taps()).enumerate(), |(tap, packed)| {
-        if view.is_channelwise() {
-            return values.read(view.offset(0, 0, tap), view.group_stride, packed);
-        }
-        for (index, packed) in packed.chunks_exact_mut(view.group_channels * panel).enumerate() {
-            let (group, first) = (index / panels, index % panels * panel);
-            values.read_panel(
-                view.offset(group, first, tap),
-                [view.channel_stride, view.output_stride],
-                view.group_outputs - first,
-                panel,
-                packed,
-            );
-        }
     })
 }
 

@@ -1,8 +1,8 @@
 //! Conversions between sparse and dense tensors.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::Floats;
 use tenon_core::{Exec, Layout, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::index::{Index, IndexRegions};
 use super::list::List;

@@ -1,8 +1,8 @@
 //! Features at points, and their gradient.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::Floats;
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::index::{Index, IndexRegions};
 use super::list::{List, sample_of};

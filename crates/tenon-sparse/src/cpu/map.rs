@@ -3,9 +3,9 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::Cells;
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::hash::Hash;
 use super::index::{Index, IndexRegions};

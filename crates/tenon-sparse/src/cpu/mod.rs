@@ -10,7 +10,7 @@ mod list;
 mod map;
 mod octree;
 mod pool;
-mod rows;
+pub(crate) mod rows;
 mod voxelize;
 mod walk;
 mod weight_gradient;

@@ -1,8 +1,8 @@
 //! Octrees. Sorted by their leaves, the points of every node are one run.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Cells, Floats, clamped_count};
 use tenon_core::{DType, Exec, Layout, Region, Result, Tensor, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::list::{List, sample_of, write_integers};
 use crate::check::{LevelRows, OctreeBuild, OctreeLevel};

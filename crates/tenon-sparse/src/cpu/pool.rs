@@ -1,8 +1,8 @@
 //! Pooling through a map, and over whole samples.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Cells, Floats, Real};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::list::List;
 use super::rows::{RowPlan, Rows};

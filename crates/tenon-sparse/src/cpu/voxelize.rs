@@ -1,8 +1,8 @@
 //! Points to voxels. Each point is given its voxel, and then the points are gathered in their own order.
 
+use tenon_core::OnCpu;
 use tenon_core::cpu::{Cells, Floats};
 use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnCpu;
 
 use super::hash::Hash;
 use super::list::{List, write_integers};
@@ -15,6 +15,7 @@ const DROPPED: u64 = u64::MAX;
 
 type Found<T> = std::result::Result<T, Fault>;
 
+#[derive(Debug)]
 pub struct Plan {
     hash: Region,
     /// For each point: first its key, then its voxel.

@@ -1,17 +1,19 @@
 //! Gradients. That of a convolution's features is the forward kernel on the reversed map.
 
 use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, CHUNK_BYTES, Strided, pointer};
 use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::BACKWARD;
+use super::fill;
+use super::kernels;
 use super::map::OrderPlan;
-use super::{ConvPlan, fill};
 use crate::check::{ConvBackward, Map, PoolBackward, ReduceBackward, Reduction};
 use crate::params::{MapView, ReverseParams, SpreadParams};
+use crate::plan::ConvPlan;
 
+#[derive(Debug)]
 pub struct Reversal {
     reversed: Map,
     memory: Region,
@@ -27,7 +29,7 @@ impl Reversal {
         let reversed = Map { memory: workspace.words("map", self.memory, map.memory.device)?, ..self.reversed };
         fill(gpu, reversed.memory.address(), 4 * reversed.order_start(), u32::MAX)?;
         let params = ReverseParams { map: MapView::new(map), reversed: MapView::new(&reversed), input_counts };
-        gpu.launch(&BACKWARD, "sparse_map_reverse", Launch::striding((map.output_rows * map.taps()).max(1)), &params)?;
+        gpu.launch(&kernels::MAP_REVERSE, Launch::striding((map.output_rows * map.taps()).max(1)), &params)?;
         self.order.run(gpu, &reversed, workspace).map(|()| reversed)
     }
 }
@@ -52,6 +54,10 @@ impl OnGpu for ConvBackward {
             transposed.map(|conv| conv.plan(exec, limits, layout)).transpose()?,
             WeightGradient::plan(request, limits, layout)?,
         ))
+    }
+
+    fn pack(&self, gpu: &Gpu, (_, features, _): &Self::Plan, workspace: &Workspace) -> Result<()> {
+        self.transposed().zip(features.as_ref()).map_or(Ok(()), |(conv, plan)| conv.pack(gpu, plan, workspace))
     }
 
     fn run(
@@ -117,7 +123,7 @@ impl OnGpu for PoolBackward {
         };
         let (dtype, rows) = (gather.features.dtype, gather.map.input_rows);
         let items = rows * (gather.channels() * dtype.size()).div_ceil(CHUNK_BYTES as usize);
-        gpu.launch(&BACKWARD, &format!("sparse_pool_gradient_{}", dtype.tag()), Launch::striding(items), &params)
+        gpu.launch(&kernels::POOL_GRADIENT.of(dtype.tag()), Launch::striding(items), &params)
     }
 }
 
@@ -141,8 +147,8 @@ impl OnGpu for ReduceBackward {
                 tallies.bytes,
                 if self.reduction == Reduction::Max { u32::MAX } else { 0 },
             )?;
-            gpu.launch(&BACKWARD, "sparse_reduce_tally", Launch::striding(self.result.count()), &params)?;
+            gpu.launch(&kernels::REDUCE_TALLY, Launch::striding(self.result.count()), &params)?;
         }
-        gpu.launch(&BACKWARD, "sparse_reduce_gradient", Launch::striding(self.result.count()), &params)
+        gpu.launch(&kernels::REDUCE_GRADIENT, Launch::striding(self.result.count()), &params)
     }
 }

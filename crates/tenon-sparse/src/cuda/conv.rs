@@ -1,14 +1,15 @@
 //! The launches of convolution and pooling.
 
-use tenon_core::{Exec, Layout, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_core::{Exec, Layout, Region, Result, Workspace, supported};
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::*;
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::{DIRECT, NARROW, PACK, TILED_FLOAT, TILED_HALF};
-use super::route::{ConvPlan, Route, TiledWork, group_chunks, has_whole_chunks};
+use super::kernels;
 use crate::check::{Conv, Gather, Pool};
-use crate::params::{ConvParams, MapView, PackParams};
+use crate::pack::cuda as pack;
+use crate::params::{ConvParams, MapView};
+use crate::plan::{ConvPlan, Route, TiledWork, group_chunks, has_whole_chunks};
 
 fn base_params(gather: &Gather) -> ConvParams {
     let (map, features) = (MapView::new(&gather.map), Strided::new(&gather.features));
@@ -36,74 +37,57 @@ fn row_chunks(params: &ConvParams) -> usize {
 }
 
 fn launch_direct(gpu: &Gpu, kind: &str, gather: &Gather, params: &ConvParams) -> Result<()> {
-    let name = format!("sparse_{kind}_{}", gather.features.dtype.tag());
-    gpu.launch(&DIRECT, &name, Launch::striding(gather.map.output_rows * row_chunks(params)), params)
+    let kernel = kernels::DIRECT.of(format_args!("{kind}_{}", gather.features.dtype.tag()));
+    gpu.launch(&kernel, Launch::striding(gather.map.output_rows * row_chunks(params)), params)
 }
 
 impl Conv {
-    fn direct_params(&self) -> ConvParams {
-        direct_params(
-            &self.gather,
-            if self.weights.is_channelwise() { 1 } else { self.weights.groups },
-            self.weights.group_channels,
-        )
-    }
-
-    fn pack_params(&self, conv: ConvParams) -> PackParams {
-        let mut weight = WeightParams::new(&self.weights);
-        if self.weights.is_channelwise() {
-            // The direct kernels take such a layer as one group.
-            weight.values.strides[1] = weight.values.strides[0];
-        }
-        PackParams { conv, weight, weight_blocks: 0, loose_features: Strided::new(&self.gather.features) }
-    }
-
-    pub(super) fn direct_weight_chunks(&self) -> usize {
-        (self.gather.map.taps() * self.weights.group_channels).saturating_mul(row_chunks(&self.direct_params()))
-    }
-
-    fn run_direct(&self, gpu: &Gpu, packed_weights: usize) -> Result<()> {
-        let mut params = self.direct_params();
+    fn direct_params(&self, packed_weights: usize) -> ConvParams {
+        let groups = if self.weights.is_channelwise() { 1 } else { self.weights.groups };
+        let mut params = direct_params(&self.gather, groups, self.weights.group_channels);
         params.tiles.weights = packed_weights as _;
-        let name = format!("sparse_pack_direct_{}", self.dtype().tag());
-        gpu.launch(&PACK, &name, Launch::striding(self.direct_weight_chunks()), &self.pack_params(params))?;
+        params
+    }
+
+    pub(crate) fn direct_weight_chunks(&self) -> usize {
+        (self.gather.map.taps() * self.weights.group_channels).saturating_mul(row_chunks(&self.direct_params(0)))
+    }
+
+    fn run_direct(&self, gpu: &Gpu, weights: Region, workspace: &Workspace) -> Result<()> {
+        let params = self.direct_params(workspace.address(weights));
+        if !workspace.is_packed() {
+            pack::for_direct(gpu, self, params)?;
+        }
         launch_direct(gpu, if self.weights.is_channelwise() { "channelwise" } else { "grouped" }, &self.gather, &params)
     }
 
+    fn tiled_params(&self, work: &TiledWork, workspace: &Workspace) -> ConvParams {
+        let tiles = work.tiling.params(workspace, &work.regions);
+        ConvParams { tiles, group_chunks: Divisor::new(group_chunks(self)), ..base_params(&self.gather) }
+    }
+
     fn run_tiled(&self, gpu: &Gpu, work: &TiledWork, workspace: &Workspace) -> Result<()> {
-        let (map, tiling, dtype, chunks) = (&self.gather.map, &work.tiling, self.dtype(), group_chunks(self));
-        let mut params = ConvParams {
-            tiles: tiling.params(workspace, &work.regions),
-            group_chunks: Divisor::new(chunks),
-            ..base_params(&self.gather)
-        };
-        let mut copied_chunks = 0;
+        let (map, tiling, dtype) = (&self.gather.map, &work.tiling, self.dtype());
+        let (mut params, mut copied_chunks) = (self.tiled_params(work, workspace), 0);
         if !has_whole_chunks(self) || !self.gather.features.address().is_multiple_of(CHUNK_BYTES as usize) {
-            // The direct kernels' weights take no more room than these.
-            let Some(copy) = work.copy else { return self.run_direct(gpu, workspace.address(work.regions.weights)) };
-            params.features =
-                Strided::rows(workspace.pointer(copy), tiling.groups * chunks * tiling.math.chunk_elements());
+            let Some(copy) = work.copy else {
+                supported!(!workspace.is_packed(), "features must start on a 16-byte boundary beside kept weights");
+                // The direct kernels' weights take no more room than these.
+                return self.run_direct(gpu, work.regions.weights, workspace);
+            };
+            let pitch = tiling.groups * group_chunks(self) * tiling.math.chunk_elements();
+            params.features = Strided::rows(workspace.pointer(copy), pitch);
             copied_chunks = copy.bytes / CHUNK_BYTES as usize;
         }
         params.row_bytes = (params.features.strides[0] as usize * dtype.size()) as u32;
+        pack::for_tiles(gpu, self, work, params, !workspace.is_packed(), copied_chunks)?;
 
-        let (route, module, weight_blocks, launch) = if work.narrow {
-            (
-                "narrow",
-                &NARROW,
-                tiling.weight_chunks().div_ceil(BLOCK_THREADS as usize),
-                Launch::blocks(tiling.tiles(map.output_rows)),
-            )
-        } else {
-            let module = if dtype.is_half() { &TILED_HALF } else { &TILED_FLOAT };
-            ("tiled", module, tiling.weight_pack_blocks(), tiling.product_launch(&gpu.limits(), map.output_rows))
+        let (family, launch) = match work.narrow {
+            true => (&kernels::NARROW, Launch::blocks(tiling.tiles(map.output_rows))),
+            false => (&kernels::TILED, tiling.product_launch(&gpu.limits(), map.output_rows)),
         };
-        let (tag, pack) =
-            (tiling.math.tag(), PackParams { weight_blocks: weight_blocks as u32, ..self.pack_params(params) });
-        let pack_blocks = weight_blocks + Launch::striding(copied_chunks).blocks[0];
-        gpu.launch(&PACK, &format!("sparse_pack_{route}_{tag}"), Launch::blocks(pack_blocks), &pack)?;
-        gpu.launch(module, &format!("sparse_{route}_{tag}_{}", tiling.width), launch, &params)?;
-        gpu.launch(module, &format!("sparse_merge_{}", dtype.tag()), tiling.merge_launch(map.output_rows), &params)
+        gpu.launch(&family.of(format_args!("{}_{}", tiling.math.tag(), tiling.width)), launch, &params)?;
+        gpu.launch(&kernels::MERGE.of(dtype.tag()), tiling.merge_launch(map.output_rows), &params)
     }
 }
 
@@ -114,11 +98,19 @@ impl OnGpu for Conv {
         ConvPlan::new(self, exec.allow_tf32, Route::choose(self, exec.allow_tf32, limits), layout)
     }
 
+    fn pack(&self, gpu: &Gpu, plan: &ConvPlan, workspace: &Workspace) -> Result<()> {
+        match plan {
+            ConvPlan::Nothing => Ok(()),
+            ConvPlan::Tiled(work) => pack::for_tiles(gpu, self, work, self.tiled_params(work, workspace), true, 0),
+            ConvPlan::Direct(weights) => pack::for_direct(gpu, self, self.direct_params(workspace.address(*weights))),
+        }
+    }
+
     fn run(&self, gpu: &Gpu, _: &Exec, plan: &ConvPlan, workspace: &Workspace) -> Result<()> {
         match plan {
             ConvPlan::Nothing => Ok(()),
             ConvPlan::Tiled(work) => self.run_tiled(gpu, work, workspace),
-            ConvPlan::Direct(weights) => self.run_direct(gpu, workspace.address(*weights)),
+            ConvPlan::Direct(weights) => self.run_direct(gpu, *weights, workspace),
         }
     }
 }

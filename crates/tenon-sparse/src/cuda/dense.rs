@@ -3,12 +3,12 @@
 use std::ptr::null_mut;
 
 use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::AnyFloats;
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::fill;
-use super::kernels::DENSE;
+use super::kernels;
 use super::primitives::{CompactionPlan, HashPlan, SortPlan};
 use crate::check::{Dense, DenseSites, FromDense, GlobalPool, ToDense};
 use crate::params::{Compaction, DenseParams, GlobalPoolParams, SiteList};
@@ -44,9 +44,9 @@ impl OnGpu for ToDense {
         if dense.is_gapless() && dense.reach().start == 0 && (dense.address() | bytes).is_multiple_of(4) {
             fill(gpu, dense.address(), bytes, 0)?;
         } else {
-            gpu.launch(&DENSE, "sparse_dense_clear", Launch::striding(dense.count()), &params)?;
+            gpu.launch(&kernels::DENSE_CLEAR, Launch::striding(dense.count()), &params)?;
         }
-        gpu.launch(&DENSE, "sparse_dense_scatter", Launch::striding(self.1.count()), &params)
+        gpu.launch(&kernels::DENSE_SCATTER, Launch::striding(self.1.count()), &params)
     }
 }
 
@@ -59,8 +59,7 @@ impl OnGpu for FromDense {
 
     fn run(&self, gpu: &Gpu, _: &Exec, (): &(), _: &Workspace) -> Result<()> {
         gpu.launch(
-            &DENSE,
-            "sparse_dense_gather",
+            &kernels::DENSE_GATHER,
             Launch::striding(self.1.count()),
             &self.0.params(Some(self.1), Source::FromDense),
         )
@@ -77,8 +76,8 @@ impl OnGpu for DenseSites {
     fn run(&self, gpu: &Gpu, _: &Exec, compaction: &CompactionPlan, workspace: &Workspace) -> Result<()> {
         let params =
             DenseParams { compaction: compaction.params(workspace), ..self.0.params(None, Source::DenseSites) };
-        gpu.launch(&DENSE, "sparse_dense_mark", compaction.launch(), &params)?;
-        gpu.launch(&DENSE, "sparse_dense_list", compaction.launch(), &params)
+        gpu.launch(&kernels::DENSE_MARK, compaction.launch(), &params)?;
+        gpu.launch(&kernels::DENSE_LIST, compaction.launch(), &params)
     }
 }
 
@@ -110,9 +109,9 @@ impl OnGpu for GlobalPool {
             reduction: self.reduction as i32,
             ..GlobalPoolParams::default()
         };
-        gpu.launch(&DENSE, "sparse_global_keys", Launch::striding(self.sites.capacity()), &params)?;
+        gpu.launch(&kernels::GLOBAL_KEYS, Launch::striding(self.sites.capacity()), &params)?;
         (params.sorted_keys, params.sorted_rows) = sort.run(gpu, workspace, null_mut())?;
-        gpu.launch(&DENSE, "sparse_global_parts", Launch::striding(self.output.count() * self.parts()), &params)?;
-        gpu.launch(&DENSE, "sparse_global_merge", Launch::striding(self.output.count()), &params)
+        gpu.launch(&kernels::GLOBAL_PARTS, Launch::striding(self.output.count() * self.parts()), &params)?;
+        gpu.launch(&kernels::GLOBAL_MERGE, Launch::striding(self.output.count()), &params)
     }
 }

@@ -1,16 +1,17 @@
 //! Features at points; see `kernels/sparse/interpolate.cu`.
 
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, CHUNK_BYTES, Strided};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::INTERPOLATE;
+use super::kernels;
 use super::primitives::{HashPlan, SortPlan};
 use crate::check::Interpolation;
 use crate::params::{InterpolateParams, SiteList};
 use crate::report::Source;
 
+#[derive(Debug)]
 pub struct Plan {
     hash: HashPlan,
     weights: Region,
@@ -54,13 +55,19 @@ impl<const BACKWARD: bool> OnGpu for Interpolation<BACKWARD> {
             output: AnyFloats::new(&self.output),
             ..InterpolateParams::default()
         };
-        gpu.launch(&INTERPOLATE, "sparse_interpolate_locate", Launch::striding(points), &params)?;
+        gpu.launch(&kernels::INTERPOLATE_LOCATE, Launch::striding(points), &params)?;
         if let Some(sort) = &plan.sort {
             (params.sorted_rows, params.sorted_corners) = sort.run(gpu, workspace, std::ptr::null_mut())?;
         }
-        let (dtype, (way, rows)) =
-            (self.features.dtype, if BACKWARD { ("backward", self.sites.capacity()) } else { ("forward", points) });
+        let (dtype, (way, rows)) = (
+            self.features.dtype,
+            if BACKWARD {
+                (&kernels::INTERPOLATE_BACKWARD, self.sites.capacity())
+            } else {
+                (&kernels::INTERPOLATE_FORWARD, points)
+            },
+        );
         let launch = Launch::striding(rows * (channels * dtype.size()).div_ceil(CHUNK_BYTES as usize));
-        gpu.launch(&INTERPOLATE, &format!("sparse_interpolate_{way}_{}", dtype.tag()), launch, &params)
+        gpu.launch(&way.of(dtype.tag()), launch, &params)
     }
 }

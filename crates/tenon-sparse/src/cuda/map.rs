@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 
 use tenon_core::{Exec, Layout, Result, Workspace, supported};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::Strided;
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::MAPS;
+use super::kernels;
 use super::primitives::{CompactionPlan, HashPlan, SortPlan};
 use crate::check::{FindSites, Map, MapBuild, Neighbors};
 use crate::geometry::AXES;
@@ -36,10 +36,10 @@ impl OnGpu for FindSites {
             row_claims: self.geometry.window.candidates() as u32,
             ..MapParams::default()
         };
-        gpu.launch(&MAPS, "sparse_sites_claim", Launch::striding(self.most_sites()), &params)?;
-        gpu.launch(&MAPS, "sparse_sites_mark", Launch::striding(params.hash.slots as usize / 2), &params)?;
-        gpu.launch(&MAPS, "sparse_sites_count", compaction.launch(), &params)?;
-        gpu.launch(&MAPS, "sparse_sites_list", compaction.launch(), &params)
+        gpu.launch(&kernels::SITES_CLAIM, Launch::striding(self.most_sites()), &params)?;
+        gpu.launch(&kernels::SITES_MARK, Launch::striding(params.hash.slots as usize / 2), &params)?;
+        gpu.launch(&kernels::SITES_COUNT, compaction.launch(), &params)?;
+        gpu.launch(&kernels::SITES_LIST, compaction.launch(), &params)
     }
 }
 
@@ -66,8 +66,7 @@ impl OnGpu for MapBuild {
         };
 
         gpu.launch(
-            &MAPS,
-            "sparse_map_table",
+            &kernels::MAP_TABLE,
             Launch::striding((self.map.output_rows * self.map.taps() / self.map.kernel[AXES - 1]).max(1)),
             &params,
         )?;
@@ -77,6 +76,7 @@ impl OnGpu for MapBuild {
 }
 
 /// The order of a map's rows, if it has one.
+#[derive(Debug)]
 pub struct OrderPlan(Option<SortPlan>);
 
 impl OrderPlan {
@@ -96,7 +96,7 @@ impl OrderPlan {
             params.sort_tap_count += 1;
         }
         params.sort_keys = sort.keys(workspace);
-        gpu.launch(&MAPS, "sparse_map_sort_keys", Launch::striding(map.output_rows), &params)?;
+        gpu.launch(&kernels::MAP_SORT_KEYS, Launch::striding(map.output_rows), &params)?;
         sort.run(gpu, workspace, params.map.order).map(drop)
     }
 }
@@ -121,6 +121,6 @@ impl OnGpu for Neighbors {
 
     fn run(&self, gpu: &Gpu, _: &Exec, (): &(), _: &Workspace) -> Result<()> {
         let params = NeighborParams { map: MapView::new(&self.map), table: Strided::new(&self.table) };
-        gpu.launch(&MAPS, "sparse_neighbors", Launch::striding(self.table.count()), &params)
+        gpu.launch(&kernels::NEIGHBORS, Launch::striding(self.table.count()), &params)
     }
 }

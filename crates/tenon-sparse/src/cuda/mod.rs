@@ -1,17 +1,15 @@
-//! The GPU back end: each problem's plan and launches.
+//! The GPU back end: each problem's launches.
 
 mod backward;
-mod conv;
+pub(crate) mod conv;
 mod dense;
 mod interpolate;
 mod map;
 mod octree;
 mod primitives;
-mod route;
 mod voxelize;
 
 pub(crate) use primitives::fill;
-pub use route::{ConvPlan, Route};
 
 use tenon_cuda::params::{Strided, pointer};
 
@@ -20,7 +18,7 @@ use crate::params::{MapView, SiteList};
 use crate::report::{Report, Source};
 
 pub(crate) mod kernels {
-    use tenon_cuda::{Image, Module};
+    use tenon_cuda::{Family, Image, Kernel, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
@@ -35,7 +33,7 @@ impl SiteList {
             count: pointer(&sites.count),
             capacity: sites.capacity() as u32,
             grid: sites.grid,
-            report: pointer(&report.0),
+            report: report.for_kernel(),
             source: source as i64,
         }
     }

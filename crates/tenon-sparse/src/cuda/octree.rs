@@ -3,11 +3,11 @@
 use std::ptr::null_mut;
 
 use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, Strided, pointer};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::OCTREE;
+use super::kernels;
 use super::primitives::{CompactionPlan, SortPlan};
 use crate::check::{LevelRows, OctreeBuild, OctreeLevel};
 use crate::params::{KeyList, LevelParams, OctreeParams, SiteList};
@@ -29,7 +29,7 @@ impl OnGpu for OctreeBuild {
         let list = SiteList {
             capacity: self.capacity() as u32,
             grid: self.grid,
-            report: pointer(&self.report.0),
+            report: self.report.for_kernel(),
             source: Source::Octree as i64,
             ..SiteList::default()
         };
@@ -50,18 +50,13 @@ impl OnGpu for OctreeBuild {
             point_leaves: Strided::optional(&self.point_leaves),
             ..OctreeParams::default()
         };
-        gpu.launch(&OCTREE, "sparse_octree_keys", Launch::striding(self.point_rows()), &params)?;
+        gpu.launch(&kernels::OCTREE_KEYS, Launch::striding(self.point_rows()), &params)?;
         (params.sorted_keys, params.sorted_points) = sort.run(gpu, workspace, null_mut())?;
         let mut each_depth = compaction.launch();
         each_depth.blocks[1] = self.depth + 1;
-        gpu.launch(&OCTREE, "sparse_octree_mark", each_depth, &params)?;
-        gpu.launch(&OCTREE, "sparse_octree_number", each_depth, &params)?;
-        gpu.launch(
-            &OCTREE,
-            "sparse_octree_leaves",
-            Launch::striding(self.leaves.map_or(0, |leaves| leaves.count())),
-            &params,
-        )
+        gpu.launch(&kernels::OCTREE_MARK, each_depth, &params)?;
+        gpu.launch(&kernels::OCTREE_NUMBER, each_depth, &params)?;
+        gpu.launch(&kernels::OCTREE_LEAVES, Launch::striding(self.leaves.map_or(0, |leaves| leaves.count())), &params)
     }
 }
 
@@ -91,6 +86,6 @@ impl OnGpu for OctreeLevel {
             keys: Strided::optional(&self.keys),
             children: Strided::optional(&self.children),
         };
-        gpu.launch(&OCTREE, "sparse_octree_level", Launch::striding(self.sites.capacity().max(1)), &params)
+        gpu.launch(&kernels::OCTREE_LEVEL, Launch::striding(self.sites.capacity().max(1)), &params)
     }
 }

@@ -3,7 +3,7 @@
 use tenon_core::{Layout, Region, Result, Workspace};
 use tenon_cuda::{Gpu, Launch};
 
-use super::kernels::{MAPS, SORT};
+use super::kernels;
 use crate::params::*;
 
 const THREADS: usize = Launch::THREADS as usize;
@@ -11,7 +11,7 @@ const THREADS: usize = Launch::THREADS as usize;
 /// `bytes` is a multiple of 4.
 pub fn fill(gpu: &Gpu, address: usize, bytes: usize, value: u32) -> Result<()> {
     let params = FillParams { words: address as _, count: bytes as i64 / 4, value };
-    gpu.launch(&SORT, "sparse_fill", Launch::striding(bytes.div_ceil(16)), &params)
+    gpu.launch(&kernels::FILL, Launch::striding(bytes.div_ceil(16)), &params)
 }
 
 /// One table or several. Each is its keys and then its rows, in one region so that one launch clears all.
@@ -64,7 +64,7 @@ impl HashPlan {
         let params = IndexParams { lists, hashes: [self.clear(gpu, workspace)?, self.table(workspace, 1)] };
         let mut launch = Launch::striding(lists[0].capacity.max(lists[1].capacity) as usize);
         launch.blocks[1] += usize::from(second.is_some());
-        gpu.launch(&MAPS, "sparse_index", launch, &params).map(|()| params.hashes[0])
+        gpu.launch(&kernels::INDEX, launch, &params).map(|()| params.hashes[0])
     }
 }
 
@@ -164,8 +164,8 @@ impl SortPlan {
                 span: self.span as u32,
                 shift: pass as u32 * RADIX_BITS,
             };
-            for kernel in ["sparse_sort_count", "sparse_sort_move"] {
-                gpu.launch(&SORT, kernel, Launch::blocks(self.items.div_ceil(self.span)), &params)?;
+            for kernel in [&kernels::SORT_COUNT, &kernels::SORT_MOVE] {
+                gpu.launch(kernel, Launch::blocks(self.items.div_ceil(self.span)), &params)?;
             }
             (keys, values) = (params.sorted_keys, params.sorted_values);
         }

@@ -3,17 +3,18 @@
 use std::ptr::null_mut;
 
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
-use tenon_cuda::operation::OnGpu;
+use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, Strided};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels::VOXELIZE;
+use super::kernels;
 use super::primitives::{CompactionPlan, SortPlan, fill};
 use crate::check::Voxelize;
 use crate::geometry::AXES;
 use crate::params::{SiteList, VoxelParams};
 use crate::report::Source;
 
+#[derive(Debug)]
 pub struct Plan {
     sort: SortPlan,
     compaction: CompactionPlan,
@@ -76,25 +77,26 @@ impl OnGpu for Voxelize {
             point_voxels: Strided::optional(&self.point_voxels),
             ..VoxelParams::default()
         };
-        let launch = |stage: &str, launch, params: &VoxelParams| {
-            gpu.launch(&VOXELIZE, &format!("sparse_voxel_{stage}"), launch, params)
-        };
         if plan.corners.bytes > 0 {
             fill(gpu, params.corners as usize, plan.corners.bytes, u32::MAX)?;
-            launch("corners", Launch::striding(points.div_ceil(8)), &params)?;
+            gpu.launch(&kernels::VOXEL_CORNERS, Launch::striding(points.div_ceil(8)), &params)?;
         }
-        launch("keys", Launch::striding(points.max(1)), &params)?;
+        gpu.launch(&kernels::VOXEL_KEYS, Launch::striding(points.max(1)), &params)?;
         (params.sorted_keys, params.sorted_points) = plan.sort.run(gpu, workspace, null_mut())?;
         if self.hard {
-            launch("starts", Launch::striding(points), &params)?;
+            gpu.launch(&kernels::VOXEL_STARTS, Launch::striding(points), &params)?;
         }
         if self.limits_voxels() {
-            launch("mark", plan.compaction.launch(), &params)?;
+            gpu.launch(&kernels::VOXEL_MARK, plan.compaction.launch(), &params)?;
             params.rank_of_point = workspace.address(plan.rank_of_point) as _;
-            launch("rank", plan.compaction.launch(), &params)?;
+            gpu.launch(&kernels::VOXEL_RANK, plan.compaction.launch(), &params)?;
         }
-        launch("mark", plan.compaction.launch(), &params)?;
-        launch("number", plan.compaction.launch(), &params)?;
-        launch("gather", Launch::striding(points.max(self.output.capacity() * self.columns())), &params)
+        gpu.launch(&kernels::VOXEL_MARK, plan.compaction.launch(), &params)?;
+        gpu.launch(&kernels::VOXEL_NUMBER, plan.compaction.launch(), &params)?;
+        gpu.launch(
+            &kernels::VOXEL_GATHER,
+            Launch::striding(points.max(self.output.capacity() * self.columns())),
+            &params,
+        )
     }
 }

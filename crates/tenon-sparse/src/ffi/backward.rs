@@ -1,6 +1,7 @@
 use tenon_core::abi::*;
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::execute;
+use tenon_runtime::export::query;
 
 use super::{tenon_sparse_conv_args, tenon_sparse_pool_args};
 use crate::check::{ConvBackward, PoolBackward, ReduceBackward};
@@ -66,7 +67,6 @@ pub struct tenon_sparse_reduce_backward_args {
 growable!(tenon_sparse_conv_backward_args => 48, tenon_sparse_pool_backward_args => 32, tenon_sparse_reduce_backward_args => 64);
 
 /// The workspace that `tenon_sparse_conv_backward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_conv_backward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_conv_backward_args,
@@ -78,7 +78,6 @@ pub unsafe extern "C" fn tenon_sparse_conv_backward_workspace(
 }
 
 /// Computes the gradients that are not null.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_conv_backward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_conv_backward_args,
@@ -89,7 +88,6 @@ pub unsafe extern "C" fn tenon_sparse_conv_backward(
 }
 
 /// The workspace that `tenon_sparse_pool_backward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_pool_backward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_pool_backward_args,
@@ -101,7 +99,6 @@ pub unsafe extern "C" fn tenon_sparse_pool_backward_workspace(
 }
 
 /// Computes `args->grad_features`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_pool_backward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_pool_backward_args,
@@ -112,7 +109,6 @@ pub unsafe extern "C" fn tenon_sparse_pool_backward(
 }
 
 /// The workspace that `tenon_sparse_reduce_backward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_reduce_backward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_reduce_backward_args,
@@ -124,7 +120,6 @@ pub unsafe extern "C" fn tenon_sparse_reduce_backward_workspace(
 }
 
 /// Computes `args->grad_features`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_reduce_backward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_reduce_backward_args,

@@ -1,9 +1,12 @@
 use tenon_core::abi::*;
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::execute;
+use tenon_runtime::export::query;
+use tenon_runtime::plan::run;
 
 use super::{tenon_sparse_map, tenon_sparse_sites};
 use crate::check::{Conv, GlobalPool, Pool};
+use crate::handles::reporting;
 
 pub const TENON_SPARSE_REDUCE_SUM: i32 = 1;
 pub const TENON_SPARSE_REDUCE_MEAN: i32 = 2;
@@ -63,7 +66,7 @@ pub struct tenon_sparse_global_pool_args {
     pub features: *const tenon_tensor,
     /// [batch_size, C], of the features' type.
     pub output: *const tenon_tensor,
-    /// Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
     /// A `TENON_SPARSE_REDUCE_*` value.
     pub reduction: i32,
@@ -74,7 +77,6 @@ pub struct tenon_sparse_global_pool_args {
 growable!(tenon_sparse_conv_args => 56, tenon_sparse_pool_args => 48, tenon_sparse_global_pool_args => 48);
 
 /// The workspace that `tenon_sparse_conv_forward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_conv_forward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_conv_args,
@@ -86,7 +88,6 @@ pub unsafe extern "C" fn tenon_sparse_conv_forward_workspace(
 }
 
 /// Computes `args->output`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_conv_forward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_conv_args,
@@ -97,7 +98,6 @@ pub unsafe extern "C" fn tenon_sparse_conv_forward(
 }
 
 /// The workspace that `tenon_sparse_pool_forward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_pool_forward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_pool_args,
@@ -109,7 +109,6 @@ pub unsafe extern "C" fn tenon_sparse_pool_forward_workspace(
 }
 
 /// Computes `args->output`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_pool_forward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_pool_args,
@@ -120,7 +119,6 @@ pub unsafe extern "C" fn tenon_sparse_pool_forward(
 }
 
 /// The workspace that `tenon_sparse_global_pool_forward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_global_pool_forward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_global_pool_args,
@@ -132,12 +130,11 @@ pub unsafe extern "C" fn tenon_sparse_global_pool_forward_workspace(
 }
 
 /// Computes `args->output`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_global_pool_forward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_global_pool_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<GlobalPool>(exec, args, error) }
+    unsafe { reporting::<GlobalPool>(exec, args, error, |args| &mut args.report, run) }
 }

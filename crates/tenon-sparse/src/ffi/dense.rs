@@ -1,9 +1,11 @@
 use tenon_core::abi::*;
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::query;
+use tenon_runtime::plan::run;
 
 use super::tenon_sparse_sites;
 use crate::check::{DenseSites, FromDense, ToDense};
+use crate::handles::reporting;
 
 /// A sparse tensor on a bounded grid, and its dense form.
 #[repr(C)]
@@ -16,14 +18,13 @@ pub struct tenon_sparse_dense_args {
     pub features: *const tenon_tensor,
     /// [batch_size, C, the D sizes of `spatial_shape`], of the features' type.
     pub dense: *const tenon_tensor,
-    /// Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
 }
 
 growable!(tenon_sparse_dense_args => 40);
 
 /// The workspace that `tenon_sparse_to_dense` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_to_dense_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_dense_args,
@@ -36,18 +37,16 @@ pub unsafe extern "C" fn tenon_sparse_to_dense_workspace(
 
 /// Writes `dense`: the features at the sites, and zeros elsewhere. It and `tenon_sparse_from_dense` are each other's
 /// gradients.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_to_dense(
     exec: *const tenon_exec,
     args: *const tenon_sparse_dense_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<ToDense>(exec, args, error) }
+    unsafe { reporting::<ToDense>(exec, args, error, |args| &mut args.report, run) }
 }
 
 /// The workspace that `tenon_sparse_from_dense` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_from_dense_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_dense_args,
@@ -59,18 +58,16 @@ pub unsafe extern "C" fn tenon_sparse_from_dense_workspace(
 }
 
 /// Writes `features`: the values of `dense` at the sites.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_from_dense(
     exec: *const tenon_exec,
     args: *const tenon_sparse_dense_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<FromDense>(exec, args, error) }
+    unsafe { reporting::<FromDense>(exec, args, error, |args| &mut args.report, run) }
 }
 
 /// The workspace that `tenon_sparse_dense_sites` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_dense_sites_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_dense_args,
@@ -82,12 +79,11 @@ pub unsafe extern "C" fn tenon_sparse_dense_sites_workspace(
 }
 
 /// Writes `sites`: the cells of `dense` where some channel is not zero, in row-major order.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_dense_sites(
     exec: *const tenon_exec,
     args: *const tenon_sparse_dense_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<DenseSites>(exec, args, error) }
+    unsafe { reporting::<DenseSites>(exec, args, error, |args| &mut args.report, run) }
 }

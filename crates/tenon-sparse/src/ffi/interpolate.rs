@@ -1,9 +1,11 @@
 use tenon_core::abi::*;
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::query;
+use tenon_runtime::plan::run;
 
 use super::tenon_sparse_sites;
 use crate::check::Interpolation;
+use crate::handles::reporting;
 
 /// The features of the cell that holds the point.
 pub const TENON_SPARSE_INTERPOLATE_NEAREST: i32 = 1;
@@ -26,7 +28,7 @@ pub struct tenon_sparse_interpolate_args {
     pub features: *const tenon_tensor,
     /// [N, C], of the features' type. The backward call reads its gradient from here.
     pub output: *const tenon_tensor,
-    /// Where faults in the sites are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the sites are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
     pub origin: f64,
     pub scale: f64,
@@ -39,7 +41,6 @@ pub struct tenon_sparse_interpolate_args {
 growable!(tenon_sparse_interpolate_args => 80);
 
 /// The workspace that `tenon_sparse_interpolate_forward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_interpolate_forward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_interpolate_args,
@@ -51,18 +52,16 @@ pub unsafe extern "C" fn tenon_sparse_interpolate_forward_workspace(
 }
 
 /// Computes `args->output`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_interpolate_forward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_interpolate_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<Interpolation<false>>(exec, args, error) }
+    unsafe { reporting::<Interpolation<false>>(exec, args, error, |args| &mut args.report, run) }
 }
 
 /// The workspace that `tenon_sparse_interpolate_backward` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_interpolate_backward_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_interpolate_args,
@@ -74,12 +73,11 @@ pub unsafe extern "C" fn tenon_sparse_interpolate_backward_workspace(
 }
 
 /// Computes the gradient of the features, with the same bits on every run.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_interpolate_backward(
     exec: *const tenon_exec,
     args: *const tenon_sparse_interpolate_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<Interpolation<true>>(exec, args, error) }
+    unsafe { reporting::<Interpolation<true>>(exec, args, error, |args| &mut args.report, run) }
 }

@@ -1,11 +1,15 @@
 use std::ffi::c_void;
 
+use tenon_core::Problem;
 use tenon_core::abi::*;
 use tenon_core::ffi::{guard, write_result};
-use tenon_core::{Exec, growable};
-use tenon_cuda::operation::{Problem, execute, query, run};
+use tenon_core::growable;
+use tenon_runtime::export::execute;
+use tenon_runtime::export::query;
+use tenon_runtime::plan::run;
 
 use crate::check::{FindSites, Geometry, MapBuild, Neighbors, Sites};
+use crate::handles::reporting;
 
 /// The active sites of a sparse tensor in D = 1 to 4 dimensions. Features have one row for each row here.
 #[repr(C)]
@@ -86,7 +90,7 @@ pub struct tenon_sparse_find_sites_args {
     /// Its coordinates and count are written. Its grid is that from `tenon_sparse_output_shape`, or any other with
     /// the input's batch size; sites outside a bounded grid are left out.
     pub output: *const tenon_sparse_sites,
-    /// Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
 }
 
@@ -102,7 +106,7 @@ pub struct tenon_sparse_map_args {
     pub output: *const tenon_sparse_sites,
     /// With `data` and `bytes` set. The size queries ignore it.
     pub map: *mut tenon_sparse_map,
-    /// Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
     /// `TENON_SPARSE_MAP_*` bits.
     pub flags: u64,
@@ -123,7 +127,6 @@ growable!(tenon_sparse_sites => 72, tenon_sparse_window => 176, tenon_sparse_fin
 
 /// Writes the four entries of a layer's output `spatial_shape`, by spconv's rules, and the most output sites that
 /// `input`'s capacity can give. Data pointers are ignored.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_output_shape(
     input: *const tenon_sparse_sites,
     window: *const tenon_sparse_window,
@@ -144,7 +147,6 @@ pub unsafe extern "C" fn tenon_sparse_output_shape(
 }
 
 /// The workspace that `tenon_sparse_find_sites` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_find_sites_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_find_sites_args,
@@ -156,29 +158,26 @@ pub unsafe extern "C" fn tenon_sparse_find_sites_workspace(
 }
 
 /// Lists every site that some input reaches, in the order first reached: by input row, then by tap.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_find_sites(
     exec: *const tenon_exec,
     args: *const tenon_sparse_find_sites_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<FindSites>(exec, args, error) }
+    unsafe { reporting::<FindSites>(exec, args, error, |args| &mut args.report, run) }
 }
 
 /// Writes how many bytes the map needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_map_bytes(
     args: *const tenon_sparse_map_args,
     bytes: *mut usize,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { guard(MapBuild::NAME, error, || write_result("bytes", bytes, MapBuild::read(args)?.map.bytes())) }
+    unsafe { guard(MapBuild::NAME, error, || write_result("bytes", bytes, MapBuild::check(args)?.map.bytes())) }
 }
 
 /// The workspace that `tenon_sparse_map_build` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_map_build_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_map_args,
@@ -190,7 +189,6 @@ pub unsafe extern "C" fn tenon_sparse_map_build_workspace(
 }
 
 /// Fills the map's bytes and its descriptor, and checks both lists of sites. The map does not need them afterwards.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_map_build(
     exec: *const tenon_exec,
     args: *const tenon_sparse_map_args,
@@ -198,17 +196,17 @@ pub unsafe extern "C" fn tenon_sparse_map_build(
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe {
-        guard(MapBuild::NAME, error, || {
-            let (exec, mut build) = (Exec::read(exec)?, MapBuild::read(args)?);
-            let target = build.attach_memory()?;
-            run(&build, &exec)?;
-            write_result("map", &raw mut (*target).state, build.map.state())
-        })
+        reporting(
+            exec,
+            args,
+            error,
+            |args: &mut tenon_sparse_map_args| &mut args.report,
+            |build: MapBuild, exec| build.build(exec),
+        )
     }
 }
 
 /// The workspace that `tenon_sparse_neighbors` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_neighbors_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_neighbors_args,
@@ -220,7 +218,6 @@ pub unsafe extern "C" fn tenon_sparse_neighbors_workspace(
 }
 
 /// Writes `args->neighbors`.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_neighbors(
     exec: *const tenon_exec,
     args: *const tenon_sparse_neighbors_args,

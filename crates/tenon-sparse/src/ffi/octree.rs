@@ -1,9 +1,11 @@
 use tenon_core::abi::*;
 use tenon_core::growable;
-use tenon_cuda::operation::{execute, query};
+use tenon_runtime::export::query;
+use tenon_runtime::plan::run;
 
 use super::tenon_sparse_sites;
 use crate::check::{OctreeBuild, OctreeLevel};
+use crate::handles::reporting;
 
 pub const TENON_SPARSE_OCTREE_MAX_DEPTH: i32 = 16;
 pub const TENON_SPARSE_OCTREE_MAX_BATCH: i64 = 32768;
@@ -31,7 +33,7 @@ pub struct tenon_sparse_octree_args {
     pub leaves: *const tenon_tensor,
     /// Optional, written: int32 [N], each point's leaf, or -1.
     pub point_leaves: *const tenon_tensor,
-    /// Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
     pub batch_size: i64,
     pub depth: i64,
@@ -62,7 +64,7 @@ pub struct tenon_sparse_octree_level_args {
     pub keys: *const tenon_tensor,
     /// Optional, written: int32 [capacity], each row's rank among the non-empty, or -1.
     pub children: *const tenon_tensor,
-    /// Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
     pub depth: i64,
     pub full_depth: i64,
@@ -73,7 +75,6 @@ pub struct tenon_sparse_octree_level_args {
 growable!(tenon_sparse_octree_args => 88, tenon_sparse_octree_level_args => 96);
 
 /// The workspace that `tenon_sparse_octree_build` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_octree_build_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_octree_args,
@@ -85,18 +86,16 @@ pub unsafe extern "C" fn tenon_sparse_octree_build_workspace(
 }
 
 /// Writes the occupied nodes and the leaves.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_octree_build(
     exec: *const tenon_exec,
     args: *const tenon_sparse_octree_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<OctreeBuild>(exec, args, error) }
+    unsafe { reporting::<OctreeBuild>(exec, args, error, |args| &mut args.report, run) }
 }
 
 /// The workspace that `tenon_sparse_octree_level` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_octree_level_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_octree_level_args,
@@ -108,12 +107,11 @@ pub unsafe extern "C" fn tenon_sparse_octree_level_workspace(
 }
 
 /// Writes the level.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_octree_level(
     exec: *const tenon_exec,
     args: *const tenon_sparse_octree_level_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<OctreeLevel>(exec, args, error) }
+    unsafe { reporting::<OctreeLevel>(exec, args, error, |args| &mut args.report, run) }
 }

@@ -1,9 +1,12 @@
+use tenon_core::Problem;
 use tenon_core::abi::*;
 use tenon_core::ffi::{guard, write_result};
 use tenon_core::growable;
-use tenon_cuda::operation::{Problem, execute, query};
+use tenon_runtime::export::query;
+use tenon_runtime::plan::run;
 
 use crate::check::Voxelize;
+use crate::handles::reporting;
 
 /// spconv's rules: voxels are in the order of their first points, and keep their first `max_points` points.
 pub const TENON_SPARSE_VOXELIZE_HARD: i32 = 1;
@@ -36,7 +39,7 @@ pub struct tenon_sparse_voxelize_args {
     pub point_counts: *const tenon_tensor,
     /// Optional, written: int32 [N], each point's voxel, even if that is full; or -1.
     pub point_voxels: *const tenon_tensor,
-    /// Where faults in the data are recorded. Optional on the CPU, which then returns them at once.
+    /// Where faults in the data are recorded. If null, the call returns them: on a GPU it then needs an allocator, and waits.
     pub report: *const tenon_tensor,
     /// Positive.
     pub voxel_size: [f64; 4],
@@ -60,7 +63,6 @@ pub struct tenon_sparse_voxelize_args {
 growable!(tenon_sparse_voxelize_args => 200);
 
 /// Writes the four entries of the grid's `spatial_shape`, (z, y, x) and then zeros. Data pointers are ignored.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_voxelize_shape(
     args: *const tenon_sparse_voxelize_args,
     spatial_shape: *mut i64,
@@ -69,13 +71,12 @@ pub unsafe extern "C" fn tenon_sparse_voxelize_shape(
     // SAFETY: the C caller's promise.
     unsafe {
         guard(Voxelize::NAME, error, || {
-            write_result("spatial_shape", spatial_shape.cast(), Voxelize::read(args)?.output.spatial_shape())
+            write_result("spatial_shape", spatial_shape.cast(), Voxelize::check(args)?.output.spatial_shape())
         })
     }
 }
 
 /// The workspace that `tenon_sparse_voxelize` needs.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_voxelize_workspace(
     exec: *const tenon_exec,
     args: *const tenon_sparse_voxelize_args,
@@ -87,12 +88,11 @@ pub unsafe extern "C" fn tenon_sparse_voxelize_workspace(
 }
 
 /// Writes the voxels.
-#[unsafe(no_mangle)]
 pub unsafe extern "C" fn tenon_sparse_voxelize(
     exec: *const tenon_exec,
     args: *const tenon_sparse_voxelize_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<Voxelize>(exec, args, error) }
+    unsafe { reporting::<Voxelize>(exec, args, error, |args| &mut args.report, run) }
 }

@@ -1,13 +1,13 @@
 //! Every kind of layer, on every route, against the dense float64 reference.
 
+use tenon_core::Problem;
 use tenon_core::cpu::Isa;
 use tenon_core::ffi::Growable;
 use tenon_core::{DType, Device};
-use tenon_cuda::operation::Problem;
 use tenon_cuda::tiles::{Math, Split};
 use tenon_sparse::check::Conv;
-use tenon_sparse::cuda::{ConvPlan, Route};
 use tenon_sparse::ffi::*;
+use tenon_sparse::plan::{ConvPlan, Route};
 use tenon_testkit::sparse::{Case, Kind, TABLE, Values, convolve, pool};
 use tenon_testkit::{Arrangement, Array, MASKING, Precision, Rng, on_both_devices, seeds};
 
@@ -75,7 +75,7 @@ fn check_every_route(case: &Case, values: &Values, precision: Precision, mut ben
     bench.runner.raw.flags = precision.flags();
     bench.convolve(&args).unwrap();
     // SAFETY: the arguments name the tensors above.
-    let (planned, conv) = (check(&"planned"), unsafe { Conv::read(&args) }.unwrap());
+    let (planned, conv) = (check(&"planned"), unsafe { Conv::check(&args) }.unwrap());
     if device == Device::Cpu {
         for isa in Isa::available() {
             bench.runner.run_with_isa(&conv, isa);

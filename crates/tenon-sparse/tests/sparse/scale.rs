@@ -1,9 +1,11 @@
 //! Memory follows the voxel count and never the grid. The GPU's plans need no GPU.
 
+use tenon_core::OnCpu;
+use tenon_core::Problem;
 use tenon_core::ffi::Growable;
 use tenon_core::{Device, Layout};
 use tenon_cuda::Limits;
-use tenon_cuda::operation::{OnCpu, OnGpu, Problem};
+use tenon_cuda::OnGpu;
 use tenon_sparse::check::{FindSites, MapBuild};
 use tenon_sparse::ffi::*;
 use tenon_testkit::Arrangement::Contiguous;
@@ -14,7 +16,7 @@ use crate::fixture::{Bench, window};
 fn workspaces<P: OnCpu + OnGpu>(bench: &Bench, args: &P::Args) -> [usize; 2] {
     // SAFETY: plans look only at the descriptors.
     let (problem, exec, [mut cpu, mut gpu]) =
-        (unsafe { P::read(args) }.unwrap(), bench.runner.exec(), <[Layout; 2]>::default());
+        (unsafe { P::check(args) }.unwrap(), bench.runner.exec(), <[Layout; 2]>::default());
     OnCpu::plan(&problem, &exec, &mut cpu).unwrap();
     OnGpu::plan(&problem, &exec, &Limits::H100, &mut gpu).unwrap();
     [cpu.bytes(), gpu.bytes()]
@@ -52,7 +54,7 @@ fn a_gpu_refuses_more_claims_than_it_can_number() {
         let (input, output) = (bench.room(rows, 1, &[115; 3]), bench.room(1, 1, &[100; 3]));
         let args = tenon_sparse_find_sites_args { input: &*input.raw, window, output: &*output.raw, ..Growable::new() };
         // SAFETY: plans look only at the descriptors.
-        let problem = unsafe { FindSites::read(&args) }.unwrap();
+        let problem = unsafe { FindSites::check(&args) }.unwrap();
         OnGpu::plan(&problem, &bench.runner.exec(), &Limits::H100, &mut Layout::default()).map(drop)
     };
     plan((1 << 20) - 1).unwrap();

@@ -64,7 +64,7 @@ impl Route {
 }
 
 /// Of one group's input channels.
-pub(super) fn group_chunks(conv: &Conv) -> usize {
+pub(crate) fn group_chunks(conv: &Conv) -> usize {
     conv.weights.group_channels.div_ceil(CHUNK_BYTES as usize / conv.dtype().size())
 }
 
@@ -133,19 +133,27 @@ impl ConvPlan {
             _ if conv.gather.output.is_empty() => return Ok(Self::Nothing),
             (Route::Tiled { width, split }, Some(math)) => (false, tiling(conv, math, width, split)),
             (Route::Narrow { width }, Some(math)) => (true, narrow_tiling(conv, math, width)),
-            _ => return layout.reserve(&[conv.direct_weight_chunks(), CHUNK_BYTES as usize]).map(Self::Direct),
+            _ => {
+                let key = [conv.dtype() as usize, weights.groups, weights.group_outputs, 0, 0, 0];
+                return layout.keep(&[conv.direct_weight_chunks(), CHUNK_BYTES as usize], key).map(Self::Direct);
+            }
         };
         // A plan does not look at addresses, but a slice of wider rows may well start inside a chunk.
         let gapless = conv.gather.features.strides()[0] == conv.gather.channels() as isize;
         let copy = (!has_whole_chunks(conv) || !gapless)
             .then(|| layout.reserve(&[map.input_rows, weights.groups, group_chunks(conv), CHUNK_BYTES as usize]))
             .transpose()?;
-        Ok(Self::Tiled(TiledWork { narrow, tiling, regions: tiling.reserve(layout, map.output_rows)?, copy }))
+        Ok(Self::Tiled(TiledWork {
+            narrow,
+            tiling,
+            regions: tiling.keep(layout, map.output_rows, narrow.into())?,
+            copy,
+        }))
     }
 }
 
 /// Whether the features' chunks are whole and adjacent, and aligned if the first is.
-pub(super) fn has_whole_chunks(conv: &Conv) -> bool {
+pub(crate) fn has_whole_chunks(conv: &Conv) -> bool {
     let (strides, chunk) = (conv.gather.features.strides(), CHUNK_BYTES as usize / conv.dtype().size());
     strides[1] == 1
         && usize::try_from(strides[0]).is_ok_and(|pitch| pitch < MAX_PITCH && pitch.is_multiple_of(chunk))

@@ -1,7 +1,5 @@
 //! Which route a convolution takes on a GPU, how it is tiled, and its workspace. Needs no GPU.
 
-use std::cell::Cell;
-
 use tenon_core::{DType, Layout, Region, Result};
 use tenon_cuda::Limits;
 use tenon_cuda::params::{CHUNK_BYTES, STEP_CHUNKS};
@@ -9,7 +7,7 @@ use tenon_cuda::product::Product;
 use tenon_cuda::tiles::{MAX_BLOCK_STEPS, Math, Split, TileRegions, Tiling};
 
 use crate::check::Shape;
-use crate::cuda::params::{BORDER_TOP, MAX_PACKED_EXTENT};
+use crate::params::{BORDER_TOP, MAX_PACKED_EXTENT};
 
 /// Scratch that grows with the batch is cut into pieces of about this size.
 const PIECE_BYTES: usize = 128 << 20;
@@ -31,17 +29,6 @@ pub enum Route {
 
 impl Route {
     pub fn choose(shape: &Shape, dtype: DType, allow_tf32: bool, limits: &Limits) -> Self {
-        // A call follows its workspace query, and ranking the tilings twice shows in a small layer's time.
-        type Question = (Shape, DType, bool, Limits);
-        thread_local!(static LAST: Cell<Option<(Question, Route)>> = const { Cell::new(None) });
-        let question = (*shape, dtype, allow_tf32, *limits);
-        let known = LAST.get().filter(|(last, _)| *last == question);
-        let route = known.map_or_else(|| Self::rank(shape, dtype, allow_tf32, limits), |(_, route)| route);
-        LAST.set(Some((question, route)));
-        route
-    }
-
-    fn rank(shape: &Shape, dtype: DType, allow_tf32: bool, limits: &Limits) -> Self {
         let Some(math) = Math::of(dtype, allow_tf32) else { return Self::Columns };
         // Past a few outputs for each input channel, tensor cores beat packing that channel again for each.
         if shape.is_depthwise() && shape.group_output_channels() <= 8 && Planes::depthwise(shape, math).fit(shape) {
@@ -122,6 +109,11 @@ impl Planes {
             rows: shape.input[0] + BORDER_TOP as usize + 1,
             pitch: shape.input[1].next_multiple_of(4) + 2,
         }
+    }
+
+    /// The order of the channels, which the weights follow. It fixes the slabs too.
+    fn order(&self) -> usize {
+        self.segment_channels
     }
 
     pub fn plane_pixels(&self) -> usize {
@@ -214,21 +206,18 @@ fn packed_work(shape: &Shape, math: Math, route: Route, layout: &mut Layout) -> 
     let region = layout.reserve(&[images, planes.image_chunks(), CHUNK_BYTES as usize])?;
     let kernel = if let Route::Fused { width, split } = route {
         let tiling = planes.tiling(shape, math, width, split);
-        PackedKernel::Fused(tiling, tiling.reserve(layout, images * shape.image_pixels())?)
+        PackedKernel::Fused(tiling, tiling.keep(layout, images * shape.image_pixels(), planes.order())?)
     } else {
-        PackedKernel::Depthwise(layout.reserve(&[
-            planes.slabs,
-            shape.taps(),
-            planes.slab_chunks,
-            CHUNK_BYTES as usize,
-        ])?)
+        let chunks = [planes.slabs, shape.taps(), planes.slab_chunks, CHUNK_BYTES as usize];
+        PackedKernel::Depthwise(layout.keep(&chunks, [math.dtype() as usize, planes.slabs, 0, 0, 0, planes.order()])?)
     };
     Ok(PackedWork { planes, region, images, kernel })
 }
 
 fn column_work(shape: &Shape, dtype: DType, layout: &mut Layout) -> Result<ColumnWork> {
     let size = dtype.sum_type().size();
-    let weights = layout.reserve(&[shape.output_channels, shape.group_channels(), shape.taps(), size])?;
+    let weights =
+        layout.keep(&[shape.output_channels, shape.group_channels(), shape.taps(), size], [size, 0, 0, 0, 0, 0])?;
     let pixel_values = shape.channels.saturating_mul(shape.taps()).saturating_add(shape.output_channels);
     // cuBLAS is fastest on rows that are a multiple of 16 bytes long.
     let pixels = (PIECE_BYTES / size / pixel_values / 8 * 8).clamp(1, shape.batch * shape.image_pixels());

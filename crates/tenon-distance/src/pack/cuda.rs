@@ -5,10 +5,11 @@ use tenon_cuda::Gpu;
 use tenon_cuda::params::pointer;
 use tenon_cuda::tiles::Math;
 
-use super::kernels::PACK;
-use super::params::*;
-use super::{STAGE_WORDS, TILE, tile_launch};
 use crate::check::{Metric, Pairs, Rows};
+use crate::cuda::kernels;
+use crate::cuda::tile_launch;
+use crate::params::*;
+use crate::plan::{STAGE_WORDS, TILE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -101,7 +102,6 @@ impl PackPlan {
             metric: pairs.metric_code(),
         };
         let blocks = self.regions.iter().map(|regions| regions.extreme.bytes).sum();
-        gpu.launch(&PACK, &format!("distance_pack_{}", pairs.real().tag()), tile_launch(blocks), &params)
-            .map(|()| sides)
+        gpu.launch(&kernels::PACK.of(pairs.real().tag()), tile_launch(blocks), &params).map(|()| sides)
     }
 }

@@ -1,0 +1,3 @@
+//! The exports of `libtenon_sparse.so`.
+
+include!(concat!(env!("OUT_DIR"), "/exports.rs"));

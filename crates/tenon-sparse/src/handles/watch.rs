@@ -1,0 +1,86 @@
+//! The report of one call, and the counts that come back with it in a single wait.
+
+use tenon_core::abi::{tenon_error, tenon_exec, tenon_status, tenon_tensor};
+use tenon_core::ffi::{Growable, guard, read_struct};
+use tenon_core::{DType, Device, Exec, Problem, Result, require};
+use tenon_runtime::{Array, Queue};
+
+use super::Frame;
+use crate::ffi::TENON_SPARSE_REPORT_SIZE as REPORT_WORDS;
+use crate::report::{self, Words, fault_in};
+
+pub struct Watch {
+    pub report: Array,
+    /// int32, for the call to write.
+    pub counts: Array,
+    /// Both of them, if the call is to be waited for.
+    awaited: Option<Array>,
+}
+
+impl Watch {
+    pub fn new(frame: &Frame, queue: &Queue, counts: usize) -> Result<Self> {
+        if let Some(report) = frame.report() {
+            return Ok(Self { report: report.clone(), counts: queue.empty(DType::I32, &[counts])?, awaited: None });
+        }
+        let (watch, both) = Self::joined(queue, counts)?;
+        report::clear(&queue.exec, watch.report.tensor())?;
+        Ok(Self { awaited: Some(both), ..watch })
+    }
+
+    /// For a call on sites that are known to be sound, which saves a wait and the launch that clears a report.
+    pub fn unless(sound: bool, frame: &Frame, queue: &Queue, counts: usize) -> Result<Self> {
+        if sound && frame.report().is_none() {
+            Ok(Self::joined(queue, counts)?.0)
+        } else {
+            Self::new(frame, queue, counts)
+        }
+    }
+
+    fn joined(queue: &Queue, counts: usize) -> Result<(Self, Array)> {
+        let both = queue.empty(DType::I64, &[REPORT_WORDS + counts.div_ceil(2)])?;
+        let counts = both.view(DType::I32, size_of::<Words>(), &[counts], &[1]);
+        Ok((Self { report: both.rows(0..REPORT_WORDS), counts, awaited: None }, both))
+    }
+
+    /// If the call is to be waited for, returns its fault or else its counts.
+    pub fn finish(&self, queue: &Queue) -> Result<Option<Vec<usize>>> {
+        let Some(both) = &self.awaited else { return Ok(None) };
+        let mut words = vec![0i64; both.tensor().count()];
+        queue.download(both.tensor(), &mut words)?;
+        let (report, counts) = words.split_first_chunk().expect("the report comes first");
+        if let Some((_, fault)) = fault_in(*report) {
+            return Err(fault);
+        }
+        let counts = &bytemuck::cast_slice::<_, i32>(counts)[..self.counts.tensor().count()];
+        Ok(Some(counts.iter().map(|&count| count as usize).collect()))
+    }
+}
+
+/// The body of an export whose arguments have a report. It makes one for a GPU call that comes without.
+///
+/// # Safety
+/// The pointers are a C caller's.
+pub unsafe fn reporting<P: Problem<Args: Growable>>(
+    exec: *const tenon_exec,
+    args: *const P::Args,
+    error: *mut tenon_error,
+    report: fn(&mut P::Args) -> &mut *const tenon_tensor,
+    run: impl FnOnce(P, &Exec) -> Result<()>,
+) -> tenon_status {
+    // SAFETY: the caller's promise, and the watch outlives the call.
+    unsafe {
+        guard(P::NAME, error, || {
+            let (exec, mut args) = (Exec::read(exec)?, read_struct("args", args)?);
+            let problem = P::check(&args)?;
+            if !report(&mut args).is_null() || problem.device() == Device::Cpu {
+                return run(problem, &exec);
+            }
+            require!(exec.can_allocate(), "report is null; a GPU call needs one to record faults in, or an allocator");
+            let queue = Queue::new(&exec, problem.device())?;
+            let watch = Watch::new(&Frame::default(), &queue, 0)?;
+            *report(&mut args) = watch.report.raw();
+            run(P::check(&args)?, &exec)?;
+            watch.finish(&queue).map(drop)
+        })
+    }
+}

@@ -1,0 +1,72 @@
+"""What Tenon takes from PyTorch: streams, settings, memory and threads. Its differences between releases end here."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tenon import _bridge
+from tenon.errors import failure
+
+# The public twins of these functions cost microseconds each, which a small layer's time shows.
+_C: Any = torch._C
+
+if torch.__version__ < (2, 1):  # type: ignore[operator]
+    raise ImportError(f"Tenon needs PyTorch 2.1 or later, not {torch.__version__}")
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # type: ignore[assignment]
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
+
+
+def autocast_type(device: str) -> torch.dtype | None:
+    """That of the enclosing autocast region on this kind of device, if there is one."""
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype(device) if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) else None
+    if device == "cuda":
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+
+
+def _allocate(size: int, device: int, stream: int) -> int:
+    before = _C._cuda_exchangeDevice(device)
+    try:
+        return _C._cuda_cudaCachingAllocator_raw_alloc(size, stream)  # type: ignore[no-any-return]
+    finally:
+        if before != device:
+            _C._cuda_exchangeDevice(before)
+
+
+def _openmp_parallel() -> int:
+    """The address of the function that starts PyTorch's OpenMP threads, or 0 in a build without them."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
+    return ctypes.cast(getattr(library, "GOMP_parallel", None), ctypes.c_void_p).value or 0
+
+
+def lend_to_bridge(tf32_flag: int, deterministic_flag: int) -> None:
+    # The older query raises once a program has used the newer settings.
+    precision = getattr(_C, "_get_fp32_precision_getter", None)
+
+    def settings(device: int) -> tuple[int, int, int]:
+        """The stream, the number of threads and the flags."""
+        flags = deterministic_flag if _C._get_deterministic_algorithms() else 0
+        if device < 0:
+            return 0, torch.get_num_threads(), flags
+        tf32 = precision("cuda", "matmul") == "tf32" if precision else _C._get_cublas_allow_tf32()
+        return _C._cuda_getCurrentRawStream(device), 0, flags | tf32_flag if tf32 else flags
+
+    _bridge.configure(
+        torch.Tensor,
+        torch.nn.Parameter,
+        (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int32, torch.int64),
+        (_C._get_tracing_state, _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active),
+        settings,
+        _allocate,
+        getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", None),
+        _C._from_dlpack,
+        failure,
+        torch.cuda.OutOfMemoryError,
+        _openmp_parallel(),
+    )
