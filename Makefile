@@ -66,6 +66,7 @@ fuzz:
 		RUSTFLAGS="-Zsanitizer=address -Coverflow-checks $(COVERAGE) $(RUNTIME_LATER)" \
 		cargo build --release --locked -p tenon-stress --features libfuzzer-sys --target $(shell rustc --print host-tuple)
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000
+	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress handles cpu 20
 	TENON_TEST_NO_GUARDS=1 $(FUZZER) $(FUZZ)
 	TENON_TEST_NO_GUARDS=1 TENON_TEST_PLANT=overrun $(FUZZER) -seed=1 -runs=5000 2>&1 | grep -q 'AddressSanitizer: heap-'
 

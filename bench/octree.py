@@ -13,9 +13,7 @@ from measure import Run, Work, wall_times
 from tables import Row, Table
 
 DEPTH = 10
-
-# ocnn's Triton kernel tunes for minutes, so its fp16 time is taken as this share of the same run's ocnn in fp32.
-TRITON_SHARE = {32: 94 / 1091, 96: 277 / 3292, 256: 1275 / 13250}
+WIDTHS = 32, 96, 256
 
 
 def built(octree_class: Any, points: Any) -> Any:
@@ -39,8 +37,9 @@ def as_voxels(run: Run, octree: own.Octree, channels: int) -> Work:
     """Tenon's submanifold layer on the same cells."""
     cells = octree.rows(DEPTH, True).coordinates
     features = torch.randn(len(cells), channels, device=run.device).to(run.dtype)
-    layer = tenon.spconv.SubMConv3d(channels, channels, 3, bias=False).to(features)
-    return partial(layer, tenon.spconv.SparseConvTensor(features, cells, [1 << DEPTH] * 3, octree.batch_size))
+    layer = tenon.spconv.SubMConv3d(channels, channels, 3, bias=False, indice_key="k").to(features)
+    mapped = layer(tenon.spconv.SparseConvTensor(features, cells, [1 << DEPTH] * 3, octree.batch_size))
+    return partial(layer, mapped.replace_feature(features))
 
 
 def layer(run: Run, name: str, channels: int, octrees: list[Any]) -> tuple[float, float, float]:
@@ -67,16 +66,16 @@ def rows(run: Run) -> Iterator[Row]:
     if not torch.equal(octrees[0].get_neigh(DEPTH), octrees[1].get_neigh(DEPTH)):
         raise RuntimeError("the neighbours differ")
     if run.precision == "fp16":
-        for channels, share in TRITON_SHARE.items():
-            ours, theirs, floor = layer(run, "OctreeConv", channels, octrees)
+        for channels in WIDTHS:
+            ours, _, floor = layer(run, "OctreeConv", channels, octrees)
             voxels = {"As voxels": run.times(as_voxels(run, octrees[0], channels))[0]}
-            table = Table("Octree convolution in half precision, kernel time", mean=True)
-            yield Row(table, f"{channels} channels", ours, {"ocnn's Triton kernel": theirs * share}, floor, voxels)
+            table = Table("Octree convolution in half precision, kernel time")
+            yield Row(table, f"{channels} channels", ours, {}, floor, voxels)
         return
     ours, at_once, one_by_one = wall_times(*builds, partial(merged, scans))
     peers = {"ocnn, merging a tree for each scan": one_by_one, "ocnn, all at once": at_once}
     yield Row(Table("Octree construction, wall time"), "With all neighbour tables", ours, peers)
-    for channels in TRITON_SHARE:
+    for channels in WIDTHS:
         ours, theirs, floor = layer(run, "OctreeConv", channels, octrees)
         table = Table(f"Octree convolution, {run.clock}", mean=True)
         yield Row(table, f"{channels} channels", ours, {"ocnn": theirs}, floor)

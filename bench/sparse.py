@@ -19,8 +19,7 @@ from torch import Tensor, nn
 
 ENCODERS = {"second": LIDAR, "centerpoint": LIDAR_X8}
 
-# spconv-triton 1.0.0 tunes for minutes, so its fp16 time is taken as this share of the same run's spconv.
-TRITON_SHARE = {32: 40 / 47, 64: 76 / 74, 128: 178 / 195, 256: 468 / 698}
+WIDTHS = 32, 64, 128, 256
 
 
 def fresh(package: Any, scene: Scene, features: Tensor, indices: Tensor) -> Any:
@@ -44,7 +43,7 @@ def floor(run: Run, model: nn.Module, scene: Scene, indices: Tensor) -> float:
 
 def layers(run: Run) -> Iterator[Row]:
     table, indices = Table("A submanifold layer, kernel time", mean=True), ROOM_X4.voxels().to(run.device)
-    for channels, share in TRITON_SHARE.items():
+    for channels in WIDTHS:
         features, calls = torch.randn(len(indices), channels, device=run.device).to(run.dtype), []
         for package in (peer, own):
             layer = package.SubMConv3d(channels, channels, 3, bias=False, indice_key="k").to(features).eval()
@@ -52,8 +51,7 @@ def layers(run: Run) -> Iterator[Row]:
             calls.append(partial(layer, mapped))
         (ours, theirs), got = run.times(*reversed(calls)), layer(mapped).features
         run.check(f"{channels} channels", got, layer.double()(mapped.replace_feature(features.double())).features)
-        faster = theirs * (min(share, 1) if run.precision == "fp16" else 1)
-        yield Row(table, f"{channels} channels", ours, {"Faster peer": faster}, floor(run, layer, ROOM_X4, indices))
+        yield Row(table, f"{channels} channels", ours, {"spconv": theirs}, floor(run, layer, ROOM_X4, indices))
 
 
 def checked_calls(

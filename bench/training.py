@@ -12,14 +12,11 @@ import torchvision
 from deform import LARGE, SMALL, Case
 from encoders import ROOM_X4, encoder
 from measure import Run, Work, wall_times
-from sparse import ENCODERS, floor, fresh
+from sparse import ENCODERS, WIDTHS, floor, fresh
 from tables import Row, Table
 from torch import Tensor
 
 Gradients = Callable[[], Sequence[Tensor]]
-
-# spconv-triton 1.0.0's fp16 time, as a share of the same run's spconv.
-TRITON_SHARE = {32: 227 / 656, 64: 320 / 1229, 128: 733 / 1345, 256: 2271 / 2785}
 
 
 def both_ways(forward: Callable[[], Tensor], inputs: Sequence[Tensor], incoming: Tensor) -> Gradients:
@@ -57,7 +54,7 @@ def sparse_layers(run: Run) -> Iterator[Row]:
         mapped = layer(fresh(package, ROOM_X4, features, indices)).replace_feature(features.requires_grad_())
         return both_ways(lambda: layer(mapped).features, (features, layer.weight), incoming)
 
-    for channels, share in TRITON_SHARE.items():
+    for channels in WIDTHS:
         shapes = (len(indices), channels), (channels, 3, 3, 3, channels), (len(indices), channels)
         tensors = [torch.randn(shape, device=run.device).to(run.dtype) / 8 for shape in shapes]
         exact, own_call = call(own, *(tensor.double() for tensor in tensors))(), call(own, *tensors)
@@ -65,8 +62,7 @@ def sparse_layers(run: Run) -> Iterator[Row]:
             run.check(f"{channels} channels", got, expected)
         ours, theirs = run.times(own_call, call(peer, *tensors))
         least = 3 * floor(run, own.SubMConv3d(channels, channels, 3), ROOM_X4, indices)
-        faster = theirs * (share if run.precision == "fp16" else 1)
-        yield Row(table, f"{channels} channels", ours, {"Faster peer": faster}, least)
+        yield Row(table, f"{channels} channels", ours, {"spconv": theirs}, least)
 
 
 def training_step(run: Run, package: Any, network: str) -> Work:

@@ -117,7 +117,8 @@ class Context {
     if (tensor.device() != device_ || !tensor.has_layout(Layout::contiguous))
       detail::refuse("clone: the tensor must be contiguous and on " + device_.name());
     const Tensor result = empty(tensor.shape(), tensor.dtype());
-    call(tenon_runtime_copy, handle_.get(), result.data(), tensor.data(), static_cast<size_t>(tensor.numel()) * size_of(tensor.dtype()), 0u);
+    call(tenon_runtime_copy, handle_.get(), result.data(), tensor.data(),
+         static_cast<size_t>(tensor.numel()) * size_of(tensor.dtype()), 0u);
     return result;
   }
 

@@ -157,7 +157,8 @@ namespace detail {
 
 inline DType dtype_of(tenon_dtype raw) {
   auto dtype = DType::float32;
-  while (to_c(dtype).code != raw.code || to_c(dtype).bits != raw.bits) dtype = static_cast<DType>(static_cast<int>(dtype) + 1);
+  while (to_c(dtype).code != raw.code || to_c(dtype).bits != raw.bits)
+    dtype = static_cast<DType>(static_cast<int>(dtype) + 1);
   return dtype;
 }
 

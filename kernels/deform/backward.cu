@@ -77,7 +77,7 @@ TENON_DEVICE void spread(const BackwardParams& p) {
 
 }  // namespace tenon
 
-#define TENON_BACKWARD(T)                                                       \
+#define TENON_BACKWARD(T)                                                         \
   TENON_KERNEL(deform_spread_##T##_1, BackwardParams) { tenon::spread<T, 1>(p); } \
   TENON_KERNEL(deform_spread_##T##_4, BackwardParams) { tenon::spread<T, 4>(p); }
 TENON_FOR_EACH_FLOAT(TENON_BACKWARD)

@@ -128,9 +128,9 @@ TENON_KERNEL(deform_ordered_clear, BackwardParams) {
   tenon::for_each_item(p.ordered.lists, [&](int64_t list) { p.ordered.heads[list] = tenon::kEnd; });
 }
 
-#define TENON_ORDERED(T)                                                                \
-  TENON_KERNEL(deform_ordered_link_##T, BackwardParams) { tenon::link<T>(p); }          \
-  TENON_KERNEL(deform_ordered_sort_##T, BackwardParams) { tenon::sort<T>(p); }          \
+#define TENON_ORDERED(T)                                                                  \
+  TENON_KERNEL(deform_ordered_link_##T, BackwardParams) { tenon::link<T>(p); }            \
+  TENON_KERNEL(deform_ordered_sort_##T, BackwardParams) { tenon::sort<T>(p); }            \
   TENON_KERNEL(deform_ordered_gather_##T##_1, BackwardParams) { tenon::gather<T, 1>(p); } \
   TENON_KERNEL(deform_ordered_gather_##T##_4, BackwardParams) { tenon::gather<T, 4>(p); }
 TENON_FOR_EACH_FLOAT(TENON_ORDERED)

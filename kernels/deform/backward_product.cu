@@ -193,7 +193,7 @@ TENON_FOR_EACH_FLOAT(TENON_SEPARATE)
 
 // Packing is a call's first launch, so it also empties the cells' lists and clears the scales.
 #define TENON_COLUMN_GRADIENT(Math, blocks)                                        \
-  TENON_KERNEL(deform_band_weights_##Math, BackwardParams) {                         \
+  TENON_KERNEL(deform_band_weights_##Math, BackwardParams) {                       \
     tenon::pack_bands<Math>(p), tenon::empty_lists(p, {}), tenon::clear_scales(p); \
   }                                                                                \
   TENON_RESIDENT_KERNEL(deform_column_gradient_##Math, BackwardParams, blocks) { tenon::column_gradient<Math>(p); }

@@ -315,7 +315,7 @@ TENON_FEW(f16)
 TENON_FEW(bf16)
 TENON_FEW(f32)
 
-#define TENON_FINISH(Real) \
+#define TENON_FINISH(Real)                                                    \
   TENON_KERNEL(distance_merge_##Real, MergeParams) { tenon::merge<Real>(p); } \
   TENON_KERNEL(distance_match_##Real, MatchParams) { tenon::match<Real>(p); }
 TENON_FINISH(f32)

@@ -1,5 +1,5 @@
-// `tenon._bridge` turns Python objects into the arguments of Tenon's C calls. It uses Python's stable ABI and links neither
-// PyTorch nor Tenon: `tenon._native` hands it the functions of both.
+// `tenon._bridge` turns Python objects into the arguments of Tenon's C calls. It uses Python's stable ABI and links
+// neither PyTorch nor Tenon: `tenon._native` hands it the functions of both.
 #pragma once
 
 #include <Python.h>

@@ -1,5 +1,5 @@
-// A C call as a Python function: `function(device, field=value, ...)` fills the argument struct, and returns a tuple of the
-// results that were named, in that order.
+// A C call as a Python function: `function(device, field=value, ...)` fills the argument struct, and returns a tuple of
+// the results that were named, in that order.
 #include <array>
 #include <cstring>
 #include <vector>
@@ -11,9 +11,21 @@ namespace {
 
 // The letters are those of `tenon._native`.
 enum class Kind : char {
-  int32 = 'i', int64 = 'q', real = 'd', device = 'D', dtype = 'Y', tensor = 'T', tensors = 'L', map = 'M', nested = 'S', handle = 'H',
+  int32 = 'i',
+  int64 = 'q',
+  real = 'd',
+  device = 'D',
+  dtype = 'Y',
+  tensor = 'T',
+  tensors = 'L',
+  map = 'M',
+  nested = 'S',
+  handle = 'H',
   // Results, which are asked for with True.
-  new_handle = 'h', array = 'a', held_map = 'm', numbers = 'n',
+  new_handle = 'h',
+  array = 'a',
+  held_map = 'm',
+  numbers = 'n',
 };
 
 // As many as an octree has depths.
@@ -38,10 +50,12 @@ struct Layout {
       PyObject *name, *detail;
       int kind;
       Py_ssize_t offset, count;
-      if (!PyArg_ParseTuple(PyList_GetItem(list, index), "UCnnO", &name, &kind, &offset, &count, &detail)) throw Raised{};
+      if (!PyArg_ParseTuple(PyList_GetItem(list, index), "UCnnO", &name, &kind, &offset, &count, &detail))
+        throw Raised{};
       const bool nested = static_cast<Kind>(kind) == Kind::nested;
       fields.push_back({name, static_cast<Kind>(kind), static_cast<size_t>(offset), static_cast<size_t>(count),
-                        nested ? std::make_unique<Layout>(detail) : nullptr, nested ? nullptr : PyLong_AsVoidPtr(detail)});
+                        nested ? std::make_unique<Layout>(detail) : nullptr,
+                        nested ? nullptr : PyLong_AsVoidPtr(detail)});
     }
   }
 
@@ -73,7 +87,9 @@ class Arguments {
   }
 
   void set(char* raw, const Field& field, PyObject* value) {
-    const auto store = [&](auto stored, size_t index = 0) { std::memcpy(raw + field.offset + index * sizeof stored, &stored, sizeof stored); };
+    const auto store = [&](auto stored, size_t index = 0) {
+      std::memcpy(raw + field.offset + index * sizeof stored, &stored, sizeof stored);
+    };
     const auto numbers = [&](auto convert) {
       if (field.count == 0) return store(convert(value));
       for_each(field, value, field.count, [&](size_t index, PyObject* item) { store(convert(item), index); });
@@ -108,7 +124,8 @@ class Arguments {
     Object tuple(PyTuple_New(static_cast<Py_ssize_t>(result_count_)));
     for (size_t index = 0; index < result_count_; ++index) {
       const auto [field, place] = results_[index];
-      Object item(guarded([&, field = field, place = place] { return place ? taken_over(*field, place) : share(Py_None); }));
+      Object item(
+          guarded([&, field = field, place = place] { return place ? taken_over(*field, place) : share(Py_None); }));
       if (item && tuple) PyTuple_SetItem(tuple.get(), static_cast<Py_ssize_t>(index), item.release());
       else PyErr_Clear(), tuple = nullptr;
     }
@@ -136,8 +153,10 @@ class Arguments {
     const Object items = own(PySequence_Tuple(sequence));
     const auto count = static_cast<size_t>(PyTuple_Size(items.get()));
     if (count > most)
-      raise(TENON_ERROR_INVALID_ARGUMENT, own(PyUnicode_FromFormat("%U has %zu entries; the limit is %zu", field.name, count, most)));
-    for (size_t index = 0; index < count; ++index) visit(index, PyTuple_GetItem(items.get(), static_cast<Py_ssize_t>(index)));
+      raise(TENON_ERROR_INVALID_ARGUMENT,
+            own(PyUnicode_FromFormat("%U has %zu entries; the limit is %zu", field.name, count, most)));
+    for (size_t index = 0; index < count; ++index)
+      visit(index, PyTuple_GetItem(items.get(), static_cast<Py_ssize_t>(index)));
   }
 
   const tenon_tensor* tensor(const Field& field, PyObject* value) {
@@ -177,7 +196,8 @@ class Arguments {
   }
 
   static void* handle(const Field& field, PyObject* value) {
-    if (PyCapsule_IsValid(value, kHandle) && PyCapsule_GetContext(value) == field.destroy) return PyCapsule_GetPointer(value, kHandle);
+    if (PyCapsule_IsValid(value, kHandle) && PyCapsule_GetContext(value) == field.destroy)
+      return PyCapsule_GetPointer(value, kHandle);
     PyErr_Format(PyExc_TypeError, "%U is not that kind of handle", field.name);
     throw Raised{};
   }
@@ -186,7 +206,8 @@ class Arguments {
   static Object tuple_of(const Number* numbers, size_t count) {
     Object tuple = own(PyTuple_New(static_cast<Py_ssize_t>(count)));
     for (size_t index = 0; index < count; ++index)
-      PyTuple_SetItem(tuple.get(), static_cast<Py_ssize_t>(index), own(PyLong_FromLongLong(static_cast<int64_t>(numbers[index]))).release());
+      PyTuple_SetItem(tuple.get(), static_cast<Py_ssize_t>(index),
+                      own(PyLong_FromLongLong(static_cast<int64_t>(numbers[index]))).release());
     return tuple;
   }
 
@@ -196,7 +217,8 @@ class Arguments {
     if (field.kind == Kind::held_map) {
       const auto& held = *reinterpret_cast<tenon_sparse_held_map*>(place);
       const Object memory = adopt(held.memory);
-      uint64_t descriptor[2 + std::size(tenon_sparse_map{}.state)] = {static_cast<uint64_t>(held.input_rows), static_cast<uint64_t>(held.output_rows)};
+      uint64_t descriptor[2 + std::size(tenon_sparse_map{}.state)] = {static_cast<uint64_t>(held.input_rows),
+                                                                      static_cast<uint64_t>(held.output_rows)};
       std::memcpy(descriptor + 2, held.map.state, sizeof held.map.state);
       return own(PyTuple_Pack(2, memory.get(), tuple_of(descriptor, std::size(descriptor)).get()));
     }
@@ -217,7 +239,8 @@ class Arguments {
 
 PyObject* invoke(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
   return guarded([&] {
-    if (positional != 1 || !names) PyErr_SetString(PyExc_TypeError, "a call takes a device and then named fields"), throw Raised{};
+    if (positional != 1 || !names)
+      PyErr_SetString(PyExc_TypeError, "a call takes a device and then named fields"), throw Raised{};
     const auto& function = *static_cast<const Function*>(PyCapsule_GetPointer(self, nullptr));
     Arguments arguments;
     char* const raw = arguments.new_struct(function.layout);
@@ -236,9 +259,11 @@ PyObject* invoke(PyObject* self, PyObject* const* values, Py_ssize_t positional,
 }  // namespace
 
 Object bind(PyObject* address, PyObject* layout) {
-  static PyMethodDef method{"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(invoke)), METH_FASTCALL | METH_KEYWORDS, nullptr};
+  static PyMethodDef method{"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(invoke)),
+                            METH_FASTCALL | METH_KEYWORDS, nullptr};
   // Both stay for good.
-  auto* function = new Function{reinterpret_cast<decltype(Function::address)>(PyLong_AsVoidPtr(address)), Layout(Py_NewRef(layout))};
+  auto* function =
+      new Function{reinterpret_cast<decltype(Function::address)>(PyLong_AsVoidPtr(address)), Layout(Py_NewRef(layout))};
   return own(PyCFunction_New(&method, own(PyCapsule_New(function, nullptr, nullptr)).get()));
 }
 

@@ -28,7 +28,8 @@ void release_on_gpu(void* address) {
   Py_XDECREF(PyObject_CallFunctionObjArgs(host.release, boxed.get(), nullptr));
 }
 
-tenon_status allocate(void*, tenon_device device, void* stream, size_t bytes, tenon_memory* memory, tenon_error* error) noexcept {
+tenon_status allocate(void*, tenon_device device, void* stream, size_t bytes, tenon_memory* memory,
+                      tenon_error* error) noexcept {
   if (device.device_type == TENON_DEVICE_CPU) {
     // This is all that PyTorch's allocator for the CPU does.
     if (posix_memalign(&memory->data, TENON_WORKSPACE_ALIGNMENT, bytes) != 0) {
@@ -39,7 +40,8 @@ tenon_status allocate(void*, tenon_device device, void* stream, size_t bytes, te
     return TENON_OK;
   }
   const InPython python;
-  if (PyObject* address = PyObject_CallFunction(host.allocate, "niN", static_cast<Py_ssize_t>(bytes), device.device_id, PyLong_FromVoidPtr(stream))) {
+  if (PyObject* address = PyObject_CallFunction(host.allocate, "niN", static_cast<Py_ssize_t>(bytes), device.device_id,
+                                                PyLong_FromVoidPtr(stream))) {
     *memory = {PyLong_AsVoidPtr(address), address, release_on_gpu};
     return TENON_OK;
   }
@@ -77,7 +79,8 @@ tenon_exec exec_for(PyObject* device) {
   exec.stream = PyLong_AsVoidPtr(PyTuple_GetItem(settings.get(), 0));
   exec.threads = static_cast<int32_t>(integer(PyTuple_GetItem(settings.get(), 1)));
   exec.flags = static_cast<uint32_t>(integer(PyTuple_GetItem(settings.get(), 2)));
-  if (host.parallel) exec.parallel_for = parallel_for, exec.parallel_for_context = reinterpret_cast<void*>(intptr_t{exec.threads});
+  if (host.parallel)
+    exec.parallel_for = parallel_for, exec.parallel_for_context = reinterpret_cast<void*>(intptr_t{exec.threads});
   return exec;
 }
 

@@ -8,8 +8,9 @@ using namespace bridge;
 PyObject* configure(PyObject*, PyObject* arguments) {
   return guarded([&] {
     PyObject* parallel;
-    if (!PyArg_ParseTuple(Py_NewRef(arguments), "OOOOOOOOOOO", &host.tensor, &host.parameter, &host.dtypes, &host.tracers,
-                          &host.settings, &host.allocate, &host.release, &host.from_dlpack, &host.error, &host.out_of_memory, &parallel))
+    if (!PyArg_ParseTuple(Py_NewRef(arguments), "OOOOOOOOOOO", &host.tensor, &host.parameter, &host.dtypes,
+                          &host.tracers, &host.settings, &host.allocate, &host.release, &host.from_dlpack, &host.error,
+                          &host.out_of_memory, &parallel))
       throw Raised{};
     host.parallel = reinterpret_cast<decltype(host.parallel)>(PyLong_AsVoidPtr(parallel));
     learn_tensor_attributes();
@@ -19,7 +20,8 @@ PyObject* configure(PyObject*, PyObject* arguments) {
 
 PyObject* bind_function(PyObject*, PyObject* arguments) {
   PyObject *address, *layout;
-  return PyArg_ParseTuple(arguments, "OO", &address, &layout) ? guarded([&] { return bind(address, layout); }) : nullptr;
+  return PyArg_ParseTuple(arguments, "OO", &address, &layout) ? guarded([&] { return bind(address, layout); })
+                                                              : nullptr;
 }
 
 PyObject* are_direct(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
@@ -32,7 +34,8 @@ PyMethodDef functions[] = {
     {"is_direct", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(are_direct)), METH_FASTCALL, nullptr},
     {}};
 
-PyModuleDef definition{PyModuleDef_HEAD_INIT, "tenon._bridge", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef definition{
+    PyModuleDef_HEAD_INIT, "tenon._bridge", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 

@@ -28,14 +28,17 @@ void copy_sizes(const Object& tuple, int32_t count, int64_t* target) {
 void learn_tensor_attributes() {
   const auto method = [](const char* name) { return own(PyObject_GetAttrString(host.tensor, name)).release(); };
   const auto name = [](const char* text) { return own(PyUnicode_InternFromString(text)).release(); };
-  data_ptr = method("data_ptr"), get_device = method("get_device"), is_neg = method("is_neg"), stride = method("stride");
-  dtype_name = name("dtype"), is_cpu = name("is_cpu"), is_cuda = name("is_cuda"), is_meta = name("is_meta"), shape_name = name("shape");
+  data_ptr = method("data_ptr"), get_device = method("get_device"), is_neg = method("is_neg"),
+  stride = method("stride");
+  dtype_name = name("dtype"), is_cpu = name("is_cpu"), is_cuda = name("is_cuda"), is_meta = name("is_meta"),
+  shape_name = name("shape");
 }
 
 tenon_dtype dtype_of(PyObject* name, PyObject* dtype) {
   for (Py_ssize_t index = 0; index < static_cast<Py_ssize_t>(std::size(kDtypes)); ++index)
     if (PyTuple_GetItem(host.dtypes, index) == dtype) return kDtypes[index];
-  raise(TENON_ERROR_UNSUPPORTED, own(PyUnicode_FromFormat("%U has the type %S, which Tenon does not take", name, dtype)));
+  raise(TENON_ERROR_UNSUPPORTED,
+        own(PyUnicode_FromFormat("%U has the type %S, which Tenon does not take", name, dtype)));
 }
 
 void describe(PyObject* name, PyObject* tensor, Described& described) {
@@ -46,7 +49,8 @@ void describe(PyObject* name, PyObject* tensor, Described& described) {
   const int64_t device = integer(call(get_device, tensor).get());
   if (!is_true(attribute(tensor, device < 0 ? is_cpu : is_cuda).get())) {
     const Object where = own(PyObject_GetAttrString(tensor, "device"));
-    raise(TENON_ERROR_UNSUPPORTED, own(PyUnicode_FromFormat("%U is on %S; Tenon runs on the CPU and CUDA", name, where.get())));
+    raise(TENON_ERROR_UNSUPPORTED,
+          own(PyUnicode_FromFormat("%U is on %S; Tenon runs on the CPU and CUDA", name, where.get())));
   }
   const Object shape = attribute(tensor, shape_name), address(PyObject_CallFunctionObjArgs(data_ptr, tensor, nullptr));
   const auto rank = static_cast<int32_t>(PyTuple_Size(shape.get()));
@@ -56,8 +60,13 @@ void describe(PyObject* name, PyObject* tensor, Described& described) {
   // The library names a rank past its limit, and reads no sizes then.
   if (rank <= static_cast<int32_t>(std::size(described.shape)))
     copy_sizes(shape, rank, described.shape), copy_sizes(call(stride, tensor), rank, described.strides);
-  described.raw = {PyLong_AsVoidPtr(address.get()), device_numbered(device), rank, dtype_of(name, attribute(tensor, dtype_name).get()),
-                   described.shape, described.strides, 0};
+  described.raw = {PyLong_AsVoidPtr(address.get()),
+                   device_numbered(device),
+                   rank,
+                   dtype_of(name, attribute(tensor, dtype_name).get()),
+                   described.shape,
+                   described.strides,
+                   0};
 }
 
 bool is_direct(PyObject* const* arguments, Py_ssize_t count) {
@@ -68,8 +77,8 @@ bool is_direct(PyObject* const* arguments, Py_ssize_t count) {
       // The others must be on its device.
       if (!has_data && is_true(attribute(argument, is_meta).get())) return false;
       has_data = true;
-    } else if (argument != Py_None && !PyTuple_Check(argument) && !PyLong_Check(argument) && !PyUnicode_Check(argument) &&
-               !PyList_Check(argument) && !PyFloat_Check(argument)) {
+    } else if (argument != Py_None && !PyTuple_Check(argument) && !PyLong_Check(argument) &&
+               !PyUnicode_Check(argument) && !PyList_Check(argument) && !PyFloat_Check(argument)) {
       return false;
     }
   }

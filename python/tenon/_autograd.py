@@ -17,7 +17,9 @@ Optional = Tensor | None
 # From the incoming gradient, the saved tensors and which gradients are wanted, to one for each input.
 Rule = Callable[[Tensor, Sequence[Any], Sequence[bool]], Sequence[Optional]]
 
-_ACTIVATIONS = {name: getattr(constants, f"ACTIVATION_{name.upper()}") for name in ("none", "relu", "leaky_relu", "selu", "silu")}
+_ACTIVATIONS = {
+    name: getattr(constants, f"ACTIVATION_{name.upper()}") for name in ("none", "relu", "leaky_relu", "selu", "silu")
+}
 
 
 def activation_code(name: str) -> int:
@@ -34,7 +36,9 @@ def activated(x: Tensor, activation: str, negative_slope: float = 0.01) -> Tenso
 
 def needs_gradient(*inputs: Optional) -> bool:
     """Every operator asks this of its inputs, so it is also where a tangent, which would be dropped, is refused."""
-    if forward_ad._current_level >= 0 and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+    if forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs
+    ):
         raise failure("Tenon has no forward-mode derivatives", Status.UNSUPPORTED)
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
@@ -65,7 +69,9 @@ class _Node(torch.autograd.Function):
         return None, *gradients
 
 
-def differentiable(name: str, result: Tensor, inputs: Sequence[Optional], saved: Sequence[Optional], rule: Rule) -> Tensor:
+def differentiable(
+    name: str, result: Tensor, inputs: Sequence[Optional], saved: Sequence[Optional], rule: Rule
+) -> Tensor:
     """Attaches ``rule`` to a result that was just computed from ``inputs``. It is differentiable once."""
     if not needs_gradient(*inputs):
         return result
@@ -77,7 +83,9 @@ def without_gradient(name: str, result: Tensor, *inputs: Optional) -> Tensor:
     """Where an input requires a gradient, makes ``backward`` through ``result`` fail rather than silently stop."""
 
     def refuse(*_: object) -> Sequence[Optional]:
-        raise failure(f"{name} has no gradient in Tenon; call it under no_grad, or detach its inputs", Status.UNSUPPORTED)
+        raise failure(
+            f"{name} has no gradient in Tenon; call it under no_grad, or detach its inputs", Status.UNSUPPORTED
+        )
 
     return differentiable("", result, inputs, (), refuse)
 

@@ -64,9 +64,15 @@ def sizes(tensor: Tensor, rank: int) -> tuple[int, ...]:
 
 
 def gradients_like(wanted: Any, *tensors: Tensor | None) -> tuple[Any, ...]:
-    return tuple(torch.empty_like(x) if want and x is not None else None for want, x in zip(wanted, tensors, strict=False))
+    return tuple(
+        torch.empty_like(x) if want and x is not None else None for want, x in zip(wanted, tensors, strict=False)
+    )
 
 
 def bias_gradient(wanted: bool, incoming: Tensor) -> Tensor | None:
     """In the type of the sums; autograd rounds it to the bias's own."""
-    return incoming.new_empty(incoming.shape[1:2], dtype=torch.promote_types(incoming.dtype, torch.float32)) if wanted else None
+    return (
+        incoming.new_empty(incoming.shape[1:2], dtype=torch.promote_types(incoming.dtype, torch.float32))
+        if wanted
+        else None
+    )

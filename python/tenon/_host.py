@@ -24,7 +24,11 @@ below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 def autocast_type(device: str) -> torch.dtype | None:
     """That of the enclosing autocast region on this kind of device, if there is one."""
     if hasattr(torch, "get_autocast_dtype"):
-        return torch.get_autocast_dtype(device) if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) else None
+        return (
+            torch.get_autocast_dtype(device)
+            if device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+            else None
+        )
     if device == "cuda":
         return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
     return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None

@@ -12,7 +12,9 @@ from tenon import _bridge, _host
 
 _FOLDER = Path(__file__).parent
 _LIBRARIES = {name: ctypes.CDLL(str(_FOLDER / f"libtenon_{name}.so.1")) for name in ("deform", "sparse", "distance")}
-_HEADERS = re.sub(r"//.*|\bconst |\bstruct (?!\w+ \{)", "", "".join(path.read_text() for path in _FOLDER.glob("include/tenon/*.h")))
+_HEADERS = re.sub(
+    r"//.*|\bconst |\bstruct (?!\w+ \{)", "", "".join(path.read_text() for path in _FOLDER.glob("include/tenon/*.h"))
+)
 _STRUCTS = dict(re.findall(r"typedef struct (\w+) \{(.*?)\}", _HEADERS, re.DOTALL))
 
 # The bridge's letter for each type of field that Python fills, apart from nested structs and handles.

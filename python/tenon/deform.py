@@ -37,7 +37,18 @@ def deform_conv2d(
     input's memory format.
     """
     return ops.deform_conv2d(
-        input, offset, weight, bias, _sizes(stride), _sizes(padding), _sizes(dilation), mask, scale, residual, activation, negative_slope
+        input,
+        offset,
+        weight,
+        bias,
+        _sizes(stride),
+        _sizes(padding),
+        _sizes(dilation),
+        mask,
+        scale,
+        residual,
+        activation,
+        negative_slope,
     )
 
 

@@ -126,7 +126,8 @@ void a_c_call_gets_a_workspace_either_way(const Context& context) {
   const Layer layer(context, DType::float32);
   const Tensor output = context.empty({1, 2, 2, 2}, DType::float32);
   const tenon_tensor raw[] = {layer.input.raw(), layer.weight.raw(), layer.offset.raw(), output.raw()};
-  const tenon_deform_conv2d_args args{sizeof args, &raw[0], &raw[1], &raw[2], nullptr, &raw[3], nullptr, {1, 1}, {}, {}, {1, 1}, 1, 1};
+  const tenon_deform_conv2d_args args{sizeof args, &raw[0], &raw[1], &raw[2], nullptr, &raw[3], nullptr,
+                                      {1, 1},      {},      {},      {1, 1},  1,       1};
   context.run(context.device(), tenon_deform_conv2d_forward_workspace, tenon_deform_conv2d_forward, args);
   CHECK_THAT(context.download<float>(output) == kResult);
 }

@@ -10,5 +10,9 @@ extern "C" void register_torchvision_ops() { tenon::register_torchvision_ops(); 
 
 // The sum of a scripted deformable layer's result on inputs of ones.
 extern "C" double run_script(const char* path) {
-  return torch::jit::load(path).forward({at::ones({1, 4, 5, 6}), at::ones({1, 18, 5, 6})}).toTensor().sum().item<double>();
+  return torch::jit::load(path)
+      .forward({at::ones({1, 4, 5, 6}), at::ones({1, 18, 5, 6})})
+      .toTensor()
+      .sum()
+      .item<double>();
 }

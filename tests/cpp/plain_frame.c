@@ -1,4 +1,5 @@
-/* A sparse frame from C alone: memory, voxels, a strided pool, and on a GPU a graph that is replayed on other points. */
+/* A sparse frame from C alone: memory, voxels, a strided pool, and on a GPU a graph that is replayed on other points.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,22 +20,42 @@ static tenon_array* queue_frame(const tenon_exec* exec, const tenon_tensor* poin
   tenon_array *report, *features;
   tenon_sparse_held_map map;
 
-  const tenon_sparse_frame_create_args new_frame = {.struct_size = sizeof new_frame, .device = points->device, .counts = counts,
-      .list_count = 2, .margin = 1, .flags = TENON_SPARSE_FRAME_NO_WAIT, .frame = &frame, .report = &report};
+  const tenon_sparse_frame_create_args new_frame = {.struct_size = sizeof new_frame,
+                                                    .device = points->device,
+                                                    .counts = counts,
+                                                    .list_count = 2,
+                                                    .margin = 1,
+                                                    .flags = TENON_SPARSE_FRAME_NO_WAIT,
+                                                    .frame = &frame,
+                                                    .report = &report};
   TRY(tenon_sparse_frame_create(exec, &new_frame, &error));
-  const tenon_sparse_voxelize_args rules = {.struct_size = sizeof rules, .points = points, .voxel_size = {1}, .range_max = {8},
-      .mode = TENON_SPARSE_VOXELIZE_DYNAMIC, .reduction = TENON_SPARSE_REDUCE_SUM};
-  const tenon_sparse_site_set_voxelize_args new_set = {.struct_size = sizeof new_set, .frame = frame, .settings = &rules,
-      .dimensions = 1, .feature_dtype = FLOAT32, .set = &voxels, .features = &features};
+  const tenon_sparse_voxelize_args rules = {.struct_size = sizeof rules,
+                                            .points = points,
+                                            .voxel_size = {1},
+                                            .range_max = {8},
+                                            .mode = TENON_SPARSE_VOXELIZE_DYNAMIC,
+                                            .reduction = TENON_SPARSE_REDUCE_SUM};
+  const tenon_sparse_site_set_voxelize_args new_set = {.struct_size = sizeof new_set,
+                                                       .frame = frame,
+                                                       .settings = &rules,
+                                                       .dimensions = 1,
+                                                       .feature_dtype = FLOAT32,
+                                                       .set = &voxels,
+                                                       .features = &features};
   TRY(tenon_sparse_site_set_voxelize(exec, &new_set, &error));
   tenon_sparse_frame_destroy(frame);
 
-  const tenon_sparse_window pairs = {.struct_size = sizeof pairs, .kernel = {2}, .stride = {2}, .dilation = {1}, .kind = TENON_SPARSE_REGULAR};
-  const tenon_sparse_site_set_through_args through = {.struct_size = sizeof through, .input = voxels, .window = &pairs, .map = &map};
+  const tenon_sparse_window pairs = {
+      .struct_size = sizeof pairs, .kernel = {2}, .stride = {2}, .dilation = {1}, .kind = TENON_SPARSE_REGULAR};
+  const tenon_sparse_site_set_through_args through = {
+      .struct_size = sizeof through, .input = voxels, .window = &pairs, .map = &map};
   TRY(tenon_sparse_site_set_through(exec, &through, &error));
   tenon_sparse_site_set_destroy(voxels);
-  const tenon_sparse_pool_args pool = {.struct_size = sizeof pool, .map = &map.map, .features = &features->tensor, .output = sums,
-      .reduction = TENON_SPARSE_REDUCE_SUM};
+  const tenon_sparse_pool_args pool = {.struct_size = sizeof pool,
+                                       .map = &map.map,
+                                       .features = &features->tensor,
+                                       .output = sums,
+                                       .reduction = TENON_SPARSE_REDUCE_SUM};
   TRY(tenon_sparse_pool_forward(exec, &pool, &error));
   map.memory->release(map.memory), features->release(features);
   return report;
@@ -43,7 +64,8 @@ static tenon_array* queue_frame(const tenon_exec* exec, const tenon_tensor* poin
 int main(int argc, char** argv) {
   const int on_gpu = argc == 2 && strcmp(argv[1], "gpu") == 0;
   if (on_gpu && tenon_runtime_device_count() == 0) return getenv("TENON_REQUIRE_GPU") ? 1 : 77;
-  const tenon_runtime_context_args where = {.struct_size = sizeof where, .device = {on_gpu ? TENON_DEVICE_CUDA : TENON_DEVICE_CPU, 0}};
+  const tenon_runtime_context_args where = {.struct_size = sizeof where,
+                                            .device = {on_gpu ? TENON_DEVICE_CUDA : TENON_DEVICE_CPU, 0}};
   const int64_t point_shape[] = {POINTS, 1}, sum_shape[] = {CELLS, 1};
   tenon_runtime_context* context;
   tenon_runtime_graph* graph = NULL;
@@ -75,7 +97,8 @@ int main(int argc, char** argv) {
     }
     TRY(tenon_runtime_copy(context, got, sums.data, sizeof got, TENON_RUNTIME_COPY_WAIT, &error));
     const tenon_status status = tenon_sparse_report_check(&exec, &report->tensor, &error);
-    if (scan == 2 ? status != TENON_ERROR_CAPACITY_EXCEEDED : status != TENON_OK || memcmp(got, expected[scan], sizeof got) != 0)
+    if (scan == 2 ? status != TENON_ERROR_CAPACITY_EXCEEDED
+                  : status != TENON_OK || memcmp(got, expected[scan], sizeof got) != 0)
       return fprintf(stderr, "scan %d gives %g and %g: %s\n", scan, got[0], got[1], error.message), 1;
   }
   tenon_runtime_context_destroy(context);

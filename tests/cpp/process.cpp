@@ -96,7 +96,8 @@ void for_ever(Work work) {
 }
 
 void exit_with_live_threads() {
-  for (const Device device : {Device::cpu(), Device::cuda()}) for_ever(Layer{Context(device)}), for_ever(Handles{Context(device)});
+  for (const Device device : {Device::cpu(), Device::cuda()})
+    for_ever(Layer{Context(device)}), for_ever(Handles{Context(device)});
   std::this_thread::sleep_for(std::chrono::milliseconds(300));
   std::exit(0);
 }

@@ -36,7 +36,7 @@ void every_kind_of_layer_works(const Context& context) {
   CHECK_THAT(values(coarse) == Floats{21, 200} && coarse.count() == 2 && coarse.sites().spatial_shape == Shape{4});
   const SparseTensor own = same(x), pooled = pool(own, halving, Reduction::max);
   CHECK_THAT(pool(own, halving, Reduction::sum).sites().coordinates.data() == pooled.sites().coordinates.data());
-  CHECK_THAT(values(same(coarse, pooled)) == Floats{52, 500});
+  CHECK_THAT(values(same(coarse, pooled)) == Floats{74, 600});
   CHECK_THAT(throws<Error>("the other tensor has others", [&] { same(x, line(context, x.frame())); }));
   CHECK_THAT(values(pool(x, halving, Reduction::mean)) == Floats{5.5f, 100});
   CHECK_THAT(values(conv(context, halving.inverse(), {1, 2}).onto(coarse, x)) == Floats{21, 42, 400});

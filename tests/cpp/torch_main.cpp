@@ -37,7 +37,8 @@ void check_deform(at::Device device) {
   CHECK_THAT(status_of([&] { tenon::ops::deform_conv2d(x, offset.to(at::kBool), w); }) == TENON_ERROR_UNSUPPORTED);
   // The result is small, but the rows are packed first.
   const auto huge = [&](at::IntArrayRef shape) { return at::zeros({1}, x.options()).expand(shape); };
-  CHECK_THAT(status_of([&] { tenon::ops::cdist(huge({1 << 20, 1 << 22}), huge({1, 1 << 22})); }) == TENON_ERROR_OUT_OF_MEMORY);
+  CHECK_THAT(status_of([&] { tenon::ops::cdist(huge({1 << 20, 1 << 22}), huge({1, 1 << 22})); }) ==
+             TENON_ERROR_OUT_OF_MEMORY);
   {
     const auto key = device.is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
     c10::impl::tls_set_dispatch_key_excluded(key, false);

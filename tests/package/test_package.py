@@ -163,8 +163,8 @@ def test_pip_makes_a_working_wheel_from_a_git_url(tmp_path, git_url, cargo_targe
         [sys.executable, "-m", "pip", "-q"],
         {"TENON_NVCC": "none", "CARGO_TARGET_DIR": str(cargo_target)},
     )
-    run(*pip, "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, f"git+{git_url}", **settings)
-    run(*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("tenon-*.whl"))
+    run(*pip, "wheel", "--no-deps", "-w", tmp_path, f"git+{git_url}", **settings)
+    run(*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("tenon-*-cp310-abi3-*.whl"))
     call = "import tenon, torch; print(tenon.__file__, tenon.cdist(torch.zeros(1, 2), torch.tensor([[3.0, 4]])).item())"
     assert run(sys.executable, "-c", call, PYTHONPATH=f"{tmp_path}/site").split() == [
         f"{tmp_path}/site/tenon/__init__.py",
@@ -237,6 +237,15 @@ def test_a_target_folder_outlives_the_checkout_that_filled_it(tmp_path, git_url,
     first.rename(second)
     (second / "kernels/common/tile.cuh").touch()
     assert "Compiling tenon-cuda" in run(*build, second / "Cargo.toml", **settings)
+
+
+def test_a_launch_with_another_kernels_parameters_does_not_compile(tmp_path, git_url, cargo_target):
+    run("git", "clone", "-q", git_url, tmp_path)
+    source = tmp_path / "kernels/sparse/sort.cu"
+    source.write_text(source.read_text().replace("(sparse_fill, FillParams)", "(sparse_fill, SortParams)"))
+    build = "cargo", "build", "--release", "--locked", "-p", "tenon-sparse", "--manifest-path", tmp_path / "Cargo.toml"
+    with pytest.raises(AssertionError, match="expected `&SortParams`, found `&FillParams`"):
+        run(*build, TENON_NVCC="none", CARGO_TARGET_DIR=str(cargo_target))
 
 
 def test_the_readme_shows_the_first_example():

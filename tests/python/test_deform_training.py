@@ -92,15 +92,23 @@ def test_twenty_steps_follow_torchvisions_losses(device, twenty_losses):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_autocast_narrows_the_features_but_not_the_offsets(device, dtype):
+def test_autocast_keeps_the_inputs_type(device, dtype):
     arguments = layer(device)
-    inputs = tracked(arguments)
+    large = arguments | {"input": arguments["input"] * 3e4}
+    half = arguments | {"input": arguments["input"].to(dtype)}
     with torch.autocast(device.type, dtype):
-        got = tenon.deform_conv2d(**arguments)
-    assert torch.equal(
-        got, tenon.deform_conv2d(**arguments | {name: arguments[name].to(dtype) for name in ("input", "weight")})
-    )
-    assert all(gradient.dtype == torch.float32 for gradient in torch.autograd.grad(got.sum(), inputs))
+        wide, narrow = (
+            tenon.deform_conv2d(**large),
+            tenon.deform_conv2d(**half | {"weight": half["weight"].requires_grad_()}),
+        )
+    assert torch.equal(wide, tenon.deform_conv2d(**large))
+    assert torch.equal(narrow, tenon.deform_conv2d(**half | {"weight": half["weight"].to(dtype)}))
+    # The float32 weight's gradient is past float16's range.
+    (gradient,) = torch.autograd.grad(narrow, half["weight"], torch.full_like(narrow, 2.0**14))
+    exact = {name: half[name].detach().cpu().double().requires_grad_() for name in NAMES}
+    (expected,) = torch.autograd.grad(torchvision.ops.deform_conv2d(**exact, padding=1).sum() * 2**14, exact["weight"])
+    assert gradient.dtype == torch.float32 and expected.abs().max() > 65504
+    assert_close(gradient, expected, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

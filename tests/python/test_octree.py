@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import subprocess
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from closeness import assert_close
 from encoders import ROOM_X4
 from safetensors.torch import save_file
+from torch.nn.utils import prune
 
 KERNELS = ["333", "222", "311", "131", "113", "331", "313", "133"]
 DEPTH = 5
@@ -187,6 +189,88 @@ def test_converted_layers_keep_their_settings_and_parameters(trees):
         expected, ours = theirs(data, trees[1], DEPTH), own.convert(theirs)
         assert ours is not theirs and {*map(id, ours.parameters())} == {*map(id, theirs.parameters())}
         assert_close(ours.to(device)(data.to(device), trees[0], DEPTH), expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("attach", ["prune", "weight_norm", "parametrize", "hook"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_conversion_keeps_all_that_is_attached(trees, attach, grouped):
+    theirs = ocnn.nn.OctreeGroupConv(6, 4, group=2) if grouped else ocnn.nn.OctreeConv(6, 4, method="block_gemm")
+    {
+        "prune": lambda layer: prune.l1_unstructured(layer, "weights", 0.5),
+        "weight_norm": lambda layer: torch.nn.utils.weight_norm(layer, "weights"),
+        "parametrize": lambda layer: torch.nn.utils.parametrizations.weight_norm(layer, "weights"),
+        "hook": lambda layer: layer.register_forward_hook(lambda *call: call[2] + 1),
+    }[attach](theirs.convs[1] if grouped else theirs)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    data, names, device = rows(trees[1], DEPTH, False), list(theirs.state_dict()), trees[0].device
+    expected = theirs(data, trees[1], DEPTH)
+    for parameter in theirs.parameters():
+        parameter.data.neg_()
+    model = own.convert(torch.nn.Sequential(theirs))[0].to(device)
+    for parameter in model.parameters():
+        parameter.data.neg_()
+    assert list(model.state_dict()) == names and isinstance(model, own.OctreeGroupConv if grouped else own.OctreeConv)
+    assert_close(model(data.to(device), trees[0], DEPTH), expected)
+
+
+def test_assigned_attributes_count_as_in_ocnn(trees):
+    def call(layer, x, octree):
+        layer.kernel, layer.kernel_size, layer.use_bias = "131", [1, 3, 1], False
+        return layer(x, octree, DEPTH) + 0 * layer.bias
+
+    compare(
+        "OctreeConv",
+        [6, 4, [3, 1, 1]],
+        {"use_bias": True, "method": "block_gemm"},
+        trees,
+        rows(trees[1], DEPTH, False),
+        call,
+    )
+    layer = own.OctreeAvgPool([3], 1)
+    layer.kernel = "131"
+    with pytest.raises(ValueError, match="assign both"):
+        layer(rows(trees[1], DEPTH, False), trees[0], DEPTH)
+
+
+def test_maps_follow_a_hidden_change_of_ocnns_octree(device):
+    octree, layer = built(ocnn.octree.Octree, cloud()).to(device), own.OctreeConv(6, 4).to(device)
+    data = rows(octree, DEPTH, False).to(device)
+    before = layer(data, octree, DEPTH)
+    octree.keys[DEPTH].data.copy_(octree.keys[DEPTH].flip(0))
+    assert_close(layer(data.flip(0), octree, DEPTH).flip(0), before)
+
+
+def test_tenons_octree_is_pickled_moved_and_read_only(device):
+    octree, layer = built(own.Octree, cloud()), own.OctreeConv(6, 4, stride=2)
+    data = rows(octree, DEPTH, False)
+    expected = layer(data, octree, DEPTH)
+    octree.rows(DEPTH).coordinates.zero_()
+    for twin in (octree.to(device), pickle.loads(pickle.dumps(octree)).to(device)):
+        assert_close(layer.to(device)(data.to(device), twin, DEPTH), expected)
+    with pytest.raises(TypeError):
+        octree.children[DEPTH] = None
+    with pytest.raises(AttributeError):
+        octree.neighs = []
+
+
+@torch.no_grad()
+def test_gpu_an_octree_serves_two_streams_and_a_graph(cuda):
+    octree, twin = (own.Octree(DEPTH, 2, 3) for _ in range(2))
+    points, layer, graph = cloud().to(cuda), own.OctreeConv(6, 4).to(cuda), torch.cuda.CUDAGraph()
+    octree.build_octree(points), twin.build_octree(points)
+    data = rows(octree, DEPTH, False).to(cuda)
+    expected = layer(data, twin, DEPTH)
+    with torch.cuda.graph(graph):
+        results = [layer(data, octree, DEPTH)]
+    for delay in (200_000_000, 0):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(delay)
+            results.append(layer(data, octree, DEPTH))
+    torch.cuda.synchronize()
+    graph.replay()
+    assert all(torch.equal(result, expected) for result in results)
 
 
 def test_octformers_depthwise_constructor():

@@ -13,9 +13,7 @@ def passes(scenario, **environment):
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize(
-    "scenario", ["threads", "exit", "shutdown", "ruined", "two-gpus", "out-of-memory", "unload"]
-)
+@pytest.mark.parametrize("scenario", ["threads", "exit", "shutdown", "ruined", "two-gpus", "out-of-memory", "unload"])
 def test_on_the_stand_in(tmp_path, scenario):
     passes(scenario, **stand_ins.machine(tmp_path))
 

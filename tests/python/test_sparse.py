@@ -237,6 +237,41 @@ def test_dynamic_voxelisation_matches_unique_and_scatter(device):
     assert torch.equal(got.features.cpu(), expected)
 
 
+def test_a_far_cloud_keeps_its_points(device):
+    points = torch.rand(500, 3, dtype=torch.float64) * 5 + torch.tensor([500_000.0, 4_100_000, 50])
+    got = tenon.voxelize(points.to(device), [0.1] * 3)
+    assert torch.equal(got.coordinates[got.point_voxels.long(), 1:].cpu(), (points / 0.1).floor().int().flip(1))
+
+
+@pytest.mark.parametrize(
+    ("offsets", "message"), [([2, 4], r"batch_offsets\[0\] is 2"), ([0, 2**32 + 2], r"batch_offsets\[1\] is")]
+)
+def test_offsets_that_would_drop_points_are_refused(device, offsets, message):
+    with pytest.raises(tenon.Error, match=message):
+        tenon.voxelize(torch.rand(4, 3, device=device), [1] * 3, batch_offsets=torch.tensor(offsets))
+
+
+@pytest.mark.parametrize("upper", [40, 40.05, 39.95])
+def test_a_partial_last_cell_is_covered_but_point_to_voxel_keeps_spconvs_grid(device, upper):
+    points = torch.tensor([[x, 0.5, 0.5] for x in (39.9, 39.94, 39.99, 40.04, 40.06, 40.1)])
+    settings = [0.16, 1, 1], [-10, 0, 0, upper, 1, 1]
+    got = tenon.voxelize(points.to(device), *settings)
+    assert got.spatial_shape == [1, 1, 313] and torch.equal(got.point_voxels.cpu() >= 0, points[:, 0] < upper)
+    ours, theirs = own.utils.PointToVoxel(*settings, 3, 9, 9), PointToVoxel(*settings, 3, 9, 9)
+    assert ours.grid_size == list(theirs.grid_size)
+    assert torch.equal(
+        ours.generate_voxel_with_id(points.to(device))[3].cpu(), theirs.generate_voxel_with_id(points)[3]
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model_gives_the_same_result(device):
+    model = own.SparseSequential(
+        own.SubMConv3d(6, 8, 3), torch.nn.ReLU(), own.SparseConv3d(8, 4, 3, 2), own.ToDense()
+    ).to(device)
+    assert_close(torch.compile(model, backend="aot_eager")(scene(own, device)), model(scene(own, device)))
+
+
 def test_autocast_runs_in_half(device):
     x, layer = scene(own, device), own.SubMConv3d(6, 8, 3).to(device)
     with torch.autocast(device.type, torch.bfloat16):

@@ -34,6 +34,10 @@ def test_hostile_arguments(device):
     assert seeds / 10 < accepted < seeds * 0.9
 
 
+def test_handles_are_shared_by_threads_and_destroyed_in_any_order(device):
+    assert stress("handles", device.type.replace("cuda", "gpu"), 20).startswith("20 sets of handles")
+
+
 def test_a_million_calls_leave_memory_flat():
     assert "after 1000000 calls" in stress("calls", "cpu", 1_000_000)
 

@@ -12,6 +12,8 @@
 #include <string.h>
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, UNKNOWN = 999 };
+/* Small blocks start as zeros, so that reports and counts, which no kernel writes here, make sense. */
+enum { SMALL = 1 << 16 };
 enum { RELAXED = 2, PTX_VERSION = 5, BLOCKS = 4096 };
 
 static atomic_int countdown, failure, lasting_failure, failure_was_cublas, resources, work, handles, last_gpu, captures;
@@ -131,9 +133,10 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
 }
 
 CALL(cuMemAlloc_v2, (uintptr_t* address, size_t bytes), IN_CONTEXT;
-     *address = (uintptr_t)aligned_alloc(256, (bytes + 255) / 256 * 256); pthread_mutex_lock(&lock);
-     const int index = block_at(0); blocks[index].start = *address, blocks[index].end = *address + bytes,
-                                    blocks[index].gpu = (int)contexts[depth] - 16, ++resources;
+     *address = (uintptr_t)aligned_alloc(256, (bytes + 255) / 256 * 256);
+     if (bytes < SMALL) memset((void*)*address, 0, bytes); pthread_mutex_lock(&lock); const int index = block_at(0);
+     blocks[index].start = *address, blocks[index].end = *address + bytes,
+     blocks[index].gpu = (int)contexts[depth] - 16, ++resources;
      pthread_mutex_unlock(&lock))
 UNDO(cuMemFree_v2, (uintptr_t address), pthread_mutex_lock(&lock); const int index = block_at(address);
      blocks[index].start = blocks[index].end = 0, --resources; pthread_mutex_unlock(&lock); free((void*)address))

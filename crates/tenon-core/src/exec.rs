@@ -62,6 +62,15 @@ impl Exec {
         self.allocator.is_some()
     }
 
+    /// Whether a call takes its own workspace. If not, its plan must match a query's, and so cannot depend on addresses.
+    pub fn allocates_workspace(&self) -> bool {
+        self.workspace == 0 && self.can_allocate()
+    }
+
+    pub fn for_query(&self) -> Self {
+        Self { allocator: None, ..*self }
+    }
+
     /// Memory for use in this stream's order.
     pub fn allocate(&self, device: Device, bytes: usize) -> Result<Block> {
         let missing = || Error::Invalid("exec.allocator is null; this call allocates, so it needs one".into());
@@ -70,7 +79,7 @@ impl Exec {
 
     /// Runs `work` with a workspace of `bytes` from the allocator, if the caller gave one of those instead.
     pub fn with_workspace<T>(&self, device: Device, bytes: usize, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        if self.workspace != 0 || bytes == 0 || !self.can_allocate() {
+        if bytes == 0 || !self.allocates_workspace() {
             return work(self);
         }
         let block = self.allocate(device, bytes)?;

@@ -22,7 +22,7 @@ pub trait Problem: Sized {
 pub trait OnCpu: Problem {
     type Plan: Debug;
 
-    /// Looks at no address and no value.
+    /// Looks at no value, and at addresses only if [`Exec::allocates_workspace`].
     fn plan(&self, exec: &Exec, layout: &mut Layout) -> Result<Self::Plan>;
 
     /// Fills the regions that the plan took from [`Layout::keep`].

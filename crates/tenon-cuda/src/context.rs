@@ -88,9 +88,14 @@ impl Context {
     /// # Safety
     /// `address` is from [`Self::allocate`], and is not used again.
     pub unsafe fn free(&self, address: usize) {
-        let driver = self.driver;
-        // SAFETY: the caller's promise.
-        _ = self.enter(|| driver.outside_capture_rules(|| unsafe { call!(driver, cuMemFree_v2(address as u64)) }));
+        let (driver, mut freed) = (self.driver, false);
+        let mut free = || {
+            let is_first = !std::mem::replace(&mut freed, true);
+            // SAFETY: the caller's promise.
+            if is_first { unsafe { call!(driver, cuMemFree_v2(address as u64)) } } else { Ok(()) }
+        };
+        // A failure on the way there would otherwise leak the block.
+        _ = (0..2).find(|_| self.enter(|| driver.outside_capture_rules(&mut free)).is_ok());
     }
 
     pub fn create_stream(&self) -> Result<usize> {

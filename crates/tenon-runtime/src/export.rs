@@ -20,7 +20,7 @@ pub unsafe fn query<P: Operator>(
     // SAFETY: the caller's promise.
     unsafe {
         guard(P::NAME, error, || {
-            let (exec, problem) = (Exec::read(exec)?, P::check(args)?);
+            let (exec, problem) = (Exec::read(exec)?.for_query(), P::check(args)?);
             write_result("bytes", bytes, Plan::new(problem, &exec)?.workspace().bytes())
         })
     }

@@ -30,9 +30,10 @@ fn main() {
                 ([0, 1, 0].map(|i| bench.place(&arrays[i], precision.dtype())), precision == Precision::Tf32);
             // SAFETY: the arguments name the tensors above.
             let conv = unsafe { Conv::check(&conv_args(&map, tensors.each_ref(), std::ptr::null(), 1)) }.unwrap();
+            let exec = bench.runner.exec();
             let mut time = |route| {
                 gpu::microseconds(
-                    bench.runner.run_plan(&conv, |layout| ConvPlan::new(&conv, allow_tf32, route, layout)),
+                    bench.runner.run_plan(&conv, move |layout| ConvPlan::new(&conv, &exec, route, layout)),
                 )
             };
             let chosen = Route::choose(&conv, allow_tf32, &limits);

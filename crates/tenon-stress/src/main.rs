@@ -4,6 +4,7 @@ mod endurance;
 mod faults;
 mod heap;
 mod launches;
+mod lifetimes;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -13,7 +14,7 @@ use tenon_stress::{catalogue, hostile};
 use tenon_testkit::{Rng, seeds};
 
 const USAGE: &str = "usage: tenon-stress list | faults | launches SEEDS | no-memory | crowded | full | \
-                     hostile cpu|gpu SEEDS [FIRST] | calls cpu|gpu COUNT";
+                     hostile cpu|gpu SEEDS [FIRST] | calls cpu|gpu COUNT | handles cpu|gpu SEEDS";
 
 fn attack(device: Device, count: u64, first: u64) {
     static CURRENT: AtomicU64 = AtomicU64::new(0);
@@ -60,6 +61,7 @@ fn main() {
         [how @ ("crowded" | "full")] => endurance::on_a_crowded_gpu(how == "full"),
         ["hostile", on, count] => attack(device(on), count.parse().expect(USAGE), 0),
         ["hostile", on, count, first] => attack(device(on), count.parse().expect(USAGE), first.parse().expect(USAGE)),
+        ["handles", on, count] => lifetimes::run_rounds(device(on), count.parse().expect(USAGE)),
         ["calls", on, count] => endurance::many_calls(device(on), count.parse().expect(USAGE)),
         _ => panic!("{USAGE}"),
     }

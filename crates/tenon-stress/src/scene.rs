@@ -264,6 +264,7 @@ impl Scene {
     pub fn exec(&self) -> tenon_exec {
         let mut exec = Runner::new(self.device, self.choice(self.vary(0, &[1, 2]), &[1, 2, 3, 8, 1 << 31])).raw;
         exec.threads = self.choice(2, &[0, 1, 3, -1]);
+        exec.allocator = self.choice(crate::allocator::exact(), &[null()]);
         self.with_workspace(exec, 0)
     }
 

@@ -9,7 +9,9 @@ use tenon_cuda::OnGpu;
 use tenon_runtime::plan::run_on_cpu;
 use tenon_runtime::plan::run_on_gpu;
 
-use crate::{Buffer, gpu};
+use tenon_runtime::{Context, Operator, Plan};
+
+use crate::{Array, Buffer, Placed, gpu};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Failure {
@@ -93,6 +95,22 @@ impl Runner {
         queue();
         self.finish();
         queue
+    }
+
+    /// Packs the weights, and runs a kept plan twice while the originals are NaN.
+    pub fn run_with_kept_weights<P: Operator>(&self, problem: P, weight: &Placed) {
+        // SAFETY: the runner's stream outlives the context, which outlives the `Exec`.
+        let context = unsafe { Context::new(self.device, Some(self.raw.stream as usize)) }.unwrap();
+        let raw = context.lend_to(tenon_exec { workspace: std::ptr::null_mut(), ..self.raw });
+        // SAFETY: as above.
+        let exec = unsafe { Exec::read(&raw) }.unwrap();
+        let (plan, values) = (Plan::new(problem, &exec).unwrap(), weight.read());
+        let packed = plan.pack(&exec).unwrap();
+        self.finish();
+        weight.write(&Array::full(&values.shape, f64::NAN));
+        (0..2).for_each(|_| plan.run_packed(&exec, &packed).unwrap());
+        self.finish();
+        weight.write(&values);
     }
 
     /// Waits for the GPU and checks the workspace's guard bands.

@@ -17,13 +17,14 @@ inline at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& weigh
   // Other ranks are left for the library to name.
   if (input.dim() == 4 && weight.dim() == 4 && offset.dim() == 4) {
     TENON_REQUIRE(groups > 0 && input.sym_size(1) / groups == weight.sym_size(1), "deform_conv2d: groups is ", groups,
-                ", but the input has ", input.sym_size(1), " channels and the weight takes ", weight.sym_size(1));
-    TENON_REQUIRE(offset_groups > 0 && offset.sym_size(1) / offset_groups == weight.sym_size(2) * weight.sym_size(3) * 2,
-                "deform_conv2d: offset_groups is ", offset_groups, ", but the offset has ", offset.sym_size(1),
-                " channels for a weight of shape ", weight.sym_sizes());
+                  ", but the input has ", input.sym_size(1), " channels and the weight takes ", weight.sym_size(1));
+    TENON_REQUIRE(
+        offset_groups > 0 && offset.sym_size(1) / offset_groups == weight.sym_size(2) * weight.sym_size(3) * 2,
+        "deform_conv2d: offset_groups is ", offset_groups, ", but the offset has ", offset.sym_size(1),
+        " channels for a weight of shape ", weight.sym_sizes());
   }
   TENON_REQUIRE(!use_mask || mask.dim() == 4,
-              "deform_conv2d: use_mask is set, so mask must be [N, offset_groups * K, Ho, Wo]");
+                "deform_conv2d: use_mask is set, so mask must be [N, offset_groups * K, Ho, Wo]");
   return tenon::ops::deform_conv2d(input, offset, weight, bias, {stride_h, stride_w}, {pad_h, pad_w},
                                    {dilation_h, dilation_w}, use_mask ? mask : at::Tensor())
       .contiguous();
@@ -48,7 +49,9 @@ inline void torchvision_deform_conv2d(torch::jit::Stack& stack) {
   stack.emplace_back(std::move(output));
 }
 
-inline void dispatched_deform_conv2d(const c10::OperatorHandle&, torch::jit::Stack* stack) { torchvision_deform_conv2d(*stack); }
+inline void dispatched_deform_conv2d(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  torchvision_deform_conv2d(*stack);
+}
 
 }  // namespace ops::detail
 
@@ -62,12 +65,15 @@ inline void register_torchvision_ops() {
     // Only TorchScript is told the schema: the dispatcher would abort when torchvision defined it again.
     if (!c10::Dispatcher::singleton().findSchema({"torchvision::deform_conv2d", ""})) {
       torch::jit::registerOperator(torch::jit::Operator(
-          "torchvision::deform_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor mask, Tensor bias, SymInt stride_h, SymInt "
+          "torchvision::deform_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor mask, Tensor bias, SymInt "
+          "stride_h, SymInt "
           "stride_w, SymInt pad_h, SymInt pad_w, SymInt dilation_h, SymInt dilation_w, SymInt groups, SymInt "
           "offset_groups, bool use_mask) -> Tensor",
-          torch::jit::Operation([](torch::jit::Stack& stack) { ops::detail::torchvision_deform_conv2d(stack); }), c10::AliasAnalysisKind::FROM_SCHEMA));
+          torch::jit::Operation([](torch::jit::Stack& stack) { ops::detail::torchvision_deform_conv2d(stack); }),
+          c10::AliasAnalysisKind::FROM_SCHEMA));
     }
-    static auto* const library = new torch::Library(torch::Library::IMPL, "torchvision", c10::nullopt, __FILE__, __LINE__);
+    static auto* const library =
+        new torch::Library(torch::Library::IMPL, "torchvision", c10::nullopt, __FILE__, __LINE__);
     // These keys come before torchvision's own, so nothing is overridden. Inference mode reaches only the last.
     for (const auto key :
          {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA, c10::DispatchKey::BackendSelect}) {

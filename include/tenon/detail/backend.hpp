@@ -34,7 +34,8 @@ class Backend {
   Tensor adopt(const std::shared_ptr<tenon_array>& array) const {
     if (!array) return {};
     const tenon_tensor& t = array->tensor;
-    return {t.data, dtype_of(t.dtype), {t.shape, t.shape + t.ndim}, context_.device(), {t.strides, t.strides + t.ndim}, array};
+    return {t.data, dtype_of(t.dtype), {t.shape, t.shape + t.ndim}, context_.device(), {t.strides, t.strides + t.ndim},
+            array};
   }
 
   Tensor empty(const Shape& shape, DType type, Layout layout = Layout::contiguous) const {

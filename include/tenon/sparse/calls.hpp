@@ -70,8 +70,8 @@ struct KernelMap {
 
 // Fills in the fields that convolution and pooling share, and makes the call.
 template <class B, class Function, class Args, class Tensor = typename B::Tensor>
-Tensor gather(const B& backend, Function function, Args args, const KernelMap<Tensor>& map,
-              const Tensor& features, int64_t channels, const BasicEpilogue<Tensor>& epilogue) {
+Tensor gather(const B& backend, Function function, Args args, const KernelMap<Tensor>& map, const Tensor& features,
+              int64_t channels, const BasicEpilogue<Tensor>& epilogue) {
   const Argument raw_features = B::describe("features", features);
   const Tensor output = backend.empty({map.output_rows, channels}, B::dtype(features));
   const Argument raw_output = B::describe("output", output);
@@ -93,8 +93,7 @@ Tensor convolve(const B& backend, const KernelMap<Tensor>& map, const Tensor& fe
   const Argument raw_weight = B::describe("weight", weight);
   auto args = sized<tenon_sparse_conv_args>();
   args.weight = raw_weight, args.groups = groups_of(features, weight);
-  return gather(backend, tenon_sparse_conv_forward, args, map, features,
-                size_or_zero(weight, 0), epilogue);
+  return gather(backend, tenon_sparse_conv_forward, args, map, features, size_or_zero(weight, 0), epilogue);
 }
 
 // See tenon_sparse_pool_args for `winners`.
@@ -104,8 +103,8 @@ Tensor pool(const B& backend, const KernelMap<Tensor>& map, const Tensor& featur
   const Argument raw_winners = B::describe("winners", winners);
   auto args = sized<tenon_sparse_pool_args>();
   args.reduction = static_cast<int32_t>(reduction), args.winners = raw_winners;
-  return gather(backend, tenon_sparse_pool_forward, args, map, features,
-                size_or_zero(features, 1), BasicEpilogue<Tensor>{{}, {}, {}, activation});
+  return gather(backend, tenon_sparse_pool_forward, args, map, features, size_or_zero(features, 1),
+                BasicEpilogue<Tensor>{{}, {}, {}, activation});
 }
 
 // The gradient of pooling, and with `winners` an unpooling; see tenon_sparse_pool_backward_args.
@@ -149,8 +148,7 @@ Tensor at_points(const BasicFrame<B>& frame, const Sites<B>& sites, const Tensor
   args.sites = raw_sites, args.points = raw[0], args.batch_indices = raw[1], args.report = raw[4];
   args.features = raw[backward ? 3 : 2], args.output = raw[backward ? 2 : 3];
   args.origin = sampling.origin, args.scale = sampling.scale, args.method = static_cast<int32_t>(sampling.method);
-  frame.backend().run(
-      values, backward ? tenon_sparse_interpolate_backward : tenon_sparse_interpolate_forward, args);
+  frame.backend().run(values, backward ? tenon_sparse_interpolate_backward : tenon_sparse_interpolate_forward, args);
   return result;
 }
 

@@ -44,7 +44,8 @@ class BasicFrame {
 
   // Waits for the GPU and throws the frame's first fault.
   void check() const {
-    if (!waits()) backend_.run(tenon_sparse_report_check, *static_cast<const tenon_tensor*>(Backend::describe("report", report_)));
+    if (!waits())
+      backend_.run(tenon_sparse_report_check, *static_cast<const tenon_tensor*>(Backend::describe("report", report_)));
   }
 
   const Backend& backend() const { return backend_; }

@@ -8,8 +8,8 @@
 
 namespace tenon::sparse {
 
-// Features at some sites. A layer's result shares its sites and their maps with its copies and its submanifold successors.
-// It is for one thread at a time.
+// Features at some sites. A layer's result shares its sites and their maps with its copies and its submanifold
+// successors. It is for one thread at a time.
 template <class B>
 class BasicSparseTensor {
  public:
@@ -20,7 +20,8 @@ class BasicSparseTensor {
 
   // Each layer that is given this tensor reads the coordinates as they are then.
   BasicSparseTensor(BasicFrame<B> frame, Tensor values, BasicSites<Tensor> sites)
-      : BasicSparseTensor(std::move(values), std::make_shared<detail::SiteSet<B>>(std::move(frame), std::move(sites))) {}
+      : BasicSparseTensor(std::move(values), std::make_shared<detail::SiteSet<B>>(std::move(frame), std::move(sites))) {
+  }
 
   // Internal.
   BasicSparseTensor(Tensor values, typename detail::SiteSet<B>::Shared sites)
@@ -245,7 +246,7 @@ struct ForwardOperators {
     return detail::from_dense(frame, sites, dense);
   }
   static RawVoxels<B> voxelize(const BasicFrame<B>& frame, const Tensor& points, const VoxelOptions& options,
-                                    const Tensor& offsets) {
+                               const Tensor& offsets) {
     return detail::make_voxels(frame, points, options, offsets);
   }
 };

@@ -29,7 +29,8 @@ class BasicOctree {
     leaves_ = frame_.backend().adopt(arrays.first), point_leaves_ = frame_.backend().adopt(arrays.second);
   }
 
-  // From a copy of the non-empty int64 keys of each depth from 0 on, in ascending order, as in an octree that ocnn built.
+  // From a copy of the non-empty int64 keys of each depth from 0 on, in ascending order, as in an octree that ocnn
+  // built.
   static BasicOctree from_keys(BasicFrame<B> frame, const std::vector<Tensor>& keys, int64_t full_depth,
                                int64_t batch_size) {
     BasicOctree octree(std::move(frame), {static_cast<int64_t>(keys.size()) - 1, full_depth, batch_size});
@@ -59,7 +60,8 @@ class BasicOctree {
   }
   // The same features for the voxel layers, at (batch, x, y, z).
   BasicSparseTensor<B> sparse(const Tensor& features, int64_t depth, bool nempty) const {
-    return {features, std::make_shared<detail::SiteSet<B>>(frame_, of_level(depth, nempty, &tenon_sparse_tree_level_args::set), 3u)};
+    return {features, std::make_shared<detail::SiteSet<B>>(
+                          frame_, of_level(depth, nempty, &tenon_sparse_tree_level_args::set), 3u)};
   }
 
   // int32 [rows, taps], with -1 for none. At stride 2 the rows are the non-empty parents.
@@ -144,7 +146,7 @@ class BasicOctree {
   }
 
   template <class Result>
-  std::shared_ptr<Result> of_level(int64_t depth, bool nempty, Result** tenon_sparse_tree_level_args::*field) const {
+  std::shared_ptr<Result> of_level(int64_t depth, bool nempty, Result** tenon_sparse_tree_level_args::* field) const {
     Result* result = nullptr;
     auto args = detail::sized<tenon_sparse_tree_level_args>();
     args.tree = handle_.get(), args.depth = depth, args.flags = nempty ? TENON_SPARSE_OCTREE_NEMPTY : 0;

@@ -42,7 +42,9 @@ class SiteSet {
   using Shared = std::shared_ptr<SiteSet>;
 
   SiteSet(BasicFrame<B> of, Sites<B> given, uint64_t flags = 0)
-      : frame(std::move(of)), sites_(std::move(given)), flags_(flags),
+      : frame(std::move(of)),
+        sites_(std::move(given)),
+        flags_(flags),
         dimensions_(static_cast<size_t>(std::max<int64_t>(size_or_zero(sites_->coordinates, 1) - 1, 0))) {}
   SiteSet(BasicFrame<B> of, SetHandle handle, size_t dimensions)
       : frame(std::move(of)), handle_(std::move(handle)), dimensions_(dimensions) {}
@@ -82,8 +84,8 @@ class SiteSet {
     const SitesArgument<B> raw(*sites_);
     tenon_sparse_site_set* copy = nullptr;
     frame.backend().run(sites_->coordinates, tenon_sparse_site_set_create,
-                        tenon_sparse_site_set_create_args{sizeof(tenon_sparse_site_set_create_args), frame.handle(), raw,
-                                                          &origin_, flags_, &copy});
+                        tenon_sparse_site_set_create_args{sizeof(tenon_sparse_site_set_create_args), frame.handle(),
+                                                          raw, &origin_, flags_, &copy});
     return held(copy);
   }
 
@@ -140,8 +142,8 @@ RawVoxels<B> make_voxels(const BasicFrame<B>& frame, const Tensor& points, const
   const B& backend = frame.backend();
   backend.run(points, tenon_sparse_site_set_voxelize, args);
   const std::shared_ptr<tenon_array> arrays[] = {held(made[0]), held(made[1]), held(made[2]), held(made[3])};
-  return {std::make_shared<SiteSet<B>>(frame, held(set), dimensions), backend.adopt(arrays[0]), backend.adopt(arrays[1]),
-          backend.adopt(arrays[2]), backend.adopt(arrays[3])};
+  return {std::make_shared<SiteSet<B>>(frame, held(set), dimensions), backend.adopt(arrays[0]),
+          backend.adopt(arrays[1]), backend.adopt(arrays[2]), backend.adopt(arrays[3])};
 }
 
 }  // namespace tenon::sparse::detail

@@ -14,7 +14,8 @@ using Tensors = std::vector<at::Tensor>;
 // Every operator asks this of its inputs, so it is also where a tangent, which would be dropped, is refused.
 template <class... Inputs>
 bool needs_gradient(const Inputs&... inputs) {
-  TENON_SUPPORTED(!((inputs.defined() && inputs._fw_grad(0).defined()) || ...), "Tenon has no forward-mode derivatives");
+  TENON_SUPPORTED(!((inputs.defined() && inputs._fw_grad(0).defined()) || ...),
+                  "Tenon has no forward-mode derivatives");
   return at::GradMode::is_enabled() && ((inputs.defined() && inputs.requires_grad()) || ...);
 }
 
@@ -32,7 +33,8 @@ inline at::Tensor differentiable(const char* name, const at::Tensor& result, con
 // Where an input requires a gradient, makes backward() through `result` fail rather than silently stop there.
 inline at::Tensor without_gradient(const std::string& name, const at::Tensor& result, const Tensors& inputs) {
   return differentiable("", result, inputs, {}, [name](const auto&...) -> Tensors {
-    fail(Status(TENON_ERROR_UNSUPPORTED), name + " has no gradient in Tenon; call it under no_grad, or detach its inputs");
+    fail(Status(TENON_ERROR_UNSUPPORTED),
+         name + " has no gradient in Tenon; call it under no_grad, or detach its inputs");
   });
 }
 
@@ -95,22 +97,24 @@ inline at::Tensor activated(const at::Tensor& x, Activation activation, double n
   }
 }
 
-// An epilogue from libtorch's operators, around `convolve(weight, bias)`, which attaches a gradient to the fused sum, scale
-// and bias. For that the scale goes into the weight, whose first axis is the outputs, so that rows past a count add nothing.
+// An epilogue from libtorch's operators, around `convolve(weight, bias)`, which attaches a gradient to the fused sum,
+// scale and bias. For that the scale goes into the weight, whose first axis is the outputs, so that rows past a count
+// add nothing.
 template <class Convolve>
 at::Tensor composed(const at::Tensor& weight, const Epilogue& e, Convolve convolve) {
   at::Tensor scaled = weight;
   if (e.scale.defined()) {
-    TENON_REQUIRE(weight.dim() > 0 && e.scale.dim() == 1 && e.scale.sym_size(0) == weight.sym_size(0), "scale has shape ",
-                e.scale.sym_sizes(), "; it needs one value for each output channel");
+    TENON_REQUIRE(weight.dim() > 0 && e.scale.dim() == 1 && e.scale.sym_size(0) == weight.sym_size(0),
+                  "scale has shape ", e.scale.sym_sizes(), "; it needs one value for each output channel");
     // The product's gradient may not fit a half type where those of its factors do.
-    scaled = (weight.to(c10::promoteTypes(weight.scalar_type(), at::kFloat)).transpose(0, -1) * e.scale).transpose(0, -1);
+    scaled =
+        (weight.to(c10::promoteTypes(weight.scalar_type(), at::kFloat)).transpose(0, -1) * e.scale).transpose(0, -1);
   }
   const at::Tensor sums = convolve(scaled, e.bias);
   if (!e.residual.defined()) return activated(sums, e.activation, e.negative_slope);
   TENON_REQUIRE(e.residual.sym_sizes() == sums.sym_sizes() && e.residual.scalar_type() == sums.scalar_type(),
-              "residual has shape ", e.residual.sym_sizes(), " and type ", e.residual.scalar_type(),
-              "; it must be like the output");
+                "residual has shape ", e.residual.sym_sizes(), " and type ", e.residual.scalar_type(),
+                "; it must be like the output");
   return activated(sums + e.residual, e.activation, e.negative_slope);
 }
 

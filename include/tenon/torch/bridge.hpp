@@ -25,7 +25,8 @@ using Epilogue = BasicEpilogue<at::Tensor>;
 // The status of an exception from the adapter, or from libtorch beneath it. Others give TENON_ERROR_INTERNAL.
 inline tenon_status status_of(const std::exception& error) {
   if (const auto* own = dynamic_cast<const Status*>(&error)) return own->status();
-  const bool no_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) || dynamic_cast<const std::bad_alloc*>(&error) ||
+  const bool no_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
+                         dynamic_cast<const std::bad_alloc*>(&error) ||
                          std::strstr(error.what(), "DefaultCPUAllocator");
   return no_memory ? TENON_ERROR_OUT_OF_MEMORY : TENON_ERROR_INTERNAL;
 }
@@ -67,14 +68,15 @@ inline tenon_device device_of(at::Device device) {
 }
 
 inline at::Device device_of(tenon_device device) {
-  return device.device_type == TENON_DEVICE_CUDA ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(device.device_id)) : at::kCPU;
+  return device.device_type == TENON_DEVICE_CUDA ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(device.device_id))
+                                                 : at::kCPU;
 }
 
 // Borrows the tensor's shape and strides.
 inline Argument describe(const char* name, const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   TENON_SUPPORTED(tensor.is_cuda() || tensor.is_cpu(), name, " is on ", tensor.device(),
-              "; Tenon runs on the CPU and CUDA");
+                  "; Tenon runs on the CPU and CUDA");
   TENON_SUPPORTED(tensor.layout() == at::kStrided && !tensor.is_neg(), name, " must be a plain strided tensor");
   return tenon_tensor{tensor.data_ptr(),
                       device_of(tensor.device()),
@@ -96,7 +98,8 @@ inline void* current_stream(at::Device device) {
   static const Unwrap unwrap = [] {
     void* library = dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
     void* symbol = dlsym(library ? library : RTLD_DEFAULT, "_ZNK3c104cuda10CUDAStream6streamEv");
-    TENON_CHECK_WITH(TENON_ERROR_CUDA_UNAVAILABLE, symbol, "Tenon cannot find libtorch's CUDA stream: libc10_cuda.so is not loaded");
+    TENON_CHECK_WITH(TENON_ERROR_CUDA_UNAVAILABLE, symbol,
+                     "Tenon cannot find libtorch's CUDA stream: libc10_cuda.so is not loaded");
     return reinterpret_cast<Unwrap>(symbol);
   }();
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
@@ -121,7 +124,8 @@ inline c10::Allocator* allocator_of(at::Device device) {
 }
 
 // Lends that to the libraries. It allocates for the current stream, which is the call's.
-inline tenon_status allocate(void*, tenon_device raw, void*, size_t bytes, tenon_memory* memory, tenon_error* error) noexcept {
+inline tenon_status allocate(void*, tenon_device raw, void*, size_t bytes, tenon_memory* memory,
+                             tenon_error* error) noexcept {
   try {
     constexpr uintptr_t kSlack = TENON_WORKSPACE_ALIGNMENT - 1;
     const c10::DeviceGuard on_device(device_of(raw));
@@ -178,7 +182,8 @@ inline Activation activation_named(c10::string_view name) {
   for (int32_t value = 0; value < 5; ++value) {
     if (name == kNames[value]) return static_cast<Activation>(value);
   }
-  fail(Status(TENON_ERROR_INVALID_ARGUMENT), c10::str("activation is '", name, "'; it must be none, relu, leaky_relu, selu or silu"));
+  fail(Status(TENON_ERROR_INVALID_ARGUMENT),
+       c10::str("activation is '", name, "'; it must be none, relu, leaky_relu, selu or silu"));
 }
 
 }  // namespace detail

@@ -11,7 +11,7 @@ namespace detail {
 
 inline void copy_pair(const char* name, at::IntArrayRef values, int64_t (&pair)[2]) {
   TENON_REQUIRE(values.size() == 1 || values.size() == 2, "deform_conv2d: ", name, " is ", values,
-              "; it must be (height, width)");
+                "; it must be (height, width)");
   pair[0] = values.front(), pair[1] = values.back();
 }
 
@@ -73,7 +73,8 @@ struct DeformForward {
   }
 };
 
-// The gradients of the input, offset, weight, mask and bias. The weight, and so its gradient, may be float32 beside a half type.
+// The gradients of the input, offset, weight, mask and bias. The weight, and so its gradient, may be float32 beside a
+// half type.
 struct DeformBackward {
   using Tensor = at::Tensor;
   using Result = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
@@ -108,8 +109,8 @@ struct DeformBackward {
 
 // `master` is what `weight` was cast from, which gets its gradient.
 inline at::Tensor deform_conv2d_after_casts(const at::Tensor& input, const at::Tensor& offset, const at::Tensor& weight,
-                                            const at::Tensor& master, const at::Tensor& mask, Ints stride, Ints padding, Ints dilation,
-                                            const Epilogue& epilogue) {
+                                            const at::Tensor& master, const at::Tensor& mask, Ints stride, Ints padding,
+                                            Ints dilation, const Epilogue& epilogue) {
   const auto forward = [&](const Epilogue& e) {
     return call_kernel<DeformForward>(input, offset, weight, if_defined(mask), stride, padding, dilation,
                                       if_defined(e.scale), if_defined(e.bias), if_defined(e.residual),
@@ -137,10 +138,11 @@ inline at::Tensor deform_conv2d(const at::Tensor& input, const at::Tensor& offse
                                 const at::Tensor& bias = {}, at::IntArrayRef stride = {1, 1},
                                 at::IntArrayRef padding = {0, 0}, at::IntArrayRef dilation = {1, 1},
                                 const at::Tensor& mask = {}, Epilogue epilogue = {}) {
-  TENON_REQUIRE(!bias.defined() || !epilogue.bias.defined(), "deform_conv2d: bias is given twice, once in the epilogue");
+  TENON_REQUIRE(!bias.defined() || !epilogue.bias.defined(),
+                "deform_conv2d: bias is given twice, once in the epilogue");
   if (bias.defined()) epilogue.bias = bias;
   TENON_REQUIRE(input.defined() && offset.defined() && weight.defined(),
-              "deform_conv2d: the input, the offset and the weight must be defined");
+                "deform_conv2d: the input, the offset and the weight must be defined");
   const bool placeholder = mask.defined() && mask.dim() == 2 && mask.sym_size(1) <= 1;
   // As in torchvision, autocast leaves the input's type to the result.
   const detail::Autocast cast(input, true);

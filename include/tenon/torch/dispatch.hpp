@@ -42,7 +42,8 @@ auto call_kernel(const Arguments&... arguments) {
   if (!(is_traced(arguments) || ...)) return Kernel::run(arguments...);
   static const auto op = [] {
     const auto found = c10::Dispatcher::singleton().findSchema({"tenon::" + name_of<Kernel>(), ""});
-    TENON_REQUIRE(found, "meta and traced tensors need Tenon's operators in the dispatcher; call tenon::register_ops()");
+    TENON_REQUIRE(found,
+                  "meta and traced tensors need Tenon's operators in the dispatcher; call tenon::register_ops()");
     return found->template typed<decltype(Kernel::run)>();
   }();
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -62,8 +63,8 @@ void define_kernels(torch::Library& library) {
    ...);
 }
 
-// Runs `define` unless some part of the program, or the Python package, has already registered the operator `first`. The library is
-// never destroyed, since other threads may use its operators while the process exits.
+// Runs `define` unless some part of the program, or the Python package, has already registered the operator `first`.
+// The library is never destroyed, since other threads may use its operators while the process exits.
 template <class Define>
 void register_once(const char* first, Define define) {
   static torch::Library* const library = [&]() -> torch::Library* {

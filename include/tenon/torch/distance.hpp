@@ -167,7 +167,7 @@ struct DistanceOps {
     if (name == "cosine") return Metric::cosine();
     if (name == "hamming") return Metric::hamming();
     TENON_REQUIRE(name == "minkowski" || name == "euclidean", "metric is '", name,
-                "'; it must be minkowski, euclidean, sqeuclidean, cosine or hamming");
+                  "'; it must be minkowski, euclidean, sqeuclidean, cosine or hamming");
     return p;
   }
 

@@ -26,8 +26,7 @@ struct SparseBackend : Backend {
                                             if_defined(e.bias), if_defined(e.residual),
                                             static_cast<int64_t>(e.activation), e.negative_slope);
     };
-    if (!needs_gradient(features, master, epilogue.scale, epilogue.bias, epilogue.residual))
-      return forward(epilogue);
+    if (!needs_gradient(features, master, epilogue.scale, epilogue.bias, epilogue.residual)) return forward(epilogue);
     const Rule rule = [descriptor](const Tensor& incoming, const Tensors& saved, const std::vector<bool>& wanted) {
       return listed(call_kernel<SparseConvBackward>(incoming, saved[0], saved[1], saved[2], Ints(descriptor),
                                                     std::array<bool, 3>{wanted[0], wanted[1], wanted[2]}));
@@ -62,7 +61,8 @@ struct SparseBackend : Backend {
   }
 
   static tenon::sparse::detail::RawVoxels<SparseBackend> voxelize(const Frame& frame, const Tensor& points,
-                                                           tenon::sparse::VoxelOptions options, const Tensor& offsets) {
+                                                                  tenon::sparse::VoxelOptions options,
+                                                                  const Tensor& offsets) {
     const bool tracked = needs_gradient(points) && options.max_points == 0;
     const at::ScalarType type = scalar_type_of(options.feature_dtype);
     if (tracked) options.with_point_voxels = true, options.feature_dtype = dtype(points);

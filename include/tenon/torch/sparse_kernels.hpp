@@ -21,7 +21,7 @@ inline Shape descriptor_of(const Map& map) {
 inline Map map_of(const at::Tensor& memory, Ints descriptor) {
   Map map{memory, {}, 0, 0};
   TENON_REQUIRE(descriptor.size() == 2 + std::size(map.raw.state) && memory.is_contiguous(),
-              "the map is not one that Tenon returned");
+                "the map is not one that Tenon returned");
   map.input_rows = descriptor[0], map.output_rows = descriptor[1];
   std::copy(descriptor.begin() + 2, descriptor.end(), map.raw.state);
   return map;
@@ -29,7 +29,7 @@ inline Map map_of(const at::Tensor& memory, Ints descriptor) {
 
 inline Map map_for(const at::Tensor& features, const at::Tensor& memory, Ints descriptor) {
   TENON_REQUIRE(memory.device() == features.device(), "the features are on ", features.device(),
-              " but their sites are on ", memory.device());
+                " but their sites are on ", memory.device());
   Map map = map_of(memory, descriptor);
   map.raw.data = memory.data_ptr(), map.raw.bytes = memory.nbytes();
   return map;
@@ -79,7 +79,7 @@ struct SparseConvBackward {
     const Result result = shapes(grad, features, weight, memory, descriptor, wanted);
     const Tensor narrowed = weight.to(features.scalar_type());
     const Argument raw[] = {
-        describe("features", features),    describe("weight", narrowed),        describe("grad", grad),
+        describe("features", features),    describe("weight", narrowed),      describe("grad", grad),
         describe("", std::get<0>(result)), describe("", std::get<1>(result)), describe("", std::get<2>(result))};
     auto forward = sized<tenon_sparse_conv_args>();
     forward.map = &map.raw, forward.features = raw[0], forward.weight = raw[1];

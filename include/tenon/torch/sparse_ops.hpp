@@ -14,14 +14,14 @@ struct SparseOps {
 
   static sparse::Window window_of(Ints flat) {
     TENON_REQUIRE(flat.size() % 5 == 1 && flat.size() > 1, "window is ", flat,
-                "; it must be a kind and five values for each axis");
+                  "; it must be a kind and five values for each axis");
     const auto part = [&, axes = flat.size() / 5](size_t index) { return flat.slice(1 + index * axes, axes).vec(); };
     return {static_cast<sparse::Kind>(flat[0]), part(0), part(1), part(2), part(3), part(4)};
   }
 
   static sparse::Reduction reduction_named(c10::string_view name) {
     TENON_REQUIRE(name == "sum" || name == "mean" || name == "max", "reduction is '", name,
-                "'; it must be sum, mean or max");
+                  "'; it must be sum, mean or max");
     return name == "sum" ? sparse::Reduction::sum : name == "mean" ? sparse::Reduction::mean : sparse::Reduction::max;
   }
 
@@ -93,8 +93,11 @@ struct SparseOps {
   static std::tuple<Tensor, Tensor, Tensor> octree_level(const Tensor& occupied, const Optional& parents,
                                                          int64_t batch_size, int64_t depth, int64_t full_depth,
                                                          bool nempty) {
-    TENON_REQUIRE(depth >= 0 && depth <= TENON_SPARSE_OCTREE_MAX_DEPTH, "depth is ", depth, "; it must be from 0 to 16");
-    std::vector<Tensor> keys(static_cast<size_t>(std::max(depth, std::min<int64_t>(full_depth, TENON_SPARSE_OCTREE_MAX_DEPTH))) + 1, or_absent(parents));
+    TENON_REQUIRE(depth >= 0 && depth <= TENON_SPARSE_OCTREE_MAX_DEPTH, "depth is ", depth,
+                  "; it must be from 0 to 16");
+    std::vector<Tensor> keys(
+        static_cast<size_t>(std::max(depth, std::min<int64_t>(full_depth, TENON_SPARSE_OCTREE_MAX_DEPTH))) + 1,
+        or_absent(parents));
     keys[static_cast<size_t>(depth)] = occupied;
     const auto tree = sparse::Octree::from_keys(B::Frame(occupied.device()), keys, full_depth, batch_size);
     return {tree.sparse({}, depth, nempty).sites().coordinates.clone(), tree.keys(depth, nempty).clone(),
@@ -128,7 +131,8 @@ struct SparseOps {
     const auto v = B::voxelize(B::Frame(points.device()), points, options, or_absent(batch_offsets));
     const Tensor kept =
         v.points.defined() ? v.points : at::empty({v.features.size(0), 0, v.features.size(1)}, points.options());
-    return {v.features, v.sites->sites().coordinates.clone(), kept, v.point_counts, v.point_voxels, v.sites->sites().spatial_shape};
+    return {v.features,     v.sites->sites().coordinates.clone(), kept, v.point_counts,
+            v.point_voxels, v.sites->sites().spatial_shape};
   }
 };
 

@@ -38,10 +38,20 @@ def _report_unless(checked: bool, beside: Tensor) -> Optional:
     return None if checked else beside.new_empty(constants.SPARSE_REPORT_SIZE, dtype=torch.int64)
 
 
-def _at_sites_output(values: Tensor, coordinates: Tensor, _count: Optional, batch_size: int, spatial_shape: Ints, operation: int, _check: bool) -> Tensor:
+def _at_sites_output(
+    values: Tensor,
+    coordinates: Tensor,
+    _count: Optional,
+    batch_size: int,
+    spatial_shape: Ints,
+    operation: int,
+    _check: bool,
+) -> Tensor:
     channels = values.shape[1] if values.dim() > 1 else 0
     if operation >= _Operation.FROM_DENSE:
-        return values.new_empty((sizes(coordinates, 2)[0] if operation == _Operation.FROM_DENSE else batch_size, channels))
+        return values.new_empty(
+            (sizes(coordinates, 2)[0] if operation == _Operation.FROM_DENSE else batch_size, channels)
+        )
     shape, axes = (batch_size, channels, *spatial_shape), range(2, 2 + len(spatial_shape))
     order = (0, 1, *axes) if operation == _Operation.TO_DENSE else (0, *axes, 1)
     return torch.empty_permuted(shape, order, dtype=values.dtype, device=values.device)
@@ -52,9 +62,20 @@ def _at_sites_output(values: Tensor, coordinates: Tensor, _count: Optional, batc
     "operation, bool check) -> Tensor",
     _at_sites_output,
 )
-def _at_sites(values: Tensor, coordinates: Tensor, count: Optional, batch_size: int, spatial_shape: Ints, operation: int, check: bool) -> Tensor:
+def _at_sites(
+    values: Tensor,
+    coordinates: Tensor,
+    count: Optional,
+    batch_size: int,
+    spatial_shape: Ints,
+    operation: int,
+    check: bool,
+) -> Tensor:
     shared = {"sites": sites_of(coordinates, batch_size, spatial_shape, count), "report": _report_unless(check, values)}
-    device, result = values.get_device(), _at_sites_output(values, coordinates, count, batch_size, spatial_shape, operation, check)
+    device, result = (
+        values.get_device(),
+        _at_sites_output(values, coordinates, count, batch_size, spatial_shape, operation, check),
+    )
     if operation < _Operation.FROM_DENSE:
         _TO_DENSE(device, **shared, features=values, dense=result)
     elif operation == _Operation.FROM_DENSE:
@@ -71,26 +92,45 @@ def _converted(name: str, values: Tensor, sites: tuple[Tensor, int, Ints], way: 
         return _at_sites(x, at, None, *grid, int(operation), check)  # type: ignore[arg-type, call-arg]
 
     result = convert(values, coordinates, way, True)
-    return differentiable(name, result, (values,), (coordinates,), lambda incoming, saved, _: (convert(incoming, saved[0], back, False),))
+    return differentiable(
+        name, result, (values,), (coordinates,), lambda incoming, saved, _: (convert(incoming, saved[0], back, False),)
+    )
 
 
-@operator("sparse_to_dense(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, bool channels_last) -> Tensor")
-def to_dense(features: Tensor, coordinates: Tensor, batch_size: int, spatial_shape: Ints, channels_last: bool) -> Tensor:
+@operator(
+    "sparse_to_dense(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, bool channels_last) -> Tensor"
+)
+def to_dense(
+    features: Tensor, coordinates: Tensor, batch_size: int, spatial_shape: Ints, channels_last: bool
+) -> Tensor:
     way = _Operation.TO_CHANNELS_LAST if channels_last else _Operation.TO_DENSE
     return _converted("to_dense", features, (coordinates, batch_size, spatial_shape), way, _Operation.FROM_DENSE)
 
 
 def values_at(dense: Tensor, coordinates: Tensor) -> Tensor:
-    return _converted("from_dense", dense, (coordinates, len(dense), dense.shape[2:]), _Operation.FROM_DENSE, _Operation.TO_DENSE)
+    return _converted(
+        "from_dense", dense, (coordinates, len(dense), dense.shape[2:]), _Operation.FROM_DENSE, _Operation.TO_DENSE
+    )
 
 
 @kernel(
     "_sparse_reduce_backward(Tensor grad, Tensor owners, Tensor? count, int reduction, Tensor? features, Tensor? output) -> Tensor",
     lambda grad, owners, *_: with_rows(grad, owners.shape[0]),
 )
-def _reduce_backward(grad: Tensor, owners: Tensor, count: Optional, reduction: int, features: Optional, output: Optional) -> Tensor:
+def _reduce_backward(
+    grad: Tensor, owners: Tensor, count: Optional, reduction: int, features: Optional, output: Optional
+) -> Tensor:
     result = with_rows(grad, owners.shape[0])
-    _REDUCE_BACKWARD(grad.get_device(), owners=owners, count=count, features=features, output=output, grad_output=grad, grad_features=result, reduction=reduction)
+    _REDUCE_BACKWARD(
+        grad.get_device(),
+        owners=owners,
+        count=count,
+        features=features,
+        output=output,
+        grad_output=grad,
+        grad_features=result,
+        reduction=reduction,
+    )
     return result
 
 
@@ -100,17 +140,23 @@ def reduced(name: str, rows: Tensor, result: Tensor, owners: Tensor, reduction: 
     def rule(incoming: Tensor, saved: Sequence[Any], _: object) -> Sequence[Optional]:
         return (_reduce_backward(incoming, saved[0], None, reduction, *saved[1:]),)
 
-    return differentiable(name, result, (rows,), (owners, *((rows, result) if reduction == MAX else (None, None))), rule)
+    return differentiable(
+        name, result, (rows,), (owners, *((rows, result) if reduction == MAX else (None, None))), rule
+    )
 
 
-@operator("sparse_global_pool(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, str reduction) -> Tensor")
+@operator(
+    "sparse_global_pool(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, str reduction) -> Tensor"
+)
 def global_pool(features: Tensor, coordinates: Tensor, batch_size: int, spatial_shape: Ints, reduction: str) -> Tensor:
     code = reduction_code(reduction)
     output = _at_sites(features, coordinates, None, batch_size, spatial_shape, _Operation.POOL + code, True)
     return reduced("global pooling", features, output, coordinates[:, 0], code)
 
 
-def _at_points_output(values: Tensor, coordinates: Tensor, _count: Optional, _batch_size: int, _shape: Ints, points: Tensor, *rest: Any) -> Tensor:
+def _at_points_output(
+    values: Tensor, coordinates: Tensor, _count: Optional, _batch_size: int, _shape: Ints, points: Tensor, *rest: Any
+) -> Tensor:
     return with_rows(values, sizes(coordinates if rest[-1] else points, 2)[0])
 
 
@@ -119,7 +165,15 @@ def _at_points_output(values: Tensor, coordinates: Tensor, _count: Optional, _ba
     "points, Tensor? batch_indices, int method, float origin, float scale, bool backward) -> Tensor",
     _at_points_output,
 )
-def _at_points(values: Tensor, coordinates: Tensor, count: Optional, batch_size: int, spatial_shape: Ints, points: Tensor, *rest: Any) -> Tensor:
+def _at_points(
+    values: Tensor,
+    coordinates: Tensor,
+    count: Optional,
+    batch_size: int,
+    spatial_shape: Ints,
+    points: Tensor,
+    *rest: Any,
+) -> Tensor:
     """From the sites' values to the points', or for the gradient the other way."""
     batch_indices, method, origin, scale, backward = rest
     result = _at_points_output(values, coordinates, count, batch_size, spatial_shape, points, backward)
@@ -142,11 +196,23 @@ def _at_points(values: Tensor, coordinates: Tensor, count: Optional, batch_size:
     "sparse_interpolate(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, Tensor points, "
     "Tensor? batch_indices, bool linear, float origin, float scale) -> Tensor"
 )
-def interpolate(features: Tensor, coordinates: Tensor, batch_size: int, spatial_shape: Ints, points: Tensor, batch_indices: Optional, linear: bool, origin: float, scale: float) -> Tensor:
+def interpolate(
+    features: Tensor,
+    coordinates: Tensor,
+    batch_size: int,
+    spatial_shape: Ints,
+    points: Tensor,
+    batch_indices: Optional,
+    linear: bool,
+    origin: float,
+    scale: float,
+) -> Tensor:
     method = constants.SPARSE_INTERPOLATE_LINEAR if linear else constants.SPARSE_INTERPOLATE_NEAREST
 
     def carry(values: Tensor, saved: Sequence[Any], backward: bool) -> Tensor:
-        return _at_points(values, saved[0], None, batch_size, spatial_shape, saved[1], saved[2], method, origin, scale, backward)
+        return _at_points(
+            values, saved[0], None, batch_size, spatial_shape, saved[1], saved[2], method, origin, scale, backward
+        )
 
     def rule(incoming: Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Optional]:
         if wanted[1]:

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from tenon._autograd import (
-    Optional, activated, activation_code, cast_to, differentiable, either, needs_gradient, region_type, with_residual,
+    Optional,
+    activated,
+    activation_code,
+    cast_to,
+    differentiable,
+    either,
+    needs_gradient,
+    region_type,
+    with_residual,
 )
 from tenon._dispatch import bias_gradient, gradients_like, kernel, operator, sizes
 from tenon._host import any_autocast
@@ -26,7 +34,9 @@ def _pair(name: str, values: Ints) -> Ints:
     return values[0], values[0]
 
 
-def _fields(input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, stride: Ints, padding: Ints, dilation: Ints) -> dict[str, Any]:
+def _fields(
+    input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, stride: Ints, padding: Ints, dilation: Ints
+) -> dict[str, Any]:
     """The group counts follow from the shapes, as in torchvision."""
     _, group_channels, height, width = sizes(weight, 4)
     before = padding[:2] if len(padding) == 4 else _pair("padding", padding)
@@ -57,16 +67,39 @@ def _output(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> Tensor
     _output,
 )
 def _forward(
-    input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, stride: Ints, padding: Ints, dilation: Ints,
-    scale: Optional, bias: Optional, residual: Optional, activation: int, negative_slope: float,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Optional,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    scale: Optional,
+    bias: Optional,
+    residual: Optional,
+    activation: int,
+    negative_slope: float,
 ) -> Tensor:
     output = _output(input, offset, weight)
-    epilogue = {"scale": scale, "bias": bias, "residual": residual, "activation": activation, "negative_slope": negative_slope}
-    _FORWARD(input.get_device(), **_fields(input, offset, weight, mask, stride, padding, dilation), output=output, epilogue=epilogue)
+    epilogue = {
+        "scale": scale,
+        "bias": bias,
+        "residual": residual,
+        "activation": activation,
+        "negative_slope": negative_slope,
+    }
+    _FORWARD(
+        input.get_device(),
+        **_fields(input, offset, weight, mask, stride, padding, dilation),
+        output=output,
+        epilogue=epilogue,
+    )
     return output
 
 
-def _gradients(grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, *rest: Any) -> tuple[Any, ...]:
+def _gradients(
+    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, *rest: Any
+) -> tuple[Any, ...]:
     return *gradients_like(rest[-1], input, offset, weight, mask), bias_gradient(rest[-1][4], grad)
 
 
@@ -75,7 +108,9 @@ def _gradients(grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask
     "int[] padding, int[] dilation, bool[5] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _gradients,
 )
-def _backward(grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, *rest: Any) -> tuple[Any, ...]:
+def _backward(
+    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, *rest: Any
+) -> tuple[Any, ...]:
     """The weight, and so its gradient, may be float32 beside a half type."""
     results = _gradients(grad, input, offset, weight, mask, *rest)
     named = zip(("grad_input", "grad_offset", "grad_weight", "grad_mask", "grad_bias"), results, strict=True)
@@ -95,9 +130,18 @@ def _scaled(weight: Tensor, scale: Tensor) -> Tensor:
     "float negative_slope=0.01) -> Tensor"
 )
 def deform_conv2d(
-    input: Tensor, offset: Tensor, weight: Tensor, bias: Optional = None, stride: Ints = (1, 1), padding: Ints = (0, 0),
-    dilation: Ints = (1, 1), mask: Optional = None, scale: Optional = None, residual: Optional = None,
-    activation: str = "none", negative_slope: float = 0.01,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Optional = None,
+    stride: Ints = (1, 1),
+    padding: Ints = (0, 0),
+    dilation: Ints = (1, 1),
+    mask: Optional = None,
+    scale: Optional = None,
+    residual: Optional = None,
+    activation: str = "none",
+    negative_slope: float = 0.01,
 ) -> Tensor:
     code, master = activation_code(activation), weight
     if mask is not None and mask.dim() == 2 and mask.shape[1] <= 1:
@@ -107,7 +151,9 @@ def deform_conv2d(
         offset, master, mask, scale, bias = (either(input.dtype, x) for x in (offset, weight, mask, scale, bias))
         weight, residual = cast_to(input.dtype, weight), cast_to(input.dtype, residual)
     if not needs_gradient(input, offset, master, mask, scale, bias, residual):
-        return _forward(input, offset, weight, mask, stride, padding, dilation, scale, bias, residual, code, negative_slope)
+        return _forward(
+            input, offset, weight, mask, stride, padding, dilation, scale, bias, residual, code, negative_slope
+        )
     sums = _forward(input, offset, weight, mask, stride, padding, dilation, scale, bias, None, 0, 0.0)
     saved = input, offset, master if scale is None else _scaled(master, scale), mask
 

@@ -40,7 +40,9 @@ def _paired(a: Tensor, b: Tensor, columns: int, dtype: torch.dtype | None = None
 
 
 def _matrix(x1: Tensor, x2: Tensor, _kind: int, _p: float, wide: bool) -> Tensor:
-    return _paired(x1, x2, x2.shape[-2] if x2.dim() > 1 else 0, torch.promote_types(x1.dtype, torch.float32) if wide else None)
+    return _paired(
+        x1, x2, x2.shape[-2] if x2.dim() > 1 else 0, torch.promote_types(x1.dtype, torch.float32) if wide else None
+    )
 
 
 @kernel("_cdist(Tensor x1, Tensor x2, int kind, float p, bool wide) -> Tensor", _matrix)
@@ -54,9 +56,21 @@ def _cdist(x1: Tensor, x2: Tensor, kind: int, p: float, wide: bool) -> Tensor:
     "_cdist_backward(Tensor grad, Tensor x1, Tensor x2, Tensor distances, int kind, float p, bool[2] wanted) -> (Tensor, Tensor)",
     lambda _, x1, x2, *rest: gradients_like(rest[-1], x1, x2),
 )
-def _cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, distances: Tensor, kind: int, p: float, wanted: Sequence[bool]) -> tuple[Any, ...]:
+def _cdist_backward(
+    grad: Tensor, x1: Tensor, x2: Tensor, distances: Tensor, kind: int, p: float, wanted: Sequence[bool]
+) -> tuple[Any, ...]:
     first, second = gradients_like(wanted, x1, x2)
-    _CDIST_BACKWARD(x1.get_device(), x1=x1, x2=x2, distances=distances, grad_distances=grad, grad_x1=first, grad_x2=second, metric=kind, p=p)
+    _CDIST_BACKWARD(
+        x1.get_device(),
+        x1=x1,
+        x2=x2,
+        distances=distances,
+        grad_distances=grad,
+        grad_x1=first,
+        grad_x2=second,
+        metric=kind,
+        p=p,
+    )
     return first, second
 
 
@@ -83,10 +97,21 @@ def _neighbors(queries: Tensor, points: Tensor, k: int, *_: object) -> tuple[Ten
     "_knn(Tensor queries, Tensor points, int k, int kind, float p, Tensor? query_count, Tensor? point_count) -> (Tensor, Tensor)",
     _neighbors,
 )
-def _knn(queries: Tensor, points: Tensor, k: int, kind: int, p: float, query_count: Optional, point_count: Optional) -> tuple[Tensor, Tensor]:
+def _knn(
+    queries: Tensor, points: Tensor, k: int, kind: int, p: float, query_count: Optional, point_count: Optional
+) -> tuple[Tensor, Tensor]:
     distances, indices = _neighbors(queries, points, k)
     counts = {"query_count": query_count, "point_count": point_count}
-    _KNN(queries.get_device(), queries=queries, points=points, distances=distances, indices=indices, metric=kind, p=p, **counts)
+    _KNN(
+        queries.get_device(),
+        queries=queries,
+        points=points,
+        distances=distances,
+        indices=indices,
+        metric=kind,
+        p=p,
+        **counts,
+    )
     return distances, indices
 
 
@@ -94,7 +119,15 @@ def _knn(queries: Tensor, points: Tensor, k: int, kind: int, p: float, query_cou
     'knn(Tensor queries, Tensor points, int k, float p=2., str metric="minkowski", Tensor? query_count=None, '
     "Tensor? point_count=None) -> (Tensor, Tensor)"
 )
-def knn(queries: Tensor, points: Tensor, k: int, p: float = 2.0, metric: str = "minkowski", query_count: Optional = None, point_count: Optional = None) -> tuple[Tensor, Tensor]:
+def knn(
+    queries: Tensor,
+    points: Tensor,
+    k: int,
+    p: float = 2.0,
+    metric: str = "minkowski",
+    query_count: Optional = None,
+    point_count: Optional = None,
+) -> tuple[Tensor, Tensor]:
     # Here, because the results of a huge k could not be allocated.
     if not 0 <= k <= constants.DISTANCE_MAX_K:
         raise Error(f"knn: k is {k}; it must be from 0 to {constants.DISTANCE_MAX_K}")
@@ -113,9 +146,13 @@ _TESTS = (
 
 
 @kernel("_match(Tensor a, Tensor b, int kind, float p, " + _TESTS, _matches)
-def _match(a: Tensor, b: Tensor, kind: int, p: float, ratio: float, mutual: bool, max_distance: float | None, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _match(
+    a: Tensor, b: Tensor, kind: int, p: float, ratio: float, mutual: bool, max_distance: float | None, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     results = _matches(a)
-    flags = constants.DISTANCE_MATCH_MUTUAL * bool(mutual) | constants.DISTANCE_MATCH_MAX_DISTANCE * (max_distance is not None)
+    flags = constants.DISTANCE_MATCH_MUTUAL * bool(mutual) | constants.DISTANCE_MATCH_MAX_DISTANCE * (
+        max_distance is not None
+    )
     names = "matches", "distances", "indices", "positions_a", "positions_b", "radius", "count_a", "count_b"
     named = dict(zip(names, results + rest, strict=True))
     _MATCH(a.get_device(), a=a, b=b, metric=kind, p=p, ratio=ratio, max_distance=max_distance, flags=flags, **named)

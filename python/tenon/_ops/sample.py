@@ -41,7 +41,13 @@ def _patches(input: Tensor, points: Tensor, size: int) -> Tensor:
     if input.dim() == 3 and points.dim() == 2:
         return _patches(input[None], points[None], size).squeeze(0)
     inputs = input, points
-    return differentiable("sampling", _forward(input, points, size), inputs, inputs, lambda incoming, saved, wanted: _backward(incoming, saved[0], saved[1], wanted))
+    return differentiable(
+        "sampling",
+        _forward(input, points, size),
+        inputs,
+        inputs,
+        lambda incoming, saved, wanted: _backward(incoming, saved[0], saved[1], wanted),
+    )
 
 
 sample_patches = operator("sample_patches(Tensor input, Tensor points, int size) -> Tensor")(_patches)

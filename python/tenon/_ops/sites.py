@@ -51,7 +51,9 @@ def _set_of(coordinates: Tensor, batch_size: int, spatial_shape: Ints, check: bo
 @operator("sparse_find_sites(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window) -> (Tensor, int[])")
 def find_sites(coordinates: Tensor, batch_size: int, spatial_shape: Ints, window: Ints) -> tuple[Tensor, list[int]]:
     input = _set_of(coordinates, batch_size, spatial_shape)
-    found, shape = through(coordinates.get_device(), input=input, window=_window(window, coordinates), output=True, spatial_shape=True)
+    found, shape = through(
+        coordinates.get_device(), input=input, window=_window(window, coordinates), output=True, spatial_shape=True
+    )
     return coordinates_of(found).clone(), without_zeros(shape)
 
 
@@ -59,10 +61,21 @@ def find_sites(coordinates: Tensor, batch_size: int, spatial_shape: Ints, window
     "sparse_map(Tensor coordinates, int batch_size, int[] spatial_shape, int[] window, Tensor? output_coordinates, "
     "int[] output_shape, bool check, bool reused=False) -> (Tensor, int[])"
 )
-def map_between(coordinates: Tensor, batch_size: int, spatial_shape: Ints, window: Ints, output_coordinates: Optional, output_shape: Ints, check: bool, _reused: bool = False) -> KernelMap:
+def map_between(
+    coordinates: Tensor,
+    batch_size: int,
+    spatial_shape: Ints,
+    window: Ints,
+    output_coordinates: Optional,
+    output_shape: Ints,
+    check: bool,
+    _reused: bool = False,
+) -> KernelMap:
     input = _set_of(coordinates, batch_size, spatial_shape, check)
     target = None if output_coordinates is None else _set_of(output_coordinates, batch_size, output_shape, check)
-    found: KernelMap = through(coordinates.get_device(), input=input, window=_window(window, coordinates), target=target, map=True)[0]
+    found: KernelMap = through(
+        coordinates.get_device(), input=input, window=_window(window, coordinates), target=target, map=True
+    )[0]
     return found
 
 
@@ -73,25 +86,44 @@ def from_dense(dense: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def voxelize_on_grid(
-    points: Tensor, batch_offsets: Optional, voxel_size: Sequence[float], range_min: Sequence[float], range_max: Sequence[float],
-    max_points: int, max_voxels: int, reduction: str, grid_size: Ints = (),
+    points: Tensor,
+    batch_offsets: Optional,
+    voxel_size: Sequence[float],
+    range_min: Sequence[float],
+    range_max: Sequence[float],
+    max_points: int,
+    max_voxels: int,
+    reduction: str,
+    grid_size: Ints = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, list[int]]:
     axes, hard, code = len(voxel_size), max_points != 0, reduction_code(reduction)
     if not 1 <= axes <= 4 or len(range_min) != len(range_max) or not {len(range_min), len(grid_size)} <= {0, axes}:
         raise Error("voxelize: voxel_size must have 1 to 4 entries, and range_min and range_max as many or none")
     settings = {
-        "points": points, "batch_offsets": batch_offsets, "voxel_size": voxel_size, "range_min": range_min, "range_max": range_max,
-        "grid_size": grid_size, "max_points": max_points, "max_voxels": max_voxels, "reduction": code,
+        "points": points,
+        "batch_offsets": batch_offsets,
+        "voxel_size": voxel_size,
+        "range_min": range_min,
+        "range_max": range_max,
+        "grid_size": grid_size,
+        "max_points": max_points,
+        "max_voxels": max_voxels,
+        "reduction": code,
         "mode": constants.SPARSE_VOXELIZE_HARD if hard else constants.SPARSE_VOXELIZE_DYNAMIC,
     }
     wanted = {"set": True, "features": True, "voxels": hard, "point_counts": True, "point_voxels": True}
-    found, *arrays = _VOXELIZE(points.get_device(), settings=settings, dimensions=axes, feature_dtype=points.dtype, **wanted)
+    found, *arrays = _VOXELIZE(
+        points.get_device(), settings=settings, dimensions=axes, feature_dtype=points.dtype, **wanted
+    )
     coordinates, shape = view(-1, set=found, coordinates=True, spatial_shape=True)
     features, kept, counts, owners = (x if x is None else x.clone() for x in arrays)
     if hard:
         features, kept = (without_gradient("hard voxelisation", x, points) for x in (features, kept))
     else:
-        features, kept = reduced("voxelize", points, features, owners, code), points.new_empty((len(features), 0, points.shape[1]))
+        features, kept = (
+            reduced("voxelize", points, features, owners, code),
+            points.new_empty((len(features), 0, points.shape[1])),
+        )
     return features, coordinates.clone(), kept, counts, owners, without_zeros(shape)
 
 
@@ -108,8 +140,12 @@ def level_rows(tree: Handle, device: int, depth: int, nempty: bool) -> tuple[Ten
     return coordinates_of(sites), keys, children
 
 
-@operator("octree_build(Tensor points, Tensor? batch_indices, int batch_size, int depth) -> (Tensor, Tensor, Tensor, Tensor)")
-def octree_build(points: Tensor, batch_indices: Optional, batch_size: int, depth: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+@operator(
+    "octree_build(Tensor points, Tensor? batch_indices, int batch_size, int depth) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def octree_build(
+    points: Tensor, batch_indices: Optional, batch_size: int, depth: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     device, given = points.get_device(), {"points": points, "batch_indices": batch_indices, "batch_size": batch_size}
     tree, leaves, owners = build_tree(device, **given, depth=depth, tree=True, leaves=True, point_leaves=True)
     keys = [tree_level(device, tree=tree, depth=level, occupied=True)[0] for level in range(depth + 1)]
@@ -121,9 +157,15 @@ def octree_build(points: Tensor, batch_indices: Optional, batch_size: int, depth
     )
 
 
-@operator("octree_level(Tensor occupied, Tensor? parents, int batch_size, int depth, int full_depth, bool nempty) -> (Tensor, Tensor, Tensor)")
-def octree_level(occupied: Tensor, parents: Optional, batch_size: int, depth: int, full_depth: int, nempty: bool) -> tuple[Tensor, ...]:
+@operator(
+    "octree_level(Tensor occupied, Tensor? parents, int batch_size, int depth, int full_depth, bool nempty) -> (Tensor, Tensor, Tensor)"
+)
+def octree_level(
+    occupied: Tensor, parents: Optional, batch_size: int, depth: int, full_depth: int, nempty: bool
+) -> tuple[Tensor, ...]:
     device, deepest = occupied.get_device(), constants.SPARSE_OCTREE_MAX_DEPTH
     keys = [occupied if level == depth else parents if level == depth - 1 else None for level in range(deepest + 1)]
-    (tree,) = tree_from_keys(device, keys=keys, device=device, depth=deepest, full_depth=full_depth, batch_size=batch_size, tree=True)
+    (tree,) = tree_from_keys(
+        device, keys=keys, device=device, depth=deepest, full_depth=full_depth, batch_size=batch_size, tree=True
+    )
     return tuple(x.clone() for x in level_rows(tree, device, depth, nempty))

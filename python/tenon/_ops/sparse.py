@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from tenon._autograd import (
-    Optional, activated, activation_code, cast_to, differentiable, either, needs_gradient, region_type, with_residual,
+    Optional,
+    activated,
+    activation_code,
+    cast_to,
+    differentiable,
+    either,
+    needs_gradient,
+    region_type,
+    with_residual,
 )
 from tenon._dispatch import bias_gradient, gradients_like, kernel, operator, sizes
 from tenon._host import any_autocast
@@ -51,14 +59,32 @@ def _conv_output(features: Tensor, weight: Tensor, _map: Tensor, descriptor: Int
     "residual, int activation, float negative_slope) -> Tensor",
     _conv_output,
 )
-def _conv(features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints, scale: Optional, bias: Optional, residual: Optional, activation: int, negative_slope: float) -> Tensor:
+def _conv(
+    features: Tensor,
+    weight: Tensor,
+    map: Tensor,
+    descriptor: Ints,
+    scale: Optional,
+    bias: Optional,
+    residual: Optional,
+    activation: int,
+    negative_slope: float,
+) -> Tensor:
     output = _conv_output(features, weight, map, descriptor)
-    epilogue = {"scale": scale, "bias": bias, "residual": residual, "activation": activation, "negative_slope": negative_slope}
+    epilogue = {
+        "scale": scale,
+        "bias": bias,
+        "residual": residual,
+        "activation": activation,
+        "negative_slope": negative_slope,
+    }
     _CONV(_device(features, map), **_layer(features, weight, map, descriptor), output=output, epilogue=epilogue)
     return output
 
 
-def _conv_gradients(grad: Tensor, features: Tensor, weight: Tensor, _map: Tensor, _descriptor: Ints, wanted: Sequence[bool]) -> tuple[Any, ...]:
+def _conv_gradients(
+    grad: Tensor, features: Tensor, weight: Tensor, _map: Tensor, _descriptor: Ints, wanted: Sequence[bool]
+) -> tuple[Any, ...]:
     return *gradients_like(wanted, features, weight), bias_gradient(wanted[2], grad)
 
 
@@ -67,16 +93,29 @@ def _conv_gradients(grad: Tensor, features: Tensor, weight: Tensor, _map: Tensor
     "-> (Tensor, Tensor, Tensor)",
     _conv_gradients,
 )
-def _conv_backward(grad: Tensor, features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints, wanted: Sequence[bool]) -> tuple[Any, ...]:
+def _conv_backward(
+    grad: Tensor, features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints, wanted: Sequence[bool]
+) -> tuple[Any, ...]:
     """The weight, and so its gradient, may be float32 beside a half type."""
     results = _conv_gradients(grad, features, weight, map, descriptor, wanted)
     forward = _layer(features, weight.to(features.dtype), map, descriptor)
-    _CONV_BACKWARD(_device(features, map), forward=forward, grad_output=grad, grad_features=results[0], grad_weight=results[1], grad_bias=results[2])
+    _CONV_BACKWARD(
+        _device(features, map),
+        forward=forward,
+        grad_output=grad,
+        grad_features=results[0],
+        grad_weight=results[1],
+        grad_bias=results[2],
+    )
     return results
 
 
-@operator("sparse_conv(Tensor features, Tensor weight, Tensor map, int[] descriptor, Tensor? bias=None, Tensor? residual=None) -> Tensor")
-def conv(features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints, bias: Optional = None, residual: Optional = None) -> Tensor:
+@operator(
+    "sparse_conv(Tensor features, Tensor weight, Tensor map, int[] descriptor, Tensor? bias=None, Tensor? residual=None) -> Tensor"
+)
+def conv(
+    features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints, bias: Optional = None, residual: Optional = None
+) -> Tensor:
     master = weight
     if any_autocast() and (dtype := region_type(features)):
         master, bias = either(dtype, weight), either(dtype, bias)
@@ -88,10 +127,14 @@ def conv(features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints, bias: 
         return _conv_backward(incoming, saved[0], saved[1], saved[2], descriptor, wanted)
 
     sums = _conv(features, weight, map, descriptor, None, bias, None, 0, 0.0)
-    return with_residual(differentiable("sparse convolution", sums, (features, master, bias), (features, master, map), rule), residual)
+    return with_residual(
+        differentiable("sparse convolution", sums, (features, master, bias), (features, master, map), rule), residual
+    )
 
 
-def _pool_output(features: Tensor, _map: Tensor, descriptor: Ints, _reduction: int, _activation: int, winners: bool) -> tuple[Tensor, Any]:
+def _pool_output(
+    features: Tensor, _map: Tensor, descriptor: Ints, _reduction: int, _activation: int, winners: bool
+) -> tuple[Tensor, Any]:
     return with_rows(features, descriptor[1]), with_rows(features, descriptor[1], torch.int32) if winners else None
 
 
@@ -99,10 +142,20 @@ def _pool_output(features: Tensor, _map: Tensor, descriptor: Ints, _reduction: i
     "_sparse_pool(Tensor features, Tensor map, int[] descriptor, int reduction, int activation, bool winners) -> (Tensor, Tensor)",
     _pool_output,
 )
-def _pool(features: Tensor, map: Tensor, descriptor: Ints, reduction: int, activation: int, winners: bool) -> tuple[Tensor, Any]:
+def _pool(
+    features: Tensor, map: Tensor, descriptor: Ints, reduction: int, activation: int, winners: bool
+) -> tuple[Tensor, Any]:
     output, found = _pool_output(features, map, descriptor, reduction, activation, winners)
     epilogue = {"activation": activation, "negative_slope": 0.01}
-    _POOL(_device(features, map), map=(map, descriptor), features=features, output=output, epilogue=epilogue, reduction=reduction, winners=found)
+    _POOL(
+        _device(features, map),
+        map=(map, descriptor),
+        features=features,
+        output=output,
+        epilogue=epilogue,
+        reduction=reduction,
+        winners=found,
+    )
     return output, found
 
 
@@ -112,7 +165,14 @@ def _pool(features: Tensor, map: Tensor, descriptor: Ints, reduction: int, activ
 )
 def _select(features: Tensor, map: Tensor, descriptor: Ints, winners: Tensor) -> Tensor:
     output, reduction = with_rows(features, descriptor[1]), constants.SPARSE_REDUCE_WINNER
-    _POOL(_device(features, map), map=(map, descriptor), features=features, output=output, reduction=reduction, winners=winners)
+    _POOL(
+        _device(features, map),
+        map=(map, descriptor),
+        features=features,
+        output=output,
+        reduction=reduction,
+        winners=winners,
+    )
     return output
 
 
@@ -121,14 +181,24 @@ def _select(features: Tensor, map: Tensor, descriptor: Ints, winners: Tensor) ->
     "Tensor? winners) -> Tensor",
     lambda grad, _map, descriptor, *_: with_rows(grad, descriptor[0]),
 )
-def _spread(grad: Tensor, map: Tensor, descriptor: Ints, reduction: int, features: Optional, output: Optional, winners: Optional) -> Tensor:
+def _spread(
+    grad: Tensor, map: Tensor, descriptor: Ints, reduction: int, features: Optional, output: Optional, winners: Optional
+) -> Tensor:
     result = with_rows(grad, descriptor[0])
-    forward = {"map": (map, descriptor), "features": features, "output": output, "reduction": reduction, "winners": winners}
+    forward = {
+        "map": (map, descriptor),
+        "features": features,
+        "output": output,
+        "reduction": reduction,
+        "winners": winners,
+    }
     _POOL_BACKWARD(_device(grad, map), forward=forward, grad_output=grad, grad_features=result)
     return result
 
 
-def _pooled(features: Tensor, map: Tensor, descriptor: Ints, reduction: int, activation: int, winners: bool) -> tuple[Tensor, Any]:
+def _pooled(
+    features: Tensor, map: Tensor, descriptor: Ints, reduction: int, activation: int, winners: bool
+) -> tuple[Tensor, Any]:
     output, found = _pool(features, map, descriptor, reduction, activation, winners)
     compared = (features, output) if reduction == MAX and not winners else (None, None)
 
@@ -153,7 +223,13 @@ def max_pool(features: Tensor, map: Tensor, descriptor: Ints) -> tuple[Tensor, T
 @operator("sparse_unpool(Tensor features, Tensor winners, Tensor map, int[] descriptor) -> Tensor")
 def unpool(features: Tensor, winners: Tensor, map: Tensor, descriptor: Ints) -> Tensor:
     output = _spread(features, map, descriptor, MAX, None, None, winners)
-    return differentiable("unpooling", output, (features,), (map, winners), lambda incoming, saved, _: (_select(incoming, saved[0], descriptor, saved[1]),))
+    return differentiable(
+        "unpooling",
+        output,
+        (features,),
+        (map, winners),
+        lambda incoming, saved, _: (_select(incoming, saved[0], descriptor, saved[1]),),
+    )
 
 
 @operator("sparse_neighbors(Tensor map, int[] descriptor, int taps) -> Tensor")

@@ -28,6 +28,14 @@ def kernel_of(sizes: Sequence[int] | str, stride: int) -> Kernel:
     return (*extents, *extents[-1:] * (3 - len(extents)))
 
 
+def layer_kernel(layer: Any) -> Kernel:
+    """ocnn's layers keep it twice, and its methods differ in which one they read."""
+    kernel = kernel_of(layer.kernel_size, layer.stride)
+    if getattr(layer, "kernel", None) not in (None, "".join(map(str, kernel))):
+        raise ValueError(f"kernel is '{layer.kernel}' but kernel_size is {layer.kernel_size}; assign both")
+    return kernel
+
+
 def longest_side(bbmin: Tensor | float, bbmax: Tensor | float) -> float:
     size = bbmax - bbmin
     longest = float(size.max() if isinstance(size, Tensor) else size)
@@ -45,7 +53,12 @@ class Tree(NamedTuple):
 
 
 def tree_from_keys(device: int, batch_size: int, **fields: Any) -> Tree:
-    return Tree(sites.tree_from_keys(device, device=device, batch_size=batch_size, tree=True, **fields)[0], device, batch_size, {})
+    return Tree(
+        sites.tree_from_keys(device, device=device, batch_size=batch_size, tree=True, **fields)[0],
+        device,
+        batch_size,
+        {},
+    )
 
 
 _TWINS: WeakKeyDictionary[AnyOctree, Tree] = WeakKeyDictionary()
@@ -64,7 +77,9 @@ def _twin_of(octree: AnyOctree, depth: int, nempty: bool) -> Tree:
     known = tree.sources.get((depth, nempty))
     if known is None or not all(map(torch.equal, source, known)):
         copies, keys = [tensor.clone() for tensor in source], source[0][source[1] >= 0] if nempty else source[0]
-        sites.set_tree_rows(device, tree=tree.handle, keys=keys, depth=depth, flags=constants.SPARSE_OCTREE_NEMPTY * nempty)
+        sites.set_tree_rows(
+            device, tree=tree.handle, keys=keys, depth=depth, flags=constants.SPARSE_OCTREE_NEMPTY * nempty
+        )
         tree.sources[depth, nempty] = copies
     return tree
 
@@ -94,10 +109,14 @@ def _map(tree: Tree, flags: int, transposed: bool, **fields: Any) -> sparse.Kern
     return found
 
 
-def kernel_map(octree: AnyOctree, depth: int, kernel: Kernel, stride: int, nempty: bool, transposed: bool = False) -> sparse.KernelMap:
+def kernel_map(
+    octree: AnyOctree, depth: int, kernel: Kernel, stride: int, nempty: bool, transposed: bool = False
+) -> sparse.KernelMap:
     """From ``depth`` to itself, or at stride 2 to its non-empty parents; ``transposed`` reverses that."""
     tree = _tree_with(octree, (depth, nempty), *[(depth - 1, True)] * (stride == 2))
-    return _map(tree, constants.SPARSE_OCTREE_NEMPTY * bool(nempty), transposed, depth=depth, kernel=kernel, stride=stride)
+    return _map(
+        tree, constants.SPARSE_OCTREE_NEMPTY * bool(nempty), transposed, depth=depth, kernel=kernel, stride=stride
+    )
 
 
 def copy_rows(data: Tensor, octree: AnyOctree, depth: int, from_nempty: bool) -> Tensor:

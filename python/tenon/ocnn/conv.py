@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tenon._ops import sparse
-from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of
+from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of, layer_kernel
 
 
 class _Convolution(nn.Module):
@@ -34,7 +34,7 @@ class _Convolution(nn.Module):
 
     def _convolve(self, data: Tensor, octree: AnyOctree, depth: int, weights: Tensor, bias: Tensor | None) -> Tensor:
         has_empty_parents, fine = self.stride == 2 and not self.nempty, depth + self._transposed * (self.stride - 1)
-        kernel = kernel_of(self.kernel, self.stride)
+        kernel = layer_kernel(self)
         through = kernel_map(octree, fine, kernel, self.stride, self.nempty, self._transposed)
         if has_empty_parents and self._transposed:
             data = copy_rows(data, octree, depth, from_nempty=False)
@@ -133,10 +133,12 @@ class OctreeGroupConv(_Convolution):
 
     def forward(self, data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
         self._expect_channels(data)
-        settings = {(conv.kernel, conv.stride, conv.nempty, conv.use_bias) for conv in self.convs}
+        settings = {(layer_kernel(conv), conv.stride, conv.nempty, conv.use_bias) for conv in self.convs}
         if len(settings) > 1 or any(map(_has_hooks, self.convs)):
             # Pruning and weight norm make a group's weights in a hook, which runs only if it is called.
-            return torch.cat([conv(part, octree, depth) for conv, part in zip(self.convs, data.chunk(self.group, 1), strict=True)], 1)
+            return torch.cat(
+                [conv(part, octree, depth) for conv, part in zip(self.convs, data.chunk(self.group, 1), strict=True)], 1
+            )
 
         def joined(name: str) -> Tensor:
             return torch.cat([getattr(conv, name) for conv in self.convs], -1)

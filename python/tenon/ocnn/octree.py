@@ -42,7 +42,9 @@ class _ByDepth(Sequence[Tensor]):
         return len(self._depths)
 
     def __getitem__(self, index: Any) -> Any:
-        return [*map(self._entry, self._depths[index])] if isinstance(index, slice) else self._entry(self._depths[index])
+        return (
+            [*map(self._entry, self._depths[index])] if isinstance(index, slice) else self._entry(self._depths[index])
+        )
 
 
 class Octree:
@@ -67,7 +69,9 @@ class Octree:
         self._tree: Tree | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_keys", "_tree")} | {"occupied": self.occupied}
+        return {name: value for name, value in vars(self).items() if name not in ("_keys", "_tree")} | {
+            "occupied": self.occupied
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1.0 also stored a cache."""
@@ -78,7 +82,12 @@ class Octree:
         if self._tree is None:
             if self._keys[0] is None:
                 raise ValueError("the octree has not been built")
-            fields = {"keys": self._keys, "depth": len(self._keys) - 1, "full_depth": self.full_depth, "flags": constants.SPARSE_SOUND}
+            fields = {
+                "keys": self._keys,
+                "depth": len(self._keys) - 1,
+                "full_depth": self.full_depth,
+                "flags": constants.SPARSE_SOUND,
+            }
             self._tree = tree_from_keys(self._keys[0].get_device(), self.batch_size, **fields)
         return self._tree
 
@@ -87,7 +96,10 @@ class Octree:
         """The non-empty keys of each depth."""
         if (tree := self._tree) is None:
             return [keys if keys is None else keys.clone() for keys in self._keys]
-        return [sites.tree_level(tree.device, tree=tree.handle, depth=depth, occupied=True)[0].clone() for depth in range(len(self._keys))]
+        return [
+            sites.tree_level(tree.device, tree=tree.handle, depth=depth, occupied=True)[0].clone()
+            for depth in range(len(self._keys))
+        ]
 
     def build_octree(self, point_cloud: Any, bbmin: Tensor | float = -1.0, bbmax: Tensor | float = 1.0) -> Tensor:
         """From positions in the cube that starts at ``bbmin`` and just reaches ``bbmax``. Returns each point's leaf."""
@@ -106,11 +118,24 @@ class Octree:
             parts[0] = cells.double() * 2.0 ** (1 - self.depth) - 1
         samples = None if self.batch_size == 1 else point_cloud.batch_id.reshape(-1).int()
         columns = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        device, shape = columns.get_device(), {"depth": self.depth, "full_depth": self.full_depth, "batch_size": self.batch_size}
-        tree, counts, leaves, point_leaves = sites.build_tree(
-            device, points=columns, batch_indices=samples, **shape, tree=True, counts=True, leaves=True, point_leaves=True
+        device, shape = (
+            columns.get_device(),
+            {"depth": self.depth, "full_depth": self.full_depth, "batch_size": self.batch_size},
         )
-        counts, leaves = list(counts[: self.depth + 1]), without_gradient("building an octree", leaves.to(dtype, copy=True), columns)
+        tree, counts, leaves, point_leaves = sites.build_tree(
+            device,
+            points=columns,
+            batch_indices=samples,
+            **shape,
+            tree=True,
+            counts=True,
+            leaves=True,
+            point_leaves=True,
+        )
+        counts, leaves = (
+            list(counts[: self.depth + 1]),
+            without_gradient("building an octree", leaves.to(dtype, copy=True), columns),
+        )
         means = iter(leaves.split([part.shape[1] for part in parts], 1))
         self.device, self._tree = columns.device, Tree(tree, device, self.batch_size, {})
         self._keys, self.points, self.normals, self.features = ([None] * (self.depth + 1) for _ in range(4))

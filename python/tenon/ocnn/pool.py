@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from tenon._ops import at_sites, sparse
-from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of, level_sites, longest_side
+from tenon.ocnn._maps import AnyOctree, copy_rows, kernel_map, kernel_of, layer_kernel, level_sites, longest_side
 
 _CHILDREN = (2, 2, 2)
 
@@ -46,9 +46,7 @@ class OctreeMaxUnpool(nn.Module):
 
     def forward(self, data: Tensor, indices: Tensor, octree: AnyOctree, depth: int) -> Tensor:
         through = kernel_map(octree, depth + 1, _CHILDREN, 2, self.nempty)
-        return sparse.unpool(
-            data if self.nempty else octree_depad(data, octree, depth), indices.int(), *through
-        )
+        return sparse.unpool(data if self.nempty else octree_depad(data, octree, depth), indices.int(), *through)
 
 
 class OctreeAvgPool(nn.Module):
@@ -59,8 +57,7 @@ class OctreeAvgPool(nn.Module):
         self.kernel_size, self.stride, self.nempty = list(kernel_of(kernel_size, stride)), stride, nempty
 
     def forward(self, data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
-        # ocnn reads `kernel`, which a program may assign.
-        through = kernel_map(octree, depth, kernel_of(getattr(self, "kernel", self.kernel_size), self.stride), self.stride, self.nempty)
+        through = kernel_map(octree, depth, layer_kernel(self), self.stride, self.nempty)
         return sparse.pool(data, *through, "mean", "none")
 
 
@@ -86,9 +83,7 @@ class _AtPoints(nn.Module):
         self, data: Tensor, octree: AnyOctree, depth: int, points: Tensor, samples: Tensor, origin: float, scale: float
     ) -> Tensor:
         sites = level_sites(octree, depth, self.nempty)
-        return at_sites.interpolate(
-            data, *sites, points, samples.int(), self.method == "linear", origin, scale
-        )
+        return at_sites.interpolate(data, *sites, points, samples.int(), self.method == "linear", origin, scale)
 
 
 class OctreeInterp(_AtPoints):

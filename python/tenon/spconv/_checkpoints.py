@@ -44,7 +44,11 @@ def _fits(layer: Layer, stored: Tensor, layout: str) -> bool:
 
 def _converted(layer: Layer, stored: Tensor, layout: str) -> Tensor:
     # Every release reads a one-tap layer's values as the same matrix.
-    return stored.reshape(_todays_shape(layer)) if layer._holds_a_matrix() else stored.movedim(_output_axis(layer, layout), 0)
+    return (
+        stored.reshape(_todays_shape(layer))
+        if layer._holds_a_matrix()
+        else stored.movedim(_output_axis(layer, layout), 0)
+    )
 
 
 def _objection(layer: Layer, key: str, layouts: Sequence[str]) -> str | None:
@@ -99,7 +103,9 @@ class _Entry:
             errors.append(layer._refusal)
             return
         keys = [self.prefix + name for name in _WEIGHTS if self.prefix + name in state]
-        weights = {key: _converted(layer, state[key], layouts[0]) for key in keys if _fits(layer, state[key], layouts[0])}
+        weights = {
+            key: _converted(layer, state[key], layouts[0]) for key in keys if _fits(layer, state[key], layouts[0])
+        }
         layer._load_converted(state | weights, self.prefix, self.metadata, *rest)
 
 
@@ -113,7 +119,9 @@ class _Load(threading.local):
 _LOAD = _Load()
 
 
-def load(layer: Layer, state: dict[str, Any], prefix: str, metadata: dict[str, Any], rest: Sequence[Any], assume_1x: bool) -> None:
+def load(
+    layer: Layer, state: dict[str, Any], prefix: str, metadata: dict[str, Any], rest: Sequence[Any], assume_1x: bool
+) -> None:
     """The body of ``_load_from_state_dict``. ``rest`` ends with the load's list of errors."""
     stored, errors = next((state[prefix + name] for name in _WEIGHTS if prefix + name in state), None), rest[-1]
     fitting = [layout for layout in LAYOUTS if isinstance(stored, Tensor) and _fits(layer, stored, layout)]
@@ -125,7 +133,9 @@ def load(layer: Layer, state: dict[str, Any], prefix: str, metadata: dict[str, A
     own = {key: value for key, value in state.items() if key.startswith(prefix)}
     tensors = weakref.WeakValueDictionary({key: value for key, value in own.items() if isinstance(value, Tensor)})
     _LOAD.entries.append(_Entry(weakref.ref(layer), prefix, metadata, tensors, fitting))
-    *earlier, (entry, layouts) = zip(_LOAD.entries, _settle([entry.fitting for entry in _LOAD.entries], assume_1x), strict=True)
+    *earlier, (entry, layouts) = zip(
+        _LOAD.entries, _settle([entry.fitting for entry in _LOAD.entries], assume_1x), strict=True
+    )
     entry.load(layouts, own, rest, errors)
     for entry, layouts in earlier:
         if layouts != entry.layouts and entry.layer() is not None:

@@ -97,7 +97,10 @@ class Level:
         return ops.coordinates_of(self._sites.handle) if isinstance(self._sites, SiteSet) else self._sites
 
     def is_like(self, other: "Level") -> bool:
-        return self._sites is other._sites and (self.spatial_shape, self.batch_size) == (other.spatial_shape, other.batch_size)
+        return self._sites is other._sites and (self.spatial_shape, self.batch_size) == (
+            other.spatial_shape,
+            other.batch_size,
+        )
 
     def has_sites_of(self, other: "Level") -> bool:
         return self._sites is other._sites or torch.equal(self.peek(), other.peek())
@@ -114,7 +117,9 @@ class Level:
         if asked_for is not None and asked_for.revision == revision and (asked_for.report is not None) == captured:
             return asked_for
         if captured:
-            frame, report = ops.create_frame(device, device=device, flags=constants.SPARSE_FRAME_NO_WAIT, frame=True, report=True)
+            frame, report = ops.create_frame(
+                device, device=device, flags=constants.SPARSE_FRAME_NO_WAIT, frame=True, report=True
+            )
         sites = sites_of(indices, self.batch_size, self.spatial_shape)
         return SiteSet(ops.create_set(device, frame=frame, sites=sites, set=True)[0], device, axes, revision, report)
 

@@ -84,7 +84,9 @@ class SparseConvolution(SparseModule):
         """spconv reads the weight of a one-tap layer of stride 1 as a row-major [C, Co] matrix, whatever its shape."""
         return self.conv1x1 and self.groups == 1
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
         state_dict.pop(prefix + "max_num_voxels_during_training", None)
         # mmdetection3d gives SparseModule a loader that moves the axes of what is not marked as version 2.
         assume_1x = "_load_from_state_dict" in vars(SparseModule) and metadata.get("version") != 2
@@ -172,7 +174,14 @@ class _Regular(SparseConvolution):
     ) -> None:
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         super().__init__(
-            self._axes, *sizes, bias, self._subm, transposed=self._transposed, indice_key=indice_key, algo=algo, **options
+            self._axes,
+            *sizes,
+            bias,
+            self._subm,
+            transposed=self._transposed,
+            indice_key=indice_key,
+            algo=algo,
+            **options,
         )
 
 

@@ -100,7 +100,9 @@ class SparseConvTensor:
         return self.replace_feature(-self.features)
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
-        return self.replace_feature(self.features + (self._rows_of(other) if isinstance(other, SparseConvTensor) else other))
+        return self.replace_feature(
+            self.features + (self._rows_of(other) if isinstance(other, SparseConvTensor) else other)
+        )
 
     __radd__ = __add__
 
@@ -109,7 +111,9 @@ class SparseConvTensor:
 
     def dense(self, channels_first: bool = True) -> Tensor:
         """[batch, C, *spatial_shape], or with the channels last."""
-        dense = at_sites.to_dense(self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first)
+        dense = at_sites.to_dense(
+            self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first
+        )
         return dense if channels_first else dense.movedim(1, -1)
 
     @classmethod
@@ -131,7 +135,11 @@ class SparseConvTensor:
         return self._level
 
     def _through(
-        self, window: Window, key: str | None, layer: Callable[[KernelMap], Tensor], residual: "SparseConvTensor | None" = None
+        self,
+        window: Window,
+        key: str | None,
+        layer: Callable[[KernelMap], Tensor],
+        residual: "SparseConvTensor | None" = None,
     ) -> "SparseConvTensor":
         """The result of a ``layer``, which is given the window's map. It must have the sites of a ``residual``."""
         earlier, level, axes = self.find_indice_pair(key), self._current_level(), len(window.kernel)
@@ -149,7 +157,14 @@ class SparseConvTensor:
         # The other maps serve one layer, so keeping them would only hold memory.
         flags = 0 if keeps_sites else constants.SPARSE_MAP_SINGLE_USE
         kernel_map, made, shape = sites.through(
-            input.device, input=input.handle, window=window.fields(), target=target, flags=flags, map=True, output=makes_sites, spatial_shape=makes_sites
+            input.device,
+            input=input.handle,
+            window=window.fields(),
+            target=target,
+            flags=flags,
+            map=True,
+            output=makes_sites,
+            spatial_shape=makes_sites,
         )
         if makes_sites:
             output = Level(SiteSet(made, input.device, axes), sites.without_zeros(shape), level.batch_size)
@@ -157,7 +172,11 @@ class SparseConvTensor:
             _expect_same_sites(output, residual._level)
         result = self.replace_feature(input.spoiled_by_faults(layer(kernel_map)))
         result._level, result.spatial_shape = output, list(output.spatial_shape)
-        is_new = earlier is None or makes_sites or (earlier.window.kind == window.kind == Kind.SUBMANIFOLD and input is not earlier.sites)
+        is_new = (
+            earlier is None
+            or makes_sites
+            or (earlier.window.kind == window.kind == Kind.SUBMANIFOLD and input is not earlier.sites)
+        )
         if key is not None and is_new:
             result.indice_dict = {**self.indice_dict, key: Step(window, level, output, input if keeps_sites else None)}
         return result

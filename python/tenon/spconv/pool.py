@@ -36,7 +36,9 @@ class _Pool(SparseModule):
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         kind = Kind.SUBMANIFOLD if self.subm else Kind.REGULAR
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
-        return input._through(window, self.indice_key, lambda map: sparse.pool(input.features, *map, self._reduction, self._activation))
+        return input._through(
+            window, self.indice_key, lambda map: sparse.pool(input.features, *map, self._reduction, self._activation)
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
         state_dict.pop(prefix + "max_num_voxels_during_training", None)
@@ -63,7 +65,9 @@ class _GlobalPool(SparseModule):
 
     def forward(self, input: SparseConvTensor) -> Tensor:
         """[batch_size, C], with zeros for an empty sample."""
-        return at_sites.global_pool(input.features, input._level.peek(), input.batch_size, input.spatial_shape, self._reduction)
+        return at_sites.global_pool(
+            input.features, input._level.peek(), input.batch_size, input.spatial_shape, self._reduction
+        )
 
 
 class SparseGlobalMaxPool(_GlobalPool):

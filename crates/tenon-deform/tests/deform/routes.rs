@@ -1,11 +1,13 @@
 //! Every route against the float64 reference.
 
-use tenon_core::Device;
 use tenon_core::abi::{TENON_FLAG_LOAD_CUBLAS, TENON_FLAG_NO_CUBLAS};
 use tenon_core::cpu::Isa;
+use tenon_core::{DType, Device};
+use tenon_cuda::Limits;
 use tenon_cuda::product::LAST_HANDLE;
 use tenon_cuda::tiles::{Math, Split};
-use tenon_deform::plan::Route;
+use tenon_deform::plan::{Route, Work};
+use tenon_runtime::Plan;
 use tenon_testkit::deform::{Case, TABLE, Values, reference};
 use tenon_testkit::{Arrangement, Array, Precision, Rng, on_both_devices, seeds};
 
@@ -61,7 +63,12 @@ pub fn check_every_route(
     });
 }
 
-on_both_devices!(the_table_matches_the_reference, random_cases_match_the_reference, long_sums_of_one_sign_do_not_drift);
+on_both_devices!(
+    kept_weights_give_the_same_bits,
+    the_table_matches_the_reference,
+    random_cases_match_the_reference,
+    long_sums_of_one_sign_do_not_drift
+);
 
 fn the_table_matches_the_reference(device: Device) {
     for (index, case) in TABLE.iter().enumerate() {
@@ -161,4 +168,30 @@ fn gpu_every_kernel_runs_once() {
         let values = depthwise.values(&mut Rng::with_seed(3), precision.dtype());
         check_every_route(&depthwise, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
     }
+}
+
+fn kept_weights_give_the_same_bits(device: Device) {
+    for (index, case) in TABLE.iter().enumerate() {
+        let precision = Precision::ALL[index % Precision::ALL.len()];
+        let values = case.values(&mut Rng::with_seed(index as u64), precision.dtype());
+        let mut fixture = Fixture::new(case, &values, precision, device, [Arrangement::ALL[0]; 2]);
+        let expected = fixture.run().unwrap();
+        fixture.output.write(&Array::full(&expected.shape, f64::NAN));
+        fixture.runner.run_with_kept_weights(fixture.conv(), &fixture.weight);
+        assert_eq!(fixture.output.read().values, expected.values, "{case:?}");
+    }
+}
+
+#[test]
+fn a_plan_lists_its_launches_without_a_gpu() {
+    let values = TABLE[0].values(&mut Rng::with_seed(0), DType::F64);
+    let fixture = Fixture::new(&TABLE[0], &values, Precision::F64, Device::Cpu, [Arrangement::ALL[0]; 2]);
+    let mut conv = fixture.conv();
+    conv.input.device = Device::Cuda(0);
+    let plan = Plan::for_limits(conv, &fixture.runner.exec(), |_| Ok(Limits::H100)).unwrap();
+    let names = |packed| plan.launches(packed).unwrap().into_iter().map(|(name, _)| name).collect::<Vec<_>>();
+    let kept = ["deform_columns_sample_f64", "plain_product_f64", "deform_columns_finish_f64"];
+    assert_eq!(names(true), kept);
+    assert_eq!(names(false), [&["deform_columns_weights_f64"], &kept[..]].concat());
+    assert!(matches!(plan.route(), tenon_runtime::plan::Route::Gpu { plan: Work::Columns(_), .. }));
 }

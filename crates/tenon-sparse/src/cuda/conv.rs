@@ -1,6 +1,6 @@
 //! The launches of convolution and pooling.
 
-use tenon_core::{Exec, Layout, Region, Result, Workspace, supported};
+use tenon_core::{Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::OnGpu;
 use tenon_cuda::params::*;
 use tenon_cuda::{Gpu, Launch, Limits};
@@ -9,7 +9,7 @@ use super::kernels;
 use crate::check::{Conv, Gather, Pool};
 use crate::pack::cuda as pack;
 use crate::params::{ConvParams, MapView};
-use crate::plan::{ConvPlan, Route, TiledWork, group_chunks, has_whole_chunks};
+use crate::plan::{ConvPlan, Route, TiledWork, group_chunks, has_aligned_chunks};
 
 fn base_params(gather: &Gather) -> ConvParams {
     let (map, features) = (MapView::new(&gather.map), Strided::new(&gather.features));
@@ -69,12 +69,7 @@ impl Conv {
     fn run_tiled(&self, gpu: &Gpu, work: &TiledWork, workspace: &Workspace) -> Result<()> {
         let (map, tiling, dtype) = (&self.gather.map, &work.tiling, self.dtype());
         let (mut params, mut copied_chunks) = (self.tiled_params(work, workspace), 0);
-        if !has_whole_chunks(self) || !self.gather.features.address().is_multiple_of(CHUNK_BYTES as usize) {
-            let Some(copy) = work.copy else {
-                supported!(!workspace.is_packed(), "features must start on a 16-byte boundary beside kept weights");
-                // The direct kernels' weights take no more room than these.
-                return self.run_direct(gpu, work.regions.weights, workspace);
-            };
+        if let Some(copy) = work.copy.filter(|_| !has_aligned_chunks(self)) {
             let pitch = tiling.groups * group_chunks(self) * tiling.math.chunk_elements();
             params.features = Strided::rows(workspace.pointer(copy), pitch);
             copied_chunks = copy.bytes / CHUNK_BYTES as usize;
@@ -95,7 +90,7 @@ impl OnGpu for Conv {
     type Plan = ConvPlan;
 
     fn plan(&self, exec: &Exec, limits: &Limits, layout: &mut Layout) -> Result<ConvPlan> {
-        ConvPlan::new(self, exec.allow_tf32, Route::choose(self, exec.allow_tf32, limits), layout)
+        ConvPlan::new(self, exec, Route::choose(self, exec.allow_tf32, limits), layout)
     }
 
     fn pack(&self, gpu: &Gpu, plan: &ConvPlan, workspace: &Workspace) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Which route a convolution takes on a GPU, how it is tiled, and its workspace.
 
-use tenon_core::{Layout, Region, Result};
+use tenon_core::{Exec, Layout, Region, Result};
 use tenon_cuda::Limits;
 use tenon_cuda::params::*;
 use tenon_cuda::tiles::{MAX_BLOCK_STEPS, Math, Split, TileRegions, Tiling};
@@ -127,9 +127,9 @@ pub enum ConvPlan {
 }
 
 impl ConvPlan {
-    pub fn new(conv: &Conv, allow_tf32: bool, route: Route, layout: &mut Layout) -> Result<Self> {
+    pub fn new(conv: &Conv, exec: &Exec, route: Route, layout: &mut Layout) -> Result<Self> {
         let (map, weights) = (&conv.gather.map, &conv.weights);
-        let (narrow, tiling) = match (route, Math::of(conv.dtype(), allow_tf32)) {
+        let (narrow, tiling) = match (route, Math::of(conv.dtype(), exec.allow_tf32)) {
             _ if conv.gather.output.is_empty() => return Ok(Self::Nothing),
             (Route::Tiled { width, split }, Some(math)) => (false, tiling(conv, math, width, split)),
             (Route::Narrow { width }, Some(math)) => (true, narrow_tiling(conv, math, width)),
@@ -138,9 +138,7 @@ impl ConvPlan {
                 return layout.keep(&[conv.direct_weight_chunks(), CHUNK_BYTES as usize], key).map(Self::Direct);
             }
         };
-        // A plan does not look at addresses, but a slice of wider rows may well start inside a chunk.
-        let gapless = conv.gather.features.strides()[0] == conv.gather.channels() as isize;
-        let copy = (!has_whole_chunks(conv) || !gapless)
+        let copy = (!exec.allocates_workspace() || !has_aligned_chunks(conv))
             .then(|| layout.reserve(&[map.input_rows, weights.groups, group_chunks(conv), CHUNK_BYTES as usize]))
             .transpose()?;
         Ok(Self::Tiled(TiledWork {
@@ -152,10 +150,11 @@ impl ConvPlan {
     }
 }
 
-/// Whether the features' chunks are whole and adjacent, and aligned if the first is.
-pub(crate) fn has_whole_chunks(conv: &Conv) -> bool {
+/// Whether the features' chunks are whole, adjacent and aligned.
+pub(crate) fn has_aligned_chunks(conv: &Conv) -> bool {
     let (strides, chunk) = (conv.gather.features.strides(), CHUNK_BYTES as usize / conv.dtype().size());
     strides[1] == 1
+        && conv.gather.features.address().is_multiple_of(CHUNK_BYTES as usize)
         && usize::try_from(strides[0]).is_ok_and(|pitch| pitch < MAX_PITCH && pitch.is_multiple_of(chunk))
         && conv.weights.group_channels.is_multiple_of(chunk)
 }

@@ -76,6 +76,8 @@ fn check_every_route(case: &Case, values: &Values, precision: Precision, mut ben
     bench.convolve(&args).unwrap();
     // SAFETY: the arguments name the tensors above.
     let (planned, conv) = (check(&"planned"), unsafe { Conv::check(&args) }.unwrap());
+    bench.runner.run_with_kept_weights(conv, &weight);
+    assert_eq!(check(&"kept weights").values, planned.values);
     if device == Device::Cpu {
         for isa in Isa::available() {
             bench.runner.run_with_isa(&conv, isa);
@@ -91,7 +93,8 @@ fn check_every_route(case: &Case, values: &Values, precision: Precision, mut ben
     let narrow =
         [16, 32].map(|width| Route::Narrow { width }).into_iter().filter(|_| Route::narrow_serves(&conv, &limits));
     for route in tiled.chain(narrow).chain([Route::Direct]) {
-        _ = bench.runner.run_plan(&conv, |layout| ConvPlan::new(&conv, allow_tf32, route, layout));
+        let exec = bench.runner.exec();
+        _ = bench.runner.run_plan(&conv, |layout| ConvPlan::new(&conv, &exec, route, layout));
         check(&route);
     }
     planned

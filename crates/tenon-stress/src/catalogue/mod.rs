@@ -2,7 +2,9 @@
 
 mod deform;
 mod distance;
+mod handles;
 mod library;
+mod runtime;
 mod sparse;
 
 use tenon_core::DType;
@@ -77,7 +79,7 @@ use {entries, with_twin};
 pub const LARGE: usize = 2;
 
 pub fn all() -> Vec<Entry> {
-    [deform::entries, sparse::entries, distance::entries, library::entries]
+    [deform::entries, sparse::entries, distance::entries, handles::entries, runtime::entries, library::entries]
         .into_iter()
         .flat_map(|entries| entries())
         .collect()

@@ -17,7 +17,7 @@ fn report(s: &Scene) -> *const tenon_tensor {
 }
 
 /// Distinct cells in two samples.
-fn sites(s: &Scene, rows: i64) -> *const tenon_sparse_sites {
+pub fn sites(s: &Scene, rows: i64) -> *const tenon_sparse_sites {
     let coordinates = s.tensor(I32, &[rows, 4], &|at| (at / 4 / [1, 2, 6, 24][at % 4] % [2, 3, 4, 8][at % 4]) as f64);
     let spatial_shape = s.choice([s.int(8), 8, 8, s.int(0)], &[[0; 4]]);
     s.sized(tenon_sparse_sites {
@@ -30,7 +30,7 @@ fn sites(s: &Scene, rows: i64) -> *const tenon_sparse_sites {
     })
 }
 
-fn window(s: &Scene, kind: i32, k: i64) -> *const tenon_sparse_window {
+pub fn window(s: &Scene, kind: i32, k: i64) -> *const tenon_sparse_window {
     let axes = |usual| [s.int(usual), usual, usual, 0];
     s.sized(tenon_sparse_window {
         kernel: [k, 3, 3, 0],
@@ -200,7 +200,7 @@ fn neighbors(s: &Scene) -> tenon_sparse_neighbors_args {
     tenon_sparse_neighbors_args { map, neighbors: s.output(I32, &[outputs, k.wrapping_mul(9)]), ..Growable::new() }
 }
 
-fn octree(s: &Scene) -> tenon_sparse_octree_args {
+pub fn octree(s: &Scene) -> tenon_sparse_octree_args {
     let (n, f, capacity, depth) = (s.size(30), s.size(4), s.size(30), s.int(4));
     tenon_sparse_octree_args {
         points: s.input(s.float_type(), &[n, f]),
@@ -235,7 +235,7 @@ fn octree_level(s: &Scene) -> tenon_sparse_octree_level_args {
     }
 }
 
-fn voxelize(s: &Scene) -> tenon_sparse_voxelize_args {
+pub fn voxelize(s: &Scene) -> tenon_sparse_voxelize_args {
     let (n, f, capacity, kept, mode) =
         (s.size(30), s.size(4), s.size(30), s.size(3), s.code(TENON_SPARSE_VOXELIZE_HARD));
     let (axes, hard, bounded) =
