@@ -40,9 +40,9 @@ function(tenon_import_libtorch)
   endif()
   if(EXISTS "${root}/share/cmake/Torch/TorchConfig.cmake")
     file(STRINGS "${root}/share/cmake/Torch/TorchConfig.cmake" old_string_abi REGEX "_GLIBCXX_USE_CXX11_ABI=0")
-    file(STRINGS "${root}/share/cmake/Torch/TorchConfig.cmake" standard REGEX "CXX_STANDARD [0-9]+")
-    if(standard MATCHES "CXX_STANDARD ([0-9]+)")
-      target_compile_features(Tenon::libtorch INTERFACE cxx_std_${CMAKE_MATCH_1})
+    file(STRINGS "${root}/share/cmake/Torch/TorchConfig.cmake" needs_cxx_20 REGEX "CXX_STANDARD 20|cxx_std_20")
+    if(needs_cxx_20)
+      target_compile_features(Tenon::libtorch INTERFACE cxx_std_20)
     endif()
     if(old_string_abi)
       target_compile_definitions(Tenon::libtorch INTERFACE _GLIBCXX_USE_CXX11_ABI=0)
@@ -64,7 +64,7 @@ function(tenon_add_torch_targets)
     add_library(Tenon::torch_${library} INTERFACE IMPORTED ${ARGN})
     target_link_libraries(Tenon::torch_${library} INTERFACE Tenon::${library} ${CMAKE_DL_LIBS}
       "$<IF:$<TARGET_EXISTS:torch>,torch,$<TARGET_NAME_IF_EXISTS:Tenon::libtorch>>")
-    # libtorch's own target names its C++ standard, which is 20 in newer releases, without passing it on.
+    # In some releases libtorch's own target names its C++ standard without passing it on.
     set_property(TARGET Tenon::torch_${library} APPEND PROPERTY INTERFACE_COMPILE_FEATURES
       "$<$<TARGET_EXISTS:torch>:$<$<BOOL:$<TARGET_PROPERTY:torch,CXX_STANDARD>>:cxx_std_$<TARGET_PROPERTY:torch,CXX_STANDARD>>>")
     target_link_libraries(Tenon::torch INTERFACE Tenon::torch_${library})

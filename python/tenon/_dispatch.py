@@ -1,7 +1,7 @@
 """``torch.ops.tenon``, with the schemas of the libtorch adapter.
 
-A public operator applies autocast, calls a kernel and attaches a gradient. A kernel makes one C call, and has a twin that
-only allocates its results. Real tensors reach both directly. Those of a tracer go through the dispatcher.
+A public operator applies autocast, calls a kernel and attaches a gradient. A kernel makes one C call, and has a
+twin that only allocates its results. Real tensors reach both directly. Those of a tracer go through the dispatcher.
 """
 
 from collections.abc import Callable

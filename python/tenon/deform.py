@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Optional
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +84,8 @@ class DeformConv2d(nn.Module):
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+    # TorchScript reads no `|` in PyTorch 2.1.
+    def forward(self, input: Tensor, offset: Tensor, mask: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
         if torch.jit.is_scripting():
             result: Tensor = torch.ops.tenon.deform_conv2d(
                 input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask

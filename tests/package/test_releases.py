@@ -55,8 +55,9 @@ STORE = """
 import sys, torch, tenon, tenon.ocnn as octree, tenon.spconv as sparse
 torch.set_grad_enabled(False)
 indices = (torch.rand(2, 8, 8, 8) < 0.2).nonzero().int()
-down = sparse.SparseSequential(sparse.SubMConv3d(3, 3, 3, indice_key="a"), sparse.SparseConv3d(3, 8, 2, 2, indice_key="b"))
-up = sparse.SparseSequential(sparse.SparseInverseConv3d(8, 3, 2, "b"), sparse.SubMConv3d(3, 3, 3, indice_key="a"), sparse.SparseMaxPool3d(2))
+fine = [sparse.SubMConv3d(3, 3, 3, indice_key="a") for _ in range(2)]
+down = sparse.SparseSequential(fine[0], sparse.SparseConv3d(3, 8, 2, 2, indice_key="b"))
+up = sparse.SparseSequential(sparse.SparseInverseConv3d(8, 3, 2, "b"), fine[1], sparse.SparseMaxPool3d(2))
 coarse = down(sparse.SparseConvTensor(torch.randn(len(indices), 3), indices, [8, 8, 8], 2))
 tree, layer, deform = octree.Octree(4), octree.OctreeGroupConv(4, 4, group=2), tenon.DeformConv2d(2, 2, 1)
 tree.build_octree(octree.Points(torch.rand(50, 3)))

@@ -30,8 +30,9 @@ def test_both_define_the_released_schemas():
 )
 def test_an_extension_registers_before_or_after_the_import(steps):
     inputs = "x = torch.tensor([[3.0, 4]], requires_grad=True), torch.zeros(1, 2)"
-    calls = "print([f(*x).item() for f in (tenon.cdist, torch.ops.tenon.cdist)], tenon.cdist(*(t.to('meta') for t in x)).shape)"
-    assert python(*steps, inputs, calls) == "[5.0, 5.0] torch.Size([1, 1])\n"
+    shape = "shape = tenon.cdist(*(t.to('meta') for t in x)).shape"
+    calls = "print([f(*x).item() for f in (tenon.cdist, torch.ops.tenon.cdist)], shape)"
+    assert python(*steps, inputs, shape, calls) == "[5.0, 5.0] torch.Size([1, 1])\n"
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,8 @@ def test_torchvision_can_be_imported_after_its_operator_is_served():
     printed = python(
         "extension.register_torchvision_ops(); import torchvision",
         "x = torch.ones(1, 1, 2, 2), torch.full((1, 2, 2, 2), 0.5), torch.ones(1, 1, 1, 1, requires_grad=True)",
-        "for f in (torchvision.ops.deform_conv2d, torch.jit.script(torchvision.ops.deform_conv2d)): print(f(*x).sum().item())",
+        "for f in (torchvision.ops.deform_conv2d, torch.jit.script(torchvision.ops.deform_conv2d)): "
+        "print(f(*x).sum().item())",
     )
     assert printed == "2.25\n2.25\n"
 
@@ -61,10 +63,13 @@ def test_torchvision_can_be_imported_after_its_operator_is_served():
 @pytest.mark.parametrize("operator", ["octree", "sparse"])
 def test_the_operators_that_make_sites_agree(operator):
     calls = {
-        "octree": "t = ops.octree_build(p, None, 1, 4); n = t[1].tolist(); r = t, ops.octree_level(t[0][4, :n[4]], t[0][3, :n[3]], 1, 4, 2, False)",
-        "sparse": "v = ops.voxelize(p, None, [0.2] * 3, [-1.] * 3, [1.] * 3, 2, 0, 'mean'); w = [2, *[3] * 3, *[2] * 3, *[1] * 6, *[0] * 3];"
+        "octree": "t = ops.octree_build(p, None, 1, 4); n = t[1].tolist();"
+        "r = t, ops.octree_level(t[0][4, :n[4]], t[0][3, :n[3]], 1, 4, 2, False)",
+        "sparse": "v = ops.voxelize(p, None, [0.2] * 3, [-1.] * 3, [1.] * 3, 2, 0, 'mean');"
+        "w = [2, *[3] * 3, *[2] * 3, *[1] * 6, *[0] * 3];"
         "s = ops.sparse_find_sites(v[1], 1, v[5], w); m = ops.sparse_map(v[1], 1, v[5], w, *s, True);"
-        "r = v, s, ops.sparse_neighbors(*m, 27), ops.sparse_from_dense(ops.sparse_to_dense(v[0], v[1], 1, v[5], False))",
+        "d = ops.sparse_from_dense(ops.sparse_to_dense(v[0], v[1], 1, v[5], False));"
+        "r = v, s, ops.sparse_neighbors(*m, 27), d",
     }
     lines = (
         "torch.manual_seed(0); ops, p = torch.ops.tenon, torch.rand(40, 3) * 2 - 1",

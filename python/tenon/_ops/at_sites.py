@@ -98,7 +98,8 @@ def _converted(name: str, values: Tensor, sites: tuple[Tensor, int, Ints], way: 
 
 
 @operator(
-    "sparse_to_dense(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, bool channels_last) -> Tensor"
+    "sparse_to_dense(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, bool "
+    "channels_last) -> Tensor"
 )
 def to_dense(
     features: Tensor, coordinates: Tensor, batch_size: int, spatial_shape: Ints, channels_last: bool
@@ -114,7 +115,8 @@ def values_at(dense: Tensor, coordinates: Tensor) -> Tensor:
 
 
 @kernel(
-    "_sparse_reduce_backward(Tensor grad, Tensor owners, Tensor? count, int reduction, Tensor? features, Tensor? output) -> Tensor",
+    "_sparse_reduce_backward(Tensor grad, Tensor owners, Tensor? count, int reduction, Tensor? features, Tensor? "
+    "output) -> Tensor",
     lambda grad, owners, *_: with_rows(grad, owners.shape[0]),
 )
 def _reduce_backward(
@@ -146,7 +148,8 @@ def reduced(name: str, rows: Tensor, result: Tensor, owners: Tensor, reduction: 
 
 
 @operator(
-    "sparse_global_pool(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, str reduction) -> Tensor"
+    "sparse_global_pool(Tensor features, Tensor coordinates, int batch_size, int[] spatial_shape, str reduction) "
+    "-> Tensor"
 )
 def global_pool(features: Tensor, coordinates: Tensor, batch_size: int, spatial_shape: Ints, reduction: str) -> Tensor:
     code = reduction_code(reduction)

@@ -125,7 +125,8 @@ def _scaled(weight: Tensor, scale: Tensor) -> Tensor:
 
 
 @operator(
-    "deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? bias=None, int[2] stride=1, int[] padding=[0, 0], "
+    "deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? bias=None, int[2] stride=1, int[] "
+    "padding=[0, 0], "
     'int[2] dilation=1, Tensor? mask=None, Tensor? scale=None, Tensor? residual=None, str activation="none", '
     "float negative_slope=0.01) -> Tensor"
 )

@@ -53,7 +53,8 @@ def _cdist(x1: Tensor, x2: Tensor, kind: int, p: float, wide: bool) -> Tensor:
 
 
 @kernel(
-    "_cdist_backward(Tensor grad, Tensor x1, Tensor x2, Tensor distances, int kind, float p, bool[2] wanted) -> (Tensor, Tensor)",
+    "_cdist_backward(Tensor grad, Tensor x1, Tensor x2, Tensor distances, int kind, float p, bool[2] wanted) -> "
+    "(Tensor, Tensor)",
     lambda _, x1, x2, *rest: gradients_like(rest[-1], x1, x2),
 )
 def _cdist_backward(
@@ -94,7 +95,8 @@ def _neighbors(queries: Tensor, points: Tensor, k: int, *_: object) -> tuple[Ten
 
 
 @kernel(
-    "_knn(Tensor queries, Tensor points, int k, int kind, float p, Tensor? query_count, Tensor? point_count) -> (Tensor, Tensor)",
+    "_knn(Tensor queries, Tensor points, int k, int kind, float p, Tensor? query_count, Tensor? point_count) -> "
+    "(Tensor, Tensor)",
     _neighbors,
 )
 def _knn(

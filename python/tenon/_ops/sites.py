@@ -158,7 +158,8 @@ def octree_build(
 
 
 @operator(
-    "octree_level(Tensor occupied, Tensor? parents, int batch_size, int depth, int full_depth, bool nempty) -> (Tensor, Tensor, Tensor)"
+    "octree_level(Tensor occupied, Tensor? parents, int batch_size, int depth, int full_depth, bool nempty) -> "
+    "(Tensor, Tensor, Tensor)"
 )
 def octree_level(
     occupied: Tensor, parents: Optional, batch_size: int, depth: int, full_depth: int, nempty: bool

@@ -111,7 +111,8 @@ def _conv_backward(
 
 
 @operator(
-    "sparse_conv(Tensor features, Tensor weight, Tensor map, int[] descriptor, Tensor? bias=None, Tensor? residual=None) -> Tensor"
+    "sparse_conv(Tensor features, Tensor weight, Tensor map, int[] descriptor, Tensor? bias=None, Tensor? "
+    "residual=None) -> Tensor"
 )
 def conv(
     features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints, bias: Optional = None, residual: Optional = None
@@ -139,7 +140,8 @@ def _pool_output(
 
 
 @kernel(
-    "_sparse_pool(Tensor features, Tensor map, int[] descriptor, int reduction, int activation, bool winners) -> (Tensor, Tensor)",
+    "_sparse_pool(Tensor features, Tensor map, int[] descriptor, int reduction, int activation, bool winners) -> "
+    "(Tensor, Tensor)",
     _pool_output,
 )
 def _pool(

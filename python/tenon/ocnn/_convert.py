@@ -33,7 +33,8 @@ def convert(model: nn.Module) -> nn.Module:
     for path, layer, _ in layers:
         if "forward" in vars(layer):
             raise ValueError(
-                f"the layer '{path}' has a forward of its own, which would go on calling ocnn; convert the model before wrapping it"
+                f"the layer '{path}' has a forward of its own, which would go on calling ocnn; convert the model "
+                "before wrapping it"
             )
     for _, layer, own in layers:
         # A parametrised layer has a class of its own, which holds the parametrised names.

@@ -62,9 +62,15 @@ def _objection(layer: Layer, key: str, layouts: Sequence[str]) -> str | None:
     if "spconv1" not in layouts:
         return None
     if layer.subm and any(size > 1 and gap > 1 for size, gap in zip(layer.kernel_size, layer.dilation, strict=True)):
-        return f"{key} is from spconv 1.x or mmcv, which pad a dilated submanifold layer by kernel // 2, off centre; Tenon centres it, so the layer must be trained again"
+        return (
+            f"{key} is from spconv 1.x or mmcv, which pad a dilated submanifold layer by kernel // 2, off centre; "
+            "Tenon centres it, so the layer must be trained again"
+        )
     if math.prod(layer.kernel_size) == 1 and not layer.subm and (math.prod(layer.stride) > 1 or any(layer.padding)):
-        return f"{key} is from spconv 1.x or mmcv, which ignore the stride and padding of a one-tap layer; build it with stride 1 and no padding to get their results"
+        return (
+            f"{key} is from spconv 1.x or mmcv, which ignore the stride and padding of a one-tap layer; build it "
+            "with stride 1 and no padding to get their results"
+        )
     return None
 
 

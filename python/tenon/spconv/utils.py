@@ -33,7 +33,8 @@ class PointToVoxel:
         self.max_num_voxels, self.max_num_points_per_voxel = max_num_voxels, max_num_points_per_voxel
         if len(coors_range_xyz) != 2 * self.ndim or not all(size > 0 for size in vsize_xyz):
             raise ValueError(
-                f"vsize_xyz is {vsize_xyz} and coors_range_xyz {coors_range_xyz}; each axis needs a positive size and two bounds"
+                f"vsize_xyz is {vsize_xyz} and coors_range_xyz {coors_range_xyz}; each axis needs a positive size "
+                "and two bounds"
             )
         # spconv's attributes are in (z, y, x) order, and it rounds the grid in float32.
         lower, upper = list(coors_range_xyz[: self.ndim])[::-1], list(coors_range_xyz[self.ndim :])[::-1]
