@@ -184,8 +184,8 @@ int cuKernelGetFunction(uintptr_t* function, uintptr_t kernel) {
   return *function = kernel + contexts[depth], kernel_failed();
 }
 int cuFuncGetAttribute(int* value, int which, uintptr_t function) {
-  const int image = setting("STAND_IN_IMAGE", setting("STAND_IN_CAPABILITY", 90));
-  return *value = which == PTX_VERSION ? image : (int)(function / 256), kernel_failed();
+  if (which == PTX_VERSION) return *value = setting("STAND_IN_IMAGE", setting("STAND_IN_CAPABILITY", 90)), failed();
+  return *value = (int)(function / 256), kernel_failed();
 }
 int cuFuncSetAttribute(void) {
   const int code = kernel_failed();

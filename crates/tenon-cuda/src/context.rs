@@ -191,9 +191,20 @@ impl Stream {
 
     /// Ends the capture even if it fails. Returns a graph that can be launched, if `wanted`, and otherwise 0.
     pub fn end_capture(&self, wanted: bool) -> Result<usize> {
+        let mut ended = false;
+        let graph = self.try_to_end_capture(wanted, &mut ended);
+        // A failure on the way there would leave the thread capturing.
+        if !ended {
+            _ = self.try_to_end_capture(false, &mut ended);
+        }
+        graph
+    }
+
+    fn try_to_end_capture(&self, wanted: bool, ended: &mut bool) -> Result<usize> {
         let (driver, mut recorded) = (self.context.driver, null_mut());
         // SAFETY: the pointers are to locals, and each handle comes from the call before.
         let end = |graph: &mut usize| unsafe {
+            *ended = true;
             let mut result = call!(driver, cuStreamEndCapture(self.raw as _, &mut recorded));
             if wanted && result.is_ok() {
                 result = call!(driver, cuGraphInstantiateWithFlags((&raw mut *graph).cast(), recorded, 0));

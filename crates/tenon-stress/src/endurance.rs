@@ -28,9 +28,7 @@ pub fn without_host_memory() {
                 assert_eq!(libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: room, rlim_max: room }), 0);
             }
             for at in 1.. {
-                heap::COUNTDOWN.store(at, Relaxed);
-                let status = call.run(&exec).map_err(|failure| failure.status);
-                let failed = heap::COUNTDOWN.swap(0, Relaxed) == 0;
+                let (status, failed) = heap::exhausted_at(at, || call.run(&exec).map_err(|failure| failure.status));
                 assert_eq!(status, if failed { Err(TENON_ERROR_OUT_OF_MEMORY) } else { Ok(()) }, "{}", entry.name);
                 if !failed {
                     break;

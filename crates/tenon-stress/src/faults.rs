@@ -52,8 +52,8 @@ pub fn in_child(trial: impl FnOnce() -> String) -> String {
     answer
 }
 
-/// Injects `fault` at the `at`-th chance, or not at all for 0, and then calls again. Returns what that leaves behind,
-/// or nothing if there were fewer chances.
+/// Injects `fault` at the `at`-th chance, or not at all for 0, and then calls again. Returns the resources and bytes
+/// that this leaves behind and the first call's launches, which are -1 if it failed; or nothing if there were fewer chances.
 fn trial(entry: &Entry, device: Device, own_stream: bool, fault: Fault, at: usize) -> String {
     let (stand_in, scene) =
         (StandIn::bind(&Library::open(c"libcuda.so.1").unwrap()).unwrap(), Scene::new(device, Vec::new()));
@@ -108,21 +108,15 @@ fn trial(entry: &Entry, device: Device, own_stream: bool, fault: Fault, at: usiz
     );
     drop((outcome, context));
 
-    let before = ask(stand_in.stand_in_work);
     assert!(usual(&both()), "{} does not work after {fault:?} at {at}", entry.name);
-    assert!(
-        !fell_back || work == ask(stand_in.stand_in_work) - before,
-        "{} left work out after {fault:?} at {at}",
-        entry.name
-    );
     // A fallback loads a kernel that is otherwise not needed, and helper threads allocate as they please.
     let bytes = if fell_back && at > 0 || device == Device::Cpu { 0 } else { heap::LIVE_BYTES.load(Relaxed) };
-    format!("{} {bytes}", ask(stand_in.stand_in_resources))
+    format!("{} {bytes} {}", ask(stand_in.stand_in_resources), if fell_back { work } else { -1 })
 }
 
-pub fn run() {
+pub fn run(part_of_name: &str) {
     let mut trials = 0;
-    for entry in catalogue::all() {
+    for entry in catalogue::all().into_iter().filter(|entry| entry.name.contains(part_of_name)) {
         let gpu = Device::Cuda(0);
         for (device, own_stream, fault) in [
             (gpu, true, Fault::Driver(OUT_OF_MEMORY)),
@@ -138,7 +132,8 @@ pub fn run() {
             for at in 1.. {
                 let inherited =
                     heap::LIVE_BYTES.load(Relaxed) - held + (clean.capacity() * size_of::<isize>()) as isize;
-                let [resources, bytes] = numbers(left_by(at))[..] else { break };
+                let [resources, bytes, work] = numbers(left_by(at))[..] else { break };
+                assert!(work < 0 || work == clean[2], "{} left work out after {fault:?} at {at}", entry.name);
                 assert!(
                     resources <= clean[0] && bytes - inherited <= clean[1],
                     "{} leaks after {fault:?} at {at}: {resources} and {bytes}, not {clean:?}",

@@ -1,13 +1,26 @@
 //! An allocator that keeps count, and fails on request.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize, Ordering::Relaxed};
 
 pub static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
-/// Set to n, it makes the n-th large allocation from now fail.
-pub static COUNTDOWN: AtomicUsize = AtomicUsize::new(0);
+static COUNTDOWN: AtomicUsize = AtomicUsize::new(0);
+static EXHAUSTED: AtomicBool = AtomicBool::new(false);
 
 const LARGE: usize = 32 << 10;
+
+/// Runs `work` with large allocations failing from the n-th on. Also returns whether one did.
+pub fn exhausted_at<T>(n: usize, work: impl FnOnce() -> T) -> (T, bool) {
+    COUNTDOWN.store(n, Relaxed);
+    let result = work();
+    COUNTDOWN.store(0, Relaxed);
+    (result, EXHAUSTED.swap(false, Relaxed))
+}
+
+fn refuses_a_large_one() -> bool {
+    let is_due = COUNTDOWN.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1);
+    EXHAUSTED.fetch_or(is_due, Relaxed) || is_due
+}
 
 struct Counting;
 
@@ -17,7 +30,7 @@ static ALLOCATOR: Counting = Counting;
 // SAFETY: it passes every request on.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if layout.size() > LARGE && COUNTDOWN.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) == Ok(1) {
+        if layout.size() > LARGE && refuses_a_large_one() {
             return std::ptr::null_mut();
         }
         LIVE_BYTES.fetch_add(layout.size() as isize, Relaxed);

@@ -13,7 +13,7 @@ use tenon_stress::scene::Scene;
 use tenon_stress::{catalogue, hostile};
 use tenon_testkit::{Rng, seeds};
 
-const USAGE: &str = "usage: tenon-stress list | faults | launches SEEDS | no-memory | crowded | full | \
+const USAGE: &str = "usage: tenon-stress list | faults [NAME] | launches SEEDS | no-memory | crowded | full | \
                      hostile cpu|gpu SEEDS [FIRST] | calls cpu|gpu COUNT | handles cpu|gpu SEEDS";
 
 fn attack(device: Device, count: u64, first: u64) {
@@ -55,7 +55,8 @@ fn main() {
                     .for_each(|suffix| println!("{}{suffix}", entry.name));
             }
         }
-        ["faults"] => faults::run(),
+        ["faults"] => faults::run(""),
+        ["faults", part_of_name] => faults::run(part_of_name),
         ["launches", count] => launches::run(count.parse().expect(USAGE)),
         ["no-memory"] => endurance::without_host_memory(),
         [how @ ("crowded" | "full")] => endurance::on_a_crowded_gpu(how == "full"),
