@@ -31,6 +31,10 @@ TENON_DEVICE uint32_t round_to_tf32(float value) {
 #endif
 }
 
+// Makes their truncation as close as rounding, in one instruction and for any value: rounding toward zero, the product
+// never overflows. What TF32 holds exactly stays exact.
+TENON_DEVICE uint32_t nudged_for_tf32(float value) { return __float_as_uint(__fmul_rz(value, 1 + 0x1p-11f)); }
+
 // NaN becomes one of the bounds.
 TENON_DEVICE float within_roundable(float value) {
 #if __CUDA_ARCH__ >= 860

@@ -52,7 +52,8 @@ TENON_DEVICE OperandWord operand_word(uint32_t bits) {
   if constexpr (sizeof(Element<Math>) == 2 || !kOnTensorCores<Math>) {
     return {bits, 0};
   } else if constexpr (kSame<Math, tf32>) {
-    return {fabsf(value) < kLargestRoundable ? round_to_tf32(value) : bits, 0};
+    if constexpr (kFactor == Factor::rows) return {nudged_for_tf32(value), 0};
+    else return {fabsf(value) < kLargestRoundable ? round_to_tf32(value) : bits, 0};
   } else {
     // Only the remainder may be infinite or NaN. It meets the other factor whole, so an infinity keeps its sign.
     const float whole = within_roundable(value);

@@ -100,12 +100,11 @@ TENON_DEVICE float column_factor(const BackwardParams& p, uint32_t pixel) {
 }
 
 template <class T>
-TENON_DEVICE void store_columns(const BackwardParams& p, const Tile& tile, const float (&sums)[kBackwardWidth / 2]) {
+TENON_DEVICE void store_columns(const BackwardParams& p, const Tile& tile, const float (&factors)[2],
+                                const float (&sums)[kBackwardWidth / 2]) {
   constexpr int N = kChunkElements<T>;
   const uint32_t row = tile.row_tile * TILE_ROWS + first_tile_row(), pitch = p.channels * p.weight.taps;
   T* const first = static_cast<T*>(p.conv.columns) + size_t{row} * pitch + (tile.first_channel + quad_lane() * N);
-  float factors[2] = {1, 1};
-  for (int r = 0; r < 2 && kScalesColumns<T>; ++r) factors[r] = column_factor<T>(p, row + r);
   const auto each = [&](auto store) {
 #pragma unroll
     for (int i = 0; i < kBackwardWidth / 2 / N; ++i) {
@@ -146,6 +145,9 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
                                                            (end - first) * stages});
 #pragma unroll 1
   for (uint32_t index = first; index < end; ++index) {
+    // Their loads arrive while the product runs.
+    const uint32_t row = Tile(p.tiles, index).row_tile * TILE_ROWS + first_tile_row();
+    const float factors[2] = {column_factor<T>(p, row), column_factor<T>(p, row + 1)};
     Product<Math, kBackwardWidth, STAGE_STEPS> product;
 #pragma unroll 1
     for (uint32_t stage = 1; stage <= stages; ++stage) {
@@ -156,7 +158,7 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
       product.wait();
       pipe.release();
     }
-    store_columns<T>(p, Tile(p.tiles, index), product.totals());
+    store_columns<T>(p, Tile(p.tiles, index), factors, product.totals());
   }
 }
 
@@ -169,7 +171,12 @@ TENON_DEVICE void separate_groups(const BackwardParams& p) {
   for_each_item(p.conv.pixels * bands, [&](int64_t item) {
     const T* const incoming = static_cast<const T*>(p.incoming_rows) + item * p.band_outputs;
     bool finite = true;
-    for (uint32_t output = 0; output < p.band_outputs; ++output) finite &= bool(isfinite(widen(incoming[output])));
+#pragma unroll 4
+    for (uint32_t output = 0; output < p.band_outputs; output += kChunkElements<T>) {
+      const auto values = widen_chunk<T>(gather_chunk(incoming + output, 1, p.band_outputs - output));
+#pragma unroll
+      for (const Sum<T> value : values.at) finite &= bool(isfinite(value));
+    }
     if (finite) return;
     const uint32_t band = take(item, bands), pixel = item;
     T* const columns = static_cast<T*>(p.conv.columns) + size_t{pixel} * p.channels * w.taps;

@@ -38,12 +38,12 @@ TENON_DEVICE Scale gradient_scale(const BackwardParams& p, int64_t image) {
                   exponent_above(p.scales->largest_incoming[image % SCALED_IMAGES]));
 }
 
-// Brings every mask down to at most 1.
+// Brings the largest mask to between a half and 1.
 template <class T>
 TENON_DEVICE Scale sample_scale(const BackwardParams& p) {
   if (!kScalesColumns<T>) return {};
   const uint32_t largest = p.scales->largest_mask;
-  return scale_by(largest > __float_as_uint(1) ? -exponent_above(largest) : 0);
+  return scale_by(largest == 0 || largest == __float_as_uint(1) ? 0 : -exponent_above(largest));
 }
 
 TENON_DEVICE void clear_scales(const BackwardParams& p) {

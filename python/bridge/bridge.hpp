@@ -3,6 +3,7 @@
 #pragma once
 
 #include <Python.h>
+#include <tenon/deform.h>
 #include <tenon/sparse.h>
 
 #include <iterator>
@@ -38,7 +39,8 @@ inline int64_t integer(PyObject* object) {
 
 // What `configure` was given; see `tenon._native`. It is never freed.
 struct Host {
-  PyObject *tensor, *parameter, *dtypes, *tracers, *settings, *allocate, *release, *from_dlpack, *error, *out_of_memory;
+  PyObject *tensor, *parameter, *dtypes, *tracers, *any_autocast, *is_grad_enabled, *tangent_level, *settings,
+      *exchange_device, *allocate, *release, *from_dlpack, *error, *out_of_memory;
   // OpenMP's GOMP_parallel, or null.
   void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
 };
@@ -57,13 +59,26 @@ struct Described {
 };
 void learn_tensor_attributes();
 void describe(PyObject* name, PyObject* tensor, Described& described);
+bool try_to_describe(PyObject* tensor, Described& described);
 tenon_dtype dtype_of(PyObject* name, PyObject* dtype);
 bool is_direct(PyObject* const* arguments, Py_ssize_t count);
+bool is_plain(PyObject* const* tensors, Py_ssize_t count);
 // Takes the array over.
 Object adopt(tenon_array* array);
 
 // exec.cpp: the current settings for a GPU's number, or -1 for the CPU.
 tenon_exec exec_for(PyObject* device);
+
+// Makes a C call without the GIL, and raises its error.
+template <class Args>
+void run(tenon_status (*function)(const tenon_exec*, const Args*, tenon_error*), PyObject* device, const Args* args) {
+  const tenon_exec exec = exec_for(device);
+  tenon_error error;
+  PyThreadState* const thread = PyEval_SaveThread();
+  const tenon_status status = function(&exec, args, &error);
+  PyEval_RestoreThread(thread);
+  if (status != TENON_OK) raise(status, own(PyUnicode_FromString(error.message)), error.driver_code);
+}
 
 inline tenon_device device_numbered(int64_t number) {
   return number < 0 ? tenon_device{TENON_DEVICE_CPU, 0} : tenon_device{TENON_DEVICE_CUDA, static_cast<int32_t>(number)};
@@ -71,6 +86,9 @@ inline tenon_device device_numbered(int64_t number) {
 
 // calls.cpp
 Object bind(PyObject* address, PyObject* layout);
+
+// deform.cpp
+Object deform_plainly(PyObject* const* arguments, Py_ssize_t count);
 
 // The body of a function that Python calls.
 template <class Body>

@@ -1,5 +1,5 @@
 // A C call as a Python function: `function(device, field=value, ...)` fills the argument struct, and returns a tuple of
-// the results that were named, in that order.
+// the results that were named, in that order. A dict of more fields may follow the device.
 #include <array>
 #include <cstring>
 #include <vector>
@@ -75,7 +75,7 @@ struct Function {
   Layout layout;
 };
 
-constexpr const char* kHandle = "tenon handle";
+constexpr const char *kHandle = "tenon handle", *kMap = "tenon map";
 
 // The memory of one call's arguments.
 class Arguments {
@@ -96,7 +96,7 @@ class Arguments {
     };
     const auto result = [&](size_t bytes) {
       char* place = is_true(value) ? take<char>(bytes) : nullptr;
-      results_.at(result_count_++) = {&field, place};
+      results_.at(result_count_++) = {&field, place, PyUnicode_Check(value) != 0};
       store(place);
     };
     if (value == Py_None) return;
@@ -118,14 +118,19 @@ class Arguments {
     }
   }
 
+  void set_all(char* raw, const Layout& layout, PyObject* dictionary) {
+    if (!PyDict_Check(dictionary)) PyErr_SetString(PyExc_TypeError, "a struct is given as a dict"), throw Raised{};
+    PyObject *name, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(dictionary, &at, &name, &value);) set(raw, layout.named(name), value);
+  }
+
   // Every result is taken over, even if one cannot be.
   Object results() const {
     if (result_count_ == 0) return share(Py_None);
     Object tuple(PyTuple_New(static_cast<Py_ssize_t>(result_count_)));
     for (size_t index = 0; index < result_count_; ++index) {
-      const auto [field, place] = results_[index];
-      Object item(
-          guarded([&, field = field, place = place] { return place ? taken_over(*field, place) : share(Py_None); }));
+      const Result& result = results_[index];
+      Object item(guarded([&] { return result.place ? taken_over(result) : share(Py_None); }));
       if (item && tuple) PyTuple_SetItem(tuple.get(), static_cast<Py_ssize_t>(index), item.release());
       else PyErr_Clear(), tuple = nullptr;
     }
@@ -134,6 +139,12 @@ class Arguments {
   }
 
  private:
+  struct Result {
+    const Field* field;
+    char* place;
+    bool as_capsule;
+  };
+
   template <class T>
   T* take(size_t count = 1) {
     const size_t bytes = (count * sizeof(T) + 7) / 8 * 8;
@@ -172,8 +183,10 @@ class Arguments {
     return all;
   }
 
-  // From (memory, descriptor). A descriptor is the input and output rows, and then the state.
+  // From a capsule, or from (memory, descriptor). A descriptor is the input and output rows, and then the state.
   const tenon_sparse_map* map(const Field& field, PyObject* value) {
+    if (PyCapsule_IsValid(value, kMap))
+      return &static_cast<tenon_sparse_held_map*>(PyCapsule_GetPointer(value, kMap))->map;
     PyObject *memory, *descriptor;
     if (!PyArg_ParseTuple(value, "OO", &memory, &descriptor)) throw Raised{};
     auto* raw = take<tenon_sparse_map>();
@@ -188,10 +201,8 @@ class Arguments {
   }
 
   const char* nested(const Layout& layout, PyObject* dictionary) {
-    if (!PyDict_Check(dictionary)) PyErr_SetString(PyExc_TypeError, "a struct is given as a dict"), throw Raised{};
     char* raw = new_struct(layout);
-    PyObject *name, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(dictionary, &at, &name, &value);) set(raw, layout.named(name), value);
+    set_all(raw, layout, dictionary);
     return raw;
   }
 
@@ -211,11 +222,26 @@ class Arguments {
     return tuple;
   }
 
-  static Object taken_over(const Field& field, char* place) {
+  // With its output rows. It costs a tenth of a tensor and a descriptor, but only a direct call can take it.
+  static Object map_capsule(const tenon_sparse_held_map& held) {
+    auto* kept = new (std::nothrow) tenon_sparse_held_map(held);
+    const auto destroy = [](PyObject* self) {
+      auto* map = static_cast<tenon_sparse_held_map*>(PyCapsule_GetPointer(self, kMap));
+      map->memory->release(map->memory), delete map;
+    };
+    const Object capsule(kept ? PyCapsule_New(kept, kMap, destroy) : nullptr);
+    if (!capsule) held.memory->release(held.memory), delete kept, throw std::bad_alloc();
+    return own(PyTuple_Pack(2, capsule.get(), own(PyLong_FromLongLong(held.output_rows)).get()));
+  }
+
+  static Object taken_over(const Result& result) {
+    const Field& field = *result.field;
+    char* const place = result.place;
     if (field.kind == Kind::array) return adopt(*reinterpret_cast<tenon_array**>(place));
     if (field.kind == Kind::numbers) return tuple_of(reinterpret_cast<int64_t*>(place), kMostEntries);
     if (field.kind == Kind::held_map) {
       const auto& held = *reinterpret_cast<tenon_sparse_held_map*>(place);
+      if (result.as_capsule) return map_capsule(held);
       const Object memory = adopt(held.memory);
       uint64_t descriptor[2 + std::size(tenon_sparse_map{}.state)] = {static_cast<uint64_t>(held.input_rows),
                                                                       static_cast<uint64_t>(held.output_rows)};
@@ -234,24 +260,20 @@ class Arguments {
 
   alignas(8) char memory_[8192];
   size_t used_ = 0, result_count_ = 0;
-  std::array<std::pair<const Field*, char*>, 8> results_;
+  std::array<Result, 8> results_;
 };
 
 PyObject* invoke(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
   return guarded([&] {
-    if (positional != 1 || !names)
+    if (positional < 1 || positional > 2 || !names)
       PyErr_SetString(PyExc_TypeError, "a call takes a device and then named fields"), throw Raised{};
     const auto& function = *static_cast<const Function*>(PyCapsule_GetPointer(self, nullptr));
     Arguments arguments;
     char* const raw = arguments.new_struct(function.layout);
+    if (positional == 2) arguments.set_all(raw, function.layout, values[1]);
     for (Py_ssize_t index = 0, count = PyTuple_Size(names); index < count; ++index)
-      arguments.set(raw, function.layout.named(PyTuple_GetItem(names, index)), values[1 + index]);
-    const tenon_exec exec = exec_for(values[0]);
-    tenon_error error;
-    PyThreadState* const thread = PyEval_SaveThread();
-    const tenon_status status = function.address(&exec, raw, &error);
-    PyEval_RestoreThread(thread);
-    if (status != TENON_OK) raise(status, own(PyUnicode_FromString(error.message)), error.driver_code);
+      arguments.set(raw, function.layout.named(PyTuple_GetItem(names, index)), values[positional + index]);
+    run<void>(function.address, values[0], raw);
     return arguments.results();
   });
 }

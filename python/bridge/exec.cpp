@@ -28,6 +28,20 @@ void release_on_gpu(void* address) {
   Py_XDECREF(PyObject_CallFunctionObjArgs(host.release, boxed.get(), nullptr));
 }
 
+// PyTorch allocates on its current device.
+Object allocate_on_gpu(int32_t device, void* stream, size_t bytes) {
+  struct Restore {
+    Object before;
+    ~Restore() {
+      if (!before) return;
+      const InPython keeps_the_exception;
+      Py_XDECREF(PyObject_CallFunctionObjArgs(host.exchange_device, before.get(), nullptr));
+    }
+  } restore{call(host.exchange_device, own(PyLong_FromLong(device)).get())};
+  if (integer(restore.before.get()) == device) restore.before = nullptr;
+  return call(host.allocate, own(PyLong_FromSize_t(bytes)).get(), own(PyLong_FromVoidPtr(stream)).get());
+}
+
 tenon_status allocate(void*, tenon_device device, void* stream, size_t bytes, tenon_memory* memory,
                       tenon_error* error) noexcept {
   if (device.device_type == TENON_DEVICE_CPU) {
@@ -40,8 +54,7 @@ tenon_status allocate(void*, tenon_device device, void* stream, size_t bytes, te
     return TENON_OK;
   }
   const InPython python;
-  if (PyObject* address = PyObject_CallFunction(host.allocate, "niN", static_cast<Py_ssize_t>(bytes), device.device_id,
-                                                PyLong_FromVoidPtr(stream))) {
+  if (PyObject* address = guarded([&] { return allocate_on_gpu(device.device_id, stream, bytes); })) {
     *memory = {PyLong_AsVoidPtr(address), address, release_on_gpu};
     return TENON_OK;
   }

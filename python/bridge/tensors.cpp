@@ -1,11 +1,22 @@
-// PyTorch's tensors, read through their Python attributes.
+// PyTorch's tensors, read through DLPack's C table from release 2.10 on, and otherwise through their attributes.
+#include <algorithm>
+
 #include "bridge.hpp"
 
 namespace bridge {
 namespace {
 
 // Unbound methods of the tensor class, and the names of its attributes.
-PyObject *data_ptr, *get_device, *is_neg, *stride, *dtype_name, *is_cpu, *is_cuda, *is_meta, *shape_name;
+PyObject *data_ptr, *get_device, *is_neg, *stride, *dtype_name, *is_cpu, *is_cuda, *is_meta, *shape_name,
+    *requires_grad;
+
+// The start of version 1 of `DLPackExchangeAPI`.
+struct ExchangeTable {
+  uint32_t major, minor;
+  const void *older, *allocate, *to_managed, *from_managed;
+  int (*view)(void* tensor, tenon_tensor* viewed);
+};
+const ExchangeTable* exchange;
 
 // In the order of `host.dtypes`.
 constexpr tenon_dtype kDtypes[] = {{TENON_DTYPE_FLOAT, 32, 1}, {TENON_DTYPE_FLOAT, 16, 1}, {TENON_DTYPE_BFLOAT, 16, 1},
@@ -23,6 +34,24 @@ void copy_sizes(const Object& tuple, int32_t count, int64_t* target) {
   for (int32_t axis = 0; axis < count; ++axis) target[axis] = integer(PyTuple_GetItem(tuple.get(), axis));
 }
 
+// False for whatever is out of the ordinary, for which the attributes then name the cause.
+bool describe_quickly(PyObject* tensor, Described& described) {
+  tenon_tensor& raw = described.raw;
+  if (!exchange || !is_plain_tensor(tensor)) return false;
+  if (exchange->view(tensor, &raw) != 0) return PyErr_Clear(), false;
+  const auto is_its_type = [&](tenon_dtype known) {
+    return known.code == raw.dtype.code && known.bits == raw.dtype.bits;
+  };
+  if (raw.ndim > static_cast<int32_t>(std::size(described.shape)) || !raw.strides || !raw.data ||
+      (raw.device.device_type != TENON_DEVICE_CPU && raw.device.device_type != TENON_DEVICE_CUDA) ||
+      std::none_of(std::begin(kDtypes), std::end(kDtypes), is_its_type))
+    return false;
+  std::copy_n(raw.shape, raw.ndim, described.shape), std::copy_n(raw.strides, raw.ndim, described.strides);
+  raw.shape = described.shape, raw.strides = described.strides;
+  if (raw.device.device_type == TENON_DEVICE_CPU) raw.device.device_id = 0;
+  return !is_true(call(is_neg, tensor).get());
+}
+
 }  // namespace
 
 void learn_tensor_attributes() {
@@ -31,7 +60,12 @@ void learn_tensor_attributes() {
   data_ptr = method("data_ptr"), get_device = method("get_device"), is_neg = method("is_neg"),
   stride = method("stride");
   dtype_name = name("dtype"), is_cpu = name("is_cpu"), is_cuda = name("is_cuda"), is_meta = name("is_meta"),
-  shape_name = name("shape");
+  shape_name = name("shape"), requires_grad = name("requires_grad");
+  const Object capsule(PyObject_GetAttrString(host.tensor, "__dlpack_c_exchange_api__"));
+  const auto* table =
+      static_cast<ExchangeTable*>(capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
+  PyErr_Clear();
+  if (table && table->major == 1 && table->view) exchange = table;
 }
 
 tenon_dtype dtype_of(PyObject* name, PyObject* dtype) {
@@ -42,6 +76,7 @@ tenon_dtype dtype_of(PyObject* name, PyObject* dtype) {
 }
 
 void describe(PyObject* name, PyObject* tensor, Described& described) {
+  if (describe_quickly(tensor, described)) return;
   if (!is_plain_tensor(tensor) && PyObject_IsInstance(tensor, host.tensor) != 1) {
     PyErr_Format(PyExc_TypeError, "%U must be a tensor, not %S", name, Py_TYPE(tensor));
     throw Raised{};
@@ -69,6 +104,14 @@ void describe(PyObject* name, PyObject* tensor, Described& described) {
                    0};
 }
 
+bool try_to_describe(PyObject* tensor, Described& described) {
+  try {
+    return describe(shape_name, tensor, described), true;
+  } catch (const Raised&) {
+    return PyErr_Clear(), false;
+  }
+}
+
 bool is_direct(PyObject* const* arguments, Py_ssize_t count) {
   bool has_data = false;
   for (Py_ssize_t index = 0; index < count; ++index) {
@@ -85,6 +128,16 @@ bool is_direct(PyObject* const* arguments, Py_ssize_t count) {
   for (Py_ssize_t index = 0; index < PyTuple_Size(host.tracers); ++index)
     if (is_true(call(PyTuple_GetItem(host.tracers, index)).get())) return false;
   return has_data;
+}
+
+bool is_plain(PyObject* const* tensors, Py_ssize_t count) {
+  if (!is_direct(tensors, count) || is_true(call(host.any_autocast).get()) ||
+      integer(call(host.tangent_level).get()) >= 0)
+    return false;
+  if (!is_true(call(host.is_grad_enabled).get())) return true;
+  return std::none_of(tensors, tensors + count, [](PyObject* tensor) {
+    return is_plain_tensor(tensor) && is_true(attribute(tensor, requires_grad).get());
+  });
 }
 
 Object adopt(tenon_array* array) {

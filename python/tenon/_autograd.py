@@ -17,7 +17,7 @@ Optional = Tensor | None
 # From the incoming gradient, the saved tensors and which gradients are wanted, to one for each input.
 Rule = Callable[[Tensor, Sequence[Any], Sequence[bool]], Sequence[Optional]]
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, int] = {
     name: getattr(constants, f"ACTIVATION_{name.upper()}") for name in ("none", "relu", "leaky_relu", "selu", "silu")
 }
 
@@ -25,7 +25,7 @@ _ACTIVATIONS = {
 def activation_code(name: str) -> int:
     if name not in _ACTIVATIONS:
         raise Error(f"activation is '{name}'; it must be none, relu, leaky_relu, selu or silu")
-    return int(_ACTIVATIONS[name])
+    return _ACTIVATIONS[name]
 
 
 def activated(x: Tensor, activation: str, negative_slope: float = 0.01) -> Tensor:

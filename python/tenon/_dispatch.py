@@ -63,6 +63,21 @@ def sizes(tensor: Tensor, rank: int) -> tuple[int, ...]:
     return shape if len(shape) == rank else (0,) * rank
 
 
+def epilogue(
+    scale: Tensor | None, bias: Tensor | None, residual: Tensor | None, activation: int, negative_slope: float
+) -> dict[str, Any] | None:
+    """A ``tenon_epilogue``, if there is anything to do."""
+    if scale is None and bias is None and residual is None and not activation:
+        return None
+    return {
+        "scale": scale,
+        "bias": bias,
+        "residual": residual,
+        "activation": activation,
+        "negative_slope": negative_slope,
+    }
+
+
 def gradients_like(wanted: Any, *tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(
         torch.empty_like(x) if want and x is not None else None for want, x in zip(wanted, tensors, strict=False)

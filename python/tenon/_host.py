@@ -2,10 +2,12 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tenon import _bridge
 from tenon.errors import failure
@@ -34,15 +36,6 @@ def autocast_type(device: str) -> torch.dtype | None:
     return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
 
 
-def _allocate(size: int, device: int, stream: int) -> int:
-    before = _C._cuda_exchangeDevice(device)
-    try:
-        return _C._cuda_cudaCachingAllocator_raw_alloc(size, stream)  # type: ignore[no-any-return]
-    finally:
-        if before != device:
-            _C._cuda_exchangeDevice(before)
-
-
 def _openmp_parallel() -> int:
     """The address of the function that starts PyTorch's OpenMP threads, or 0 in a build without them."""
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
@@ -66,8 +59,12 @@ def lend_to_bridge(tf32_flag: int, deterministic_flag: int) -> None:
         torch.nn.Parameter,
         (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int32, torch.int64),
         (_C._get_tracing_state, _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active),
+        any_autocast,
+        torch.is_grad_enabled,
+        partial(getattr, forward_ad, "_current_level"),
         settings,
-        _allocate,
+        getattr(_C, "_cuda_exchangeDevice", None),
+        getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", None),
         getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", None),
         _C._from_dlpack,
         failure,

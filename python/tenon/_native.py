@@ -39,7 +39,7 @@ def _export(name: str) -> Any:
     return _LIBRARIES[name.split("_")[1]][name]
 
 
-def _address(name: str) -> int:
+def address(name: str) -> int:
     return ctypes.cast(_export(name), ctypes.c_void_p).value or 0
 
 
@@ -51,7 +51,7 @@ def _layout(struct: str) -> tuple[int, list[Any]]:
         base, stars, name, count = found.groups("0") if found else ("a callback", "*", "", "0")
         kind, detail = _KINDS.get(base + stars), 0
         if stars and f"{base}_destroy(" in _HEADERS:
-            kind, detail = "H" if stars == "*" else "h", _address(f"{base}_destroy")
+            kind, detail = "H" if stars == "*" else "h", address(f"{base}_destroy")
         nested = stars == "*" and "struct_size" in _STRUCTS.get(base, "")
         if kind or nested:
             fields.append((sys.intern(name), kind or "S", offset, int(count), _layout(base) if nested else detail))
@@ -62,12 +62,13 @@ def _layout(struct: str) -> tuple[int, list[Any]]:
 def bind(name: str) -> Callable[..., Any]:
     """``tenon_<name>``, to be called with a GPU's number, or -1, and then its fields by name.
 
-    A nested struct is a dict. A result is asked for with True, and the call returns a tuple of those named.
+    A nested struct is a dict. A result is asked for with True, and the call returns a tuple of those named. A map
+    that is asked for with "capsule" comes as one, with its output rows.
     """
     found = re.search(rf"tenon_{name}\(tenon_exec \*exec,\s*(\w+) \*args", _HEADERS)
     if found is None:
         raise ImportError(f"Tenon's headers have no call tenon_{name}; reinstall the package")
-    return _bridge.bind(_address(f"tenon_{name}"), _layout(found[1]))
+    return _bridge.bind(address(f"tenon_{name}"), _layout(found[1]))
 
 
 def _text(name: str) -> str:

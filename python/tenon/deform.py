@@ -7,7 +7,12 @@ from typing import Optional
 import torch
 from torch import Tensor, nn
 
+from tenon._bridge import deform_plainly
+from tenon._host import is_compiling
+from tenon._native import address
 from tenon._ops import deform as ops
+
+_FORWARD = address("tenon_deform_conv2d_forward")
 
 
 def _sizes(value: int | Sequence[int]) -> tuple[int, ...]:
@@ -37,20 +42,12 @@ def deform_conv2d(
     "silu". Beside half features, ``offset``, ``mask``, ``scale`` and ``bias`` may be float32. The result has the
     input's memory format.
     """
-    return ops.deform_conv2d(
-        input,
-        offset,
-        weight,
-        bias,
-        _sizes(stride),
-        _sizes(padding),
-        _sizes(dilation),
-        mask,
-        scale,
-        residual,
-        activation,
-        negative_slope,
-    )
+    if scale is None and residual is None and activation == "none" and not is_compiling():
+        output = deform_plainly(input, offset, weight, mask, bias, stride, padding, dilation, _FORWARD)
+        if output is not None:
+            return output
+    window = _sizes(stride), _sizes(padding), _sizes(dilation)
+    return ops.deform_conv2d(input, offset, weight, bias, *window, mask, scale, residual, activation, negative_slope)
 
 
 class DeformConv2d(nn.Module):

@@ -11,7 +11,7 @@ import torch
 
 def stress(*arguments, **environment):
     done = stand_ins.run("tenon-stress", *arguments, **environment)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
 
 

@@ -11,7 +11,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, UNKNOWN = 999 };
+enum {
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  INVALID_CONTEXT = 201,
+  INVALID_HANDLE = 400,
+  NOT_WHILE_CAPTURING = 900,
+  UNKNOWN = 999
+};
 /* Small blocks start as zeros, so that reports and counts, which no kernel writes here, make sense. */
 enum { SMALL = 1 << 16 };
 enum { RELAXED = 2, PTX_VERSION = 5, BLOCKS = 4096 };
@@ -111,8 +118,9 @@ UNDO(cuCtxPopCurrent_v2, (uintptr_t* context), *context = contexts[depth--])
 CALL(cuStreamCreate, (uintptr_t* stream, unsigned flags), IN_CONTEXT; *stream = contexts[depth] + 16, ++resources)
 UNDO(cuStreamDestroy_v2, (uintptr_t stream), --resources)
 CALL(cuStreamGetCtx, (uintptr_t stream, uintptr_t* context), *context = stream - 16)
-CALL(cuStreamSynchronize, (uintptr_t stream), )
-CALL(cuStreamGetId, (uintptr_t stream, uint64_t* id), IN_CONTEXT; *id = stream ? stream : contexts[depth])
+CALL(cuStreamSynchronize, (uintptr_t stream), code = capture ? NOT_WHILE_CAPTURING : 0)
+CALL(cuStreamGetId, (uintptr_t stream, uint64_t* id), IN_CONTEXT; if (capture) return NOT_WHILE_CAPTURING;
+     *id = stream ? stream : contexts[depth])
 CALL(cuStreamIsCapturing, (uintptr_t stream, int* status), *status = capture != 0)
 CALL(cuStreamGetCaptureInfo_v2, (uintptr_t stream, int* status, uint64_t* id), *status = capture != 0, *id = capture)
 CALL(cuStreamBeginCapture_v2, (uintptr_t stream, int mode), capture = (uint64_t)++captures)

@@ -13,6 +13,7 @@ use crate::driver::{Driver, call};
 
 /// Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` name a stream of whichever context is current.
 const LAST_DEFAULT_STREAM: usize = 2;
+const LEGACY_STREAM: usize = 1;
 
 #[derive(Clone, Copy)]
 pub struct Context {
@@ -139,7 +140,7 @@ impl Stream {
         self.raw
     }
 
-    /// A number that no other stream of the process has had.
+    /// A number that no other stream of the process has had. Asking during a capture would ruin that.
     pub fn id(&self) -> Result<u64> {
         let mut id = 0;
         // SAFETY: the pointer is to a local.
@@ -147,7 +148,7 @@ impl Stream {
         Ok(id)
     }
 
-    /// Likewise for the capture that the stream is in, if any.
+    /// Such a number for the capture that the stream is in, if any.
     pub fn capture(&self) -> Result<Option<u64>> {
         let (mut status, mut id, none) = (0, 0, null_mut());
         // SAFETY: the pointers are to locals, or null for what is not wanted.
@@ -184,6 +185,7 @@ impl Stream {
 
     /// Other threads may go on as usual meanwhile.
     pub fn begin_capture(&self) -> Result<()> {
+        require!(self.raw > LEGACY_STREAM, "the legacy default stream cannot be captured; use another");
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as i32;
         // SAFETY: the promise made to `new`.
         self.context.enter(|| unsafe { call!(self.context.driver, cuStreamBeginCapture_v2(self.raw as _, mode)) })

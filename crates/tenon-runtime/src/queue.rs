@@ -14,22 +14,22 @@ pub struct Queue {
 }
 
 /// Where work was queued, which decides who may use its results without a wait.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Place {
-    /// None once the work is known to be done.
-    stream: Option<u64>,
-    capture: Option<u64>,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Place {
+    /// The work has been waited for.
+    #[default]
+    Done,
+    /// By its id, which is never reused.
+    Stream(u64),
+    /// The driver tells no id during a capture, but until that ends the stream's handle is its own.
+    Capture { id: u64, stream: usize },
 }
 
 impl Place {
-    /// For work that has been waited for.
-    pub const DONE: Self = Self { stream: None, capture: None };
-
     /// Whether work queued here has run by the time that later work at `other` does. That of a capture runs only when
-    /// its own graph is replayed.
+    /// its own graph is replayed, which may be on any stream.
     pub fn precedes(self, other: Self) -> bool {
-        self.stream.is_none_or(|own| other.stream == Some(own))
-            && self.capture.is_none_or(|own| other.capture == Some(own))
+        self == Self::Done || self == other
     }
 }
 
@@ -44,8 +44,11 @@ impl Queue {
     }
 
     pub fn place(&self) -> Result<Place> {
-        let Some(stream) = &self.stream else { return Ok(Place::DONE) };
-        Ok(Place { stream: Some(stream.id()?), capture: stream.capture()? })
+        let Some(stream) = &self.stream else { return Ok(Place::Done) };
+        match stream.capture()? {
+            Some(id) => Ok(Place::Capture { id, stream: stream.raw() }),
+            None => stream.id().map(Place::Stream),
+        }
     }
 
     pub fn empty(&self, dtype: DType, shape: &[usize]) -> Result<Array> {

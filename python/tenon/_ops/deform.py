@@ -17,7 +17,7 @@ from tenon._autograd import (
     region_type,
     with_residual,
 )
-from tenon._dispatch import bias_gradient, gradients_like, kernel, operator, sizes
+from tenon._dispatch import bias_gradient, epilogue, gradients_like, kernel, operator, sizes
 from tenon._host import any_autocast
 from tenon._native import bind
 from tenon.errors import Error
@@ -36,35 +36,39 @@ def _pair(name: str, values: Ints) -> Ints:
 
 def _fields(
     input: Tensor, offset: Tensor, weight: Tensor, mask: Optional, stride: Ints, padding: Ints, dilation: Ints
-) -> dict[str, Any]:
-    """The group counts follow from the shapes, as in torchvision."""
-    _, group_channels, height, width = sizes(weight, 4)
-    before = padding[:2] if len(padding) == 4 else _pair("padding", padding)
-    return {
+) -> tuple[dict[str, Any], Ints]:
+    """And the output's shape. The group counts follow from the shapes, as in torchvision."""
+    (batch, channels, _, _), (_, shifts, height, width) = sizes(input, 4), sizes(offset, 4)
+    outputs, group_channels, kernel_height, kernel_width = sizes(weight, 4)
+    before = after = padding
+    if not len(stride) == len(padding) == len(dilation) == 2:
+        stride, dilation = _pair("stride", stride), _pair("dilation", dilation)
+        before, after = (padding[:2], padding[2:]) if len(padding) == 4 else (_pair("padding", padding),) * 2
+    fields = {
         "input": input,
         "weight": weight,
         "offset": offset,
         "mask": mask,
-        "stride": _pair("stride", stride),
+        "stride": stride,
         "pad_begin": before,
-        "pad_end": padding[2:] if len(padding) == 4 else before,
-        "dilation": _pair("dilation", dilation),
-        "groups": sizes(input, 4)[1] // (group_channels or 1) or 1,
-        "offset_groups": sizes(offset, 4)[1] // (2 * height * width or 1) or 1,
+        "pad_end": after,
+        "dilation": dilation,
+        "groups": channels // (group_channels or 1) or 1,
+        "offset_groups": shifts // (2 * kernel_height * kernel_width or 1) or 1,
     }
+    return fields, (batch, outputs, height, width)
 
 
-def _output(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> Tensor:
-    shape = sizes(input, 4)[0], sizes(weight, 4)[0], *sizes(offset, 4)[2:]
+def _laid_out_like(input: Tensor, shape: Ints) -> Tensor:
     if input.is_contiguous() or input.dim() != 4 or not 0 < input.stride(1) < input.stride(3):
-        return input.new_empty(shape)
+        return input.new_empty(*shape)
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=torch.channels_last)
 
 
 @kernel(
-    "_deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? mask, int[] stride, int[] padding, int[] "
-    "dilation, Tensor? scale, Tensor? bias, Tensor? residual, int activation, float negative_slope) -> Tensor",
-    _output,
+    "_deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? mask, int[] stride, int[] padding, "
+    "int[] dilation, Tensor? scale, Tensor? bias, Tensor? residual, int activation, float negative_slope) -> Tensor",
+    lambda input, *rest: _laid_out_like(input, _fields(input, *rest[:6])[1]),
 )
 def _forward(
     input: Tensor,
@@ -80,19 +84,10 @@ def _forward(
     activation: int,
     negative_slope: float,
 ) -> Tensor:
-    output = _output(input, offset, weight)
-    epilogue = {
-        "scale": scale,
-        "bias": bias,
-        "residual": residual,
-        "activation": activation,
-        "negative_slope": negative_slope,
-    }
+    fields, shape = _fields(input, offset, weight, mask, stride, padding, dilation)
+    output = _laid_out_like(input, shape)
     _FORWARD(
-        input.get_device(),
-        **_fields(input, offset, weight, mask, stride, padding, dilation),
-        output=output,
-        epilogue=epilogue,
+        input.get_device(), fields, output=output, epilogue=epilogue(scale, bias, residual, activation, negative_slope)
     )
     return output
 
@@ -114,8 +109,8 @@ def _backward(
     """The weight, and so its gradient, may be float32 beside a half type."""
     results = _gradients(grad, input, offset, weight, mask, *rest)
     named = zip(("grad_input", "grad_offset", "grad_weight", "grad_mask", "grad_bias"), results, strict=True)
-    forward = _fields(input, offset, weight.to(input.dtype), mask, *rest[:3])
-    _BACKWARD(input.get_device(), forward=forward, grad_output=grad, **dict(named))
+    forward, _ = _fields(input, offset, weight.to(input.dtype), mask, *rest[:3])
+    _BACKWARD(input.get_device(), dict(named), forward=forward, grad_output=grad)
     return results
 
 
@@ -125,10 +120,9 @@ def _scaled(weight: Tensor, scale: Tensor) -> Tensor:
 
 
 @operator(
-    "deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? bias=None, int[2] stride=1, int[] "
-    "padding=[0, 0], "
-    'int[2] dilation=1, Tensor? mask=None, Tensor? scale=None, Tensor? residual=None, str activation="none", '
-    "float negative_slope=0.01) -> Tensor"
+    "deform_conv2d(Tensor input, Tensor offset, Tensor weight, Tensor? bias=None, int[2] stride=1, "
+    "int[] padding=[0, 0], int[2] dilation=1, Tensor? mask=None, Tensor? scale=None, Tensor? residual=None, "
+    'str activation="none", float negative_slope=0.01) -> Tensor'
 )
 def deform_conv2d(
     input: Tensor,

@@ -15,7 +15,7 @@ _FORWARD, _BACKWARD = bind("deform_sample_forward"), bind("deform_sample_backwar
 
 def _output(input: Tensor, points: Tensor, size: int) -> Tensor:
     batch, channels, *_ = sizes(input, 4)
-    return input.new_empty((batch, sizes(points, 3)[1], channels, size, size))
+    return input.new_empty(batch, sizes(points, 3)[1], channels, size, size)
 
 
 @kernel("_sample(Tensor input, Tensor points, int size) -> Tensor", _output)

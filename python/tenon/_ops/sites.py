@@ -122,7 +122,7 @@ def voxelize_on_grid(
     else:
         features, kept = (
             reduced("voxelize", points, features, owners, code),
-            points.new_empty((len(features), 0, points.shape[1])),
+            points.new_empty(len(features), 0, points.shape[1]),
         )
     return features, coordinates.clone(), kept, counts, owners, without_zeros(shape)
 

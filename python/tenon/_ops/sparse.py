@@ -17,7 +17,7 @@ from tenon._autograd import (
     region_type,
     with_residual,
 )
-from tenon._dispatch import bias_gradient, gradients_like, kernel, operator, sizes
+from tenon._dispatch import bias_gradient, epilogue, gradients_like, kernel, operator, sizes
 from tenon._host import any_autocast
 from tenon._native import bind, constants
 from tenon.errors import Error
@@ -36,7 +36,7 @@ def reduction_code(name: str) -> int:
 
 
 def with_rows(values: Tensor, rows: int, dtype: torch.dtype | None = None) -> Tensor:
-    return values.new_empty((rows, sizes(values, 2)[1]), dtype=dtype)
+    return values.new_empty(rows, sizes(values, 2)[1], dtype=dtype)
 
 
 def _device(features: Tensor, map: Tensor) -> int:
@@ -45,13 +45,21 @@ def _device(features: Tensor, map: Tensor) -> int:
     return device
 
 
-def _layer(features: Tensor, weight: Tensor, map: Tensor, descriptor: Ints) -> dict[str, Any]:
-    groups = sizes(features, 2)[1] // ((weight.dim() and weight.shape[-1]) or 1) or 1
-    return {"map": (map, descriptor), "features": features, "weight": weight, "groups": groups}
+def _layer(features: Tensor, weight: Tensor, map: Any) -> dict[str, Any]:
+    group_channels = weight.shape[-1] if weight.dim() else 0
+    groups = sizes(features, 2)[1] // (group_channels or 1) or 1
+    return {"map": map, "features": features, "weight": weight, "groups": groups}
+
+
+def conv_plainly(features: Tensor, weight: Tensor, map: Any, rows: int, bias: Optional, residual: Optional) -> Tensor:
+    """Through a map's capsule."""
+    output, finish = features.new_empty(rows, weight.shape[0]), epilogue(None, bias, residual, 0, 0.0)
+    _CONV(features.get_device(), _layer(features, weight, map), output=output, epilogue=finish)
+    return output
 
 
 def _conv_output(features: Tensor, weight: Tensor, _map: Tensor, descriptor: Ints, *_: object) -> Tensor:
-    return features.new_empty((descriptor[1], *weight.shape[:1]))
+    return features.new_empty(descriptor[1], *weight.shape[:1])
 
 
 @kernel(
@@ -71,14 +79,8 @@ def _conv(
     negative_slope: float,
 ) -> Tensor:
     output = _conv_output(features, weight, map, descriptor)
-    epilogue = {
-        "scale": scale,
-        "bias": bias,
-        "residual": residual,
-        "activation": activation,
-        "negative_slope": negative_slope,
-    }
-    _CONV(_device(features, map), **_layer(features, weight, map, descriptor), output=output, epilogue=epilogue)
+    finish = epilogue(scale, bias, residual, activation, negative_slope)
+    _CONV(_device(features, map), _layer(features, weight, (map, descriptor)), output=output, epilogue=finish)
     return output
 
 
@@ -98,7 +100,7 @@ def _conv_backward(
 ) -> tuple[Any, ...]:
     """The weight, and so its gradient, may be float32 beside a half type."""
     results = _conv_gradients(grad, features, weight, map, descriptor, wanted)
-    forward = _layer(features, weight.to(features.dtype), map, descriptor)
+    forward = _layer(features, weight.to(features.dtype), (map, descriptor))
     _CONV_BACKWARD(
         _device(features, map),
         forward=forward,
@@ -148,13 +150,12 @@ def _pool(
     features: Tensor, map: Tensor, descriptor: Ints, reduction: int, activation: int, winners: bool
 ) -> tuple[Tensor, Any]:
     output, found = _pool_output(features, map, descriptor, reduction, activation, winners)
-    epilogue = {"activation": activation, "negative_slope": 0.01}
     _POOL(
         _device(features, map),
         map=(map, descriptor),
         features=features,
         output=output,
-        epilogue=epilogue,
+        epilogue=epilogue(None, None, None, activation, 0.01),
         reduction=reduction,
         winners=found,
     )
@@ -236,6 +237,6 @@ def unpool(features: Tensor, winners: Tensor, map: Tensor, descriptor: Ints) -> 
 
 @operator("sparse_neighbors(Tensor map, int[] descriptor, int taps) -> Tensor")
 def neighbors(map: Tensor, descriptor: Ints, taps: int) -> Tensor:
-    table = map.new_empty((descriptor[1], taps), dtype=torch.int32)
+    table = map.new_empty(descriptor[1], taps, dtype=torch.int32)
     _NEIGHBORS(map.get_device(), map=(map, descriptor), neighbors=table)
     return table

@@ -40,9 +40,17 @@ class Window(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         """A ``tenon_sparse_window``."""
-        if len(set(map(len, self[1:]))) != 1:
+        kind, kernel, stride, padding, dilation, output_padding = self
+        if not len(kernel) == len(stride) == len(padding) == len(dilation) == len(output_padding):
             raise ValueError(f"{self} needs a value for each axis in every part")
-        return dict(zip(self._fields, self, strict=True))
+        return {
+            "kind": kind,
+            "kernel": kernel,
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "output_padding": output_padding,
+        }
 
 
 def _is_capturing(device: int) -> bool:

@@ -1,11 +1,13 @@
 """The convolution modules."""
 
 import math
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tenon._bridge import is_plain
+from tenon._host import is_compiling
 from tenon._ops import sparse
 from tenon.spconv import _checkpoints
 from tenon.spconv._maps import Kind, Sizes, Window, per_axis
@@ -68,7 +70,7 @@ class SparseConvolution(SparseModule):
         self.subm, self.transposed, self.inverse, self.indice_key = subm, transposed, inverse, indice_key
         self.algo, self.act_type, self.act_alpha, self.act_beta = algo, act_type, act_alpha, act_beta
         self.conv1x1 = math.prod(self.kernel_size) == 1 and (subm or math.prod(self.stride) == 1)
-        self.weight = nn.Parameter(
+        self.weight: Tensor = nn.Parameter(
             torch.empty(out_channels, *self.kernel_size, in_channels // groups, device=device, dtype=dtype)
         )
         self.bias: nn.Parameter | None
@@ -96,8 +98,7 @@ class SparseConvolution(SparseModule):
         super()._load_from_state_dict(*arguments)
 
     def _activated(self, features: Tensor) -> Tensor:
-        name = getattr(self.act_type, "name", self.act_type)
-        if name is None or name == "None_":
+        if self.act_type is None or (name := getattr(self.act_type, "name", self.act_type)) == "None_":
             return features
         if name == "LeakyReLU":
             return nn.functional.leaky_relu(features, self.act_alpha)
@@ -122,30 +123,36 @@ class SparseConvolution(SparseModule):
         product = features @ matrix if self.bias is None else torch.addmm(self.bias.to(matrix.dtype), features, matrix)
         return product if residual is None else product.add_(residual)
 
+    def _kind(self) -> Kind:
+        if self.subm or (self.conv1x1 and not any(self.padding) and not self.inverse):
+            return Kind.SUBMANIFOLD
+        return Kind.INVERSE if self.inverse else Kind.TRANSPOSED if self.transposed else Kind.REGULAR
+
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if self._refusal is not None:
             raise RuntimeError(f"this layer's checkpoint was not loaded: {self._refusal}")
-        if input.features.shape[1] != self.in_channels:
-            raise ValueError(
-                f"the features have {input.features.shape[1]} channels; this layer takes {self.in_channels}"
-            )
-        kind = Kind.INVERSE if self.inverse else Kind.TRANSPOSED if self.transposed else Kind.REGULAR
-        key, weight = self.indice_key, cast(Tensor, self.weight)
-        if self.subm or (self.conv1x1 and not any(self.padding) and not self.inverse):
-            kind = Kind.SUBMANIFOLD
-        if kind == Kind.SUBMANIFOLD and self._is_a_plain_product(input.features):
-            product = self._multiply(input.features, None if add_input is None else input._rows_of(add_input))
-            return input.replace_feature(self._activated(product))
+        features, weight, bias, key = input.features, self.weight, self.bias, self.indice_key
+        if features.shape[1] != self.in_channels:
+            raise ValueError(f"the features have {features.shape[1]} channels; this layer takes {self.in_channels}")
+        kind = self._kind()
+        if self.conv1x1:
+            if kind == Kind.SUBMANIFOLD:
+                # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
+                key = None
+                if self._is_a_plain_product(features):
+                    product = self._multiply(features, None if add_input is None else input._rows_of(add_input))
+                    return input.replace_feature(self._activated(product))
+            if self._holds_a_matrix():
+                weight = weight.reshape(*self.kernel_size, self.in_channels, self.out_channels).movedim(-1, 0)
         residual = None if add_input is None else add_input.features
-        if self._holds_a_matrix():
-            weight = weight.reshape(*self.kernel_size, self.in_channels, self.out_channels).movedim(-1, 0)
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
+        plain = not is_compiling() and is_plain(features, weight, bias, residual)
+        convolve: Any = sparse.conv_plainly if plain else sparse.conv
 
-        def layer(map: sparse.KernelMap) -> Tensor:
-            return self._activated(sparse.conv(input.features, weight, *map, self.bias, residual))
+        def layer(map: Any, rows: Any) -> Tensor:
+            return self._activated(convolve(features, weight, map, rows, bias, residual))
 
-        # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
-        return input._through(window, None if self.conv1x1 and kind == Kind.SUBMANIFOLD else key, layer, add_input)
+        return input._through(window, key, layer, add_input, plain)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "indice_key")

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tenon._native import constants
 from tenon._ops import at_sites, sites
-from tenon._ops.sparse import KernelMap
 from tenon.errors import Error
 from tenon.spconv._maps import Kind, Level, SiteSet, Step, Window
 
@@ -47,7 +46,7 @@ class SparseConvTensor:
         self.spatial_shape = [] if spatial_shape is None else [int(size) for size in spatial_shape]
         self.grid, self.voxel_num, self.benchmark = grid, voxel_num, benchmark
         self.indice_dict = {} if indice_dict is None else indice_dict
-        if features.dim() != 2 or indices.dim() != 2 or len(features) != len(indices):
+        if features.dim() != 2 or indices.dim() != 2 or features.shape[0] != indices.shape[0]:
             raise ValueError(
                 f"features is {list(features.shape)} and indices {list(indices.shape)}, not [N, C] and [N, 1 + D]"
             )
@@ -88,7 +87,8 @@ class SparseConvTensor:
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         result = object.__new__(type(self))
-        result.__dict__.update(self.__dict__, features=feature)
+        result.__dict__ = self.__dict__.copy()
+        result.features = feature
         return result
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
@@ -129,19 +129,20 @@ class SparseConvTensor:
 
     def _current_level(self) -> Level:
         """Programs also assign to ``spatial_shape`` and ``batch_size``."""
-        level, shape = self._level, [int(size) for size in self.spatial_shape]
-        if shape != level.spatial_shape or self.batch_size != level.batch_size:
-            self._level = Level(level.indices, shape, int(self.batch_size))
+        level = self._level
+        if list(self.spatial_shape) != level.spatial_shape or self.batch_size != level.batch_size:
+            self._level = Level(level.indices, [int(size) for size in self.spatial_shape], int(self.batch_size))
         return self._level
 
     def _through(
         self,
         window: Window,
         key: str | None,
-        layer: Callable[[KernelMap], Tensor],
+        layer: Callable[[Any, Any], Tensor],
         residual: "SparseConvTensor | None" = None,
+        as_capsule: bool = False,
     ) -> "SparseConvTensor":
-        """The result of a ``layer``, which is given the window's map. It must have the sites of a ``residual``."""
+        """The result of a ``layer``, which is given the two parts of the window's map. It must have the sites of a ``residual``."""
         earlier, level, axes = self.find_indice_pair(key), self._current_level(), len(window.kernel)
         if earlier is not None and earlier.window.kernel != window.kernel:
             raise ValueError(f"indice_key '{key}' belongs to a kernel of {earlier.window.kernel}, not {window.kernel}")
@@ -154,6 +155,8 @@ class SparseConvTensor:
             window, output, target = earlier.undone(level, key), earlier.input, earlier.input.site_set(axes).handle
         elif makes_sites and input.report is not None:
             raise Error("this layer makes sites, whose number it must wait for, so a CUDA graph cannot capture it")
+        if as_capsule and self.features.get_device() != input.device:
+            raise Error(f"the features are on {self.features.device} but their sites are on {level.peek().device}")
         # The other maps serve one layer, so keeping them would only hold memory.
         flags = 0 if keeps_sites else constants.SPARSE_MAP_SINGLE_USE
         kernel_map, made, shape = sites.through(
@@ -162,7 +165,7 @@ class SparseConvTensor:
             window=window.fields(),
             target=target,
             flags=flags,
-            map=True,
+            map="capsule" if as_capsule else True,
             output=makes_sites,
             spatial_shape=makes_sites,
         )
@@ -170,7 +173,7 @@ class SparseConvTensor:
             output = Level(SiteSet(made, input.device, axes), sites.without_zeros(shape), level.batch_size)
         if residual is not None:
             _expect_same_sites(output, residual._level)
-        result = self.replace_feature(input.spoiled_by_faults(layer(kernel_map)))
+        result = self.replace_feature(input.spoiled_by_faults(layer(*kernel_map)))
         result._level, result.spatial_shape = output, list(output.spatial_shape)
         is_new = (
             earlier is None

@@ -40,7 +40,9 @@ class SparseSequential(SparseModule):
         return list(self._modules.values())[index]
 
     def forward(self, input: Any) -> Any:
-        for module in (module for module in self._modules.values() if module is not None):
+        for module in self._modules.values():
+            if module is None:
+                continue
             if isinstance(input, SparseConvTensor) and not isinstance(module, SparseModule):
                 input = input.replace_feature(module(input.features))
             else:

@@ -170,7 +170,7 @@ impl Tree {
         let keys = (Self::copy_keys(queue, keys)?, None);
         let level =
             self.make_level(queue, TreeShape { depth, full_depth: 0, ..self.shape }, true, [&keys; 2], false)?;
-        let place = if self.frame.report().is_none() { Place::DONE } else { queue.place()? };
+        let place = if self.frame.report().is_none() { Place::Done } else { queue.place()? };
         let mut levels = lock(&self.levels);
         levels.retain(|(which, ..)| *which != (depth, nempty));
         levels.push(((depth, nempty), place, level));
