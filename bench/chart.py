@@ -15,8 +15,8 @@ def across(ratio: float) -> float:
 
 def chart(page: str) -> str:
     marks, y = [], 3 * LINE
-    for device in ("gpu", "cpu"):
-        marks.append(f'<text x="{LABELS}" y="{y}" text-anchor="end" font-weight="bold">{device.upper()}</text>')
+    for device, title in (("gpu", "Hopper's kernels"), ("ampere", "The Ampere-class kernels"), ("cpu", "CPU")):
+        marks.append(f'<text x="{LABELS}" y="{y}" text-anchor="end" font-weight="bold">{title}</text>')
         for label, values in ratios(page, device):
             y += LINE
             marks.append(f'<text x="{LABELS}" y="{y}" text-anchor="end">{escape(label)}</text>')

@@ -7,6 +7,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import tenon
 import torch
 from chart import chart
 from measure import DTYPES, Run, allow_tf32
@@ -16,11 +17,20 @@ from tables import Row, render, with_section
 BENCHMARKS = {
     "deform": list(DTYPES),
     "sparse": list(DTYPES),
+    "layers": list(DTYPES),
+    "cliffs": ["fp32"],
     "training": list(DTYPES),
     "octree": ["fp32", "fp16"],
     "aliked": ["fp32"],
     "distance": ["fp32"],
     "shapes": ["fp32", "fp16"],
+}
+
+# The benchmarks that the page has for the CPU, for Hopper's kernels, and for the Ampere-class ones.
+SECTIONS = {
+    "cpu": [name for name in BENCHMARKS if name not in ("layers", "cliffs")],
+    "gpu": list(BENCHMARKS),
+    "ampere": ["layers"],
 }
 
 
@@ -34,7 +44,9 @@ def rows_of(benchmark: str, run: Run) -> list[Row]:
 
 def in_a_new_process(benchmark: str, run: Run) -> list[Row]:
     """spconv keeps its tuning when its TF32 flag changes, and the profiler slows what follows it."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torchvision"])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(rows_of, benchmark, run).result()
 
 
@@ -45,13 +57,14 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="also list the time of each of Tenon's kernels")
     parser.add_argument("--page", type=Path, default=Path(__file__).parent.parent / "docs/performance.md")
     arguments = parser.parse_args()
-    if unknown := set(arguments.benchmarks) - set(BENCHMARKS):
-        parser.error(f"there is no benchmark {', '.join(unknown)}")
+    section = "ampere" if arguments.device == "gpu" and "sm_90a" not in tenon.build_info() else arguments.device
+    if unknown := set(arguments.benchmarks) - set(SECTIONS[section]):
+        parser.error(f"there is no benchmark {', '.join(unknown)}; this build has {', '.join(SECTIONS[section])} there")
     if not arguments.page.is_file():
         parser.error(f"{arguments.page} is not a file")
     device, unit = ("cuda", "µs") if arguments.device == "gpu" else ("cpu", "ms")
     failed = []
-    for benchmark in arguments.benchmarks or BENCHMARKS:
+    for benchmark in arguments.benchmarks or SECTIONS[section]:
         runs = [
             Run(device, name, arguments.kernels) for name in BENCHMARKS[benchmark][: 1 if device == "cpu" else None]
         ]
@@ -62,7 +75,7 @@ def main() -> None:
             failed.append(benchmark)
             continue
         print(tables, end="\n\n", flush=True)
-        page = with_section(arguments.page.read_text("utf-8"), arguments.device, benchmark, tables)
+        page = with_section(arguments.page.read_text("utf-8"), section, benchmark, tables)
         arguments.page.write_text(page, "utf-8")
         arguments.page.with_suffix(".svg").write_text(chart(page), "utf-8")
     if failed:

@@ -1,4 +1,4 @@
-"""Sparse layers and encoders against spconv. It needs the scans in TENON_DATA, and encoder_bench on the PATH."""
+"""Sparse encoders against spconv. It needs the scans in TENON_DATA, and encoder_bench on the PATH."""
 
 import copy
 import subprocess
@@ -11,15 +11,13 @@ import spconv.constants
 import spconv.pytorch as peer
 import tenon.spconv as own
 import torch
-from encoders import LIDAR, LIDAR_X8, ROOM_X4, Scene, by_coordinate, encoder
+from encoders import LIDAR, LIDAR_X8, Scene, by_coordinate, encoder
 from measure import TOLERANCES, Run, Work, wall_times
 from safetensors.torch import save_file
 from tables import Row, Table
 from torch import Tensor, nn
 
 ENCODERS = {"second": LIDAR, "centerpoint": LIDAR_X8}
-
-WIDTHS = 32, 64, 128, 256
 
 
 def fresh(package: Any, scene: Scene, features: Tensor, indices: Tensor) -> Any:
@@ -39,19 +37,6 @@ def floor(run: Run, model: nn.Module, scene: Scene, indices: Tensor) -> float:
         total += run.floor(2 * products, values * run.dtype.itemsize)
         x = y.replace_feature(torch.ones_like(y.features))
     return total
-
-
-def layers(run: Run) -> Iterator[Row]:
-    table, indices = Table("A submanifold layer, kernel time", mean=True), ROOM_X4.voxels().to(run.device)
-    for channels in WIDTHS:
-        features, calls = torch.randn(len(indices), channels, device=run.device).to(run.dtype), []
-        for package in (peer, own):
-            layer = package.SubMConv3d(channels, channels, 3, bias=False, indice_key="k").to(features).eval()
-            mapped = layer(fresh(package, ROOM_X4, features, indices)).replace_feature(features)
-            calls.append(partial(layer, mapped))
-        (ours, theirs), got = run.times(*reversed(calls)), layer(mapped).features
-        run.check(f"{channels} channels", got, layer.double()(mapped.replace_feature(features.double())).features)
-        yield Row(table, f"{channels} channels", ours, {"spconv": theirs}, floor(run, layer, ROOM_X4, indices))
 
 
 def checked_calls(
@@ -152,4 +137,3 @@ def rows(run: Run) -> Iterator[Row]:
     if run.precision == "fp32":
         yield from scaling(run)
     yield from (from_cpp(run, network, calls) for network, calls in encoders.items())
-    yield from layers(run)

@@ -68,7 +68,7 @@ def render(rows_by_precision: Mapping[str, Sequence[Row]], unit: str) -> str:
     return "\n\n".join(render_table(table, cases, unit) for table, cases in tables.items())
 
 
-SECTION = re.compile(r"(<!-- (gpu|cpu) (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
+SECTION = re.compile(r"(<!-- (gpu|ampere|cpu) (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
 
 
 def with_section(page: str, device: str, benchmark: str, tables: str) -> str:

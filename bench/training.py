@@ -10,9 +10,9 @@ import tenon.spconv as own
 import torch
 import torchvision
 from deform import LARGE, SMALL, Case
-from encoders import ROOM_X4, encoder
+from encoders import encoder
 from measure import Run, Work, wall_times
-from sparse import ENCODERS, WIDTHS, floor, fresh
+from sparse import ENCODERS, floor, fresh
 from tables import Row, Table
 from torch import Tensor
 
@@ -44,27 +44,6 @@ def deformable_layer(run: Run, case: Case) -> Row:
     return Row(table, case.name, ours, {"torchvision": theirs}, case.floor(run, tensors, backward=True), variants)
 
 
-def sparse_layers(run: Run) -> Iterator[Row]:
-    table = Table("A submanifold layer with backward, kernel time", mean=True)
-    indices = ROOM_X4.voxels().to(run.device)
-
-    def call(package: Any, features: Tensor, weight: Tensor, incoming: Tensor) -> Gradients:
-        layer = package.SubMConv3d(len(weight), len(weight), 3, bias=False, indice_key="k").to(features)
-        layer.load_state_dict({"weight": weight})
-        mapped = layer(fresh(package, ROOM_X4, features, indices)).replace_feature(features.requires_grad_())
-        return both_ways(lambda: layer(mapped).features, (features, layer.weight), incoming)
-
-    for channels in WIDTHS:
-        shapes = (len(indices), channels), (channels, 3, 3, 3, channels), (len(indices), channels)
-        tensors = [torch.randn(shape, device=run.device).to(run.dtype) / 8 for shape in shapes]
-        exact, own_call = call(own, *(tensor.double() for tensor in tensors))(), call(own, *tensors)
-        for got, expected in zip(own_call(), exact, strict=True):
-            run.check(f"{channels} channels", got, expected)
-        ours, theirs = run.times(own_call, call(peer, *tensors))
-        least = 3 * floor(run, own.SubMConv3d(channels, channels, 3), ROOM_X4, indices)
-        yield Row(table, f"{channels} channels", ours, {"spconv": theirs}, least)
-
-
 def training_step(run: Run, package: Any, network: str) -> Work:
     scene, indices = ENCODERS[network], ENCODERS[network].voxels().to(run.device)
     features = torch.randn(len(indices), 4, device=run.device).to(run.dtype)
@@ -88,5 +67,4 @@ def rows(run: Run) -> Iterator[Row]:
         ours, theirs = wall_times(*(training_step(run, package, network) for package in (own, peer)))
         least = 3 * floor(run, encoder(own, network), scene, scene.voxels().to(run.device))
         yield Row(Table("A training step from Python, wall time"), network, ours, {"spconv": theirs}, least)
-    yield from sparse_layers(run)
     yield from (deformable_layer(run, case) for case in LARGE)

@@ -20,17 +20,26 @@ struct OutputRow {
   }
 };
 
-// Each comparison is false for NaN, which therefore passes through.
+// The activations that take no more than a comparison. That is false for NaN, which therefore passes through.
+template <class Real, int N>
+TENON_DEVICE void rectify(const EpilogueParams& p, Real (&values)[N]) {
+  if (p.activation == TENON_ACTIVATION_RELU) {
+#pragma unroll
+    for (Real& v : values) v = v < 0 ? 0 : v;
+  } else if (p.activation == TENON_ACTIVATION_LEAKY_RELU) {
+#pragma unroll
+    for (Real& v : values) v = v < 0 ? v * Real(p.negative_slope) : v;
+  }
+}
+
 template <class Real, int N>
 TENON_DEVICE void activate(const EpilogueParams& p, Real (&values)[N]) {
   const auto each = [&](auto function) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = function(values[i]);
   };
-  if (p.activation == TENON_ACTIVATION_RELU) {
-    each([](Real v) { return v < 0 ? 0 : v; });
-  } else if (p.activation == TENON_ACTIVATION_LEAKY_RELU) {
-    each([slope = Real(p.negative_slope)](Real v) { return v < 0 ? v * slope : v; });
+  if (p.activation == TENON_ACTIVATION_RELU || p.activation == TENON_ACTIVATION_LEAKY_RELU) {
+    rectify(p, values);
   } else if (p.activation == TENON_ACTIVATION_SELU) {
     each([](Real v) { return Real(1.0507009873554805) * (v < 0 ? Real(1.6732632423543772) * expm1(v) : v); });
   } else if (p.activation == TENON_ACTIVATION_SILU) {

@@ -86,10 +86,8 @@ TENON_DEVICE uint32_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride
 #define TENON_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define TENON_FIRST_16 TENON_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TENON_FIRST_32 TENON_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TENON_FIRST_64                                                               \
-  TENON_FIRST_32                                                                     \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TENON_FIRST_48 TENON_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define TENON_FIRST_64 TENON_FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define TENON_WGMMA_TYPED(shape_and_types, operands, tail, ...)                                     \
   asm volatile("wgmma.mma_async.sync.aligned.m64" shape_and_types " " operands ", 1, 1, 1" tail ";" \
                : __VA_ARGS__                                                                        \
@@ -113,5 +111,39 @@ TENON_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint32_t b) {
   }
 }
 
+// The descriptor of an operand in rows of 128 swizzled bytes, from a multiple of 1024 on; see stage.cuh. Adding n moves
+// it n chunks on.
+TENON_DEVICE uint64_t swizzled_descriptor(uint32_t address) {
+  return uint64_t{1} << 62 | uint64_t{1024 >> 4} << 32 | (address & 0x3ffff) >> 4;
+}
+
+#define TENON_SHARED_TYPED(shape_and_types, operands, ...)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64" shape_and_types " " operands ", 1, 1, 1, 0, 0;" \
+               : __VA_ARGS__                                                                      \
+               : "l"(a), "l"(b))
+#define TENON_SHARED(columns, operands, ...)                                                               \
+  if constexpr (kSame<Operand, f16>) TENON_SHARED_TYPED(columns "k16.f32.f16.f16", operands, __VA_ARGS__); \
+  else TENON_SHARED_TYPED(columns "k16.f32.bf16.bf16", operands, __VA_ARGS__)
+
+// The same product for a half type, with both operands in shared memory.
+template <class Operand, int kColumns>
+TENON_DEVICE void wgmma_shared(float* d, uint64_t a, uint64_t b) {
+  static_assert(kColumns == 64 || kColumns == 96 || kColumns == 128);
+  if constexpr (kColumns == 64) {
+    TENON_SHARED("n64", "{" TENON_FIRST_32 "}, %32, %33", TENON_SUMS_32(0));
+  } else if constexpr (kColumns == 96) {
+    TENON_SHARED("n96", "{" TENON_FIRST_48 "}, %48, %49", TENON_SUMS_32(0), TENON_SUMS_16(32));
+  } else {
+    TENON_SHARED("n128", "{" TENON_FIRST_64 "}, %64, %65", TENON_SUMS_32(0), TENON_SUMS_32(32));
+  }
+}
+
 }  // namespace tenon
+#endif
+
+// For a kernel's resident blocks: Hopper's products need fewer registers.
+#ifdef TENON_HOPPER
+#define TENON_BLOCKS(portable, hopper) hopper
+#else
+#define TENON_BLOCKS(portable, hopper) portable
 #endif

@@ -47,14 +47,16 @@ TENON_DEVICE float within_roundable(float value) {
 
 // Four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8, and receives word i % 4 of
 // row i / 4 of each.
-TENON_DEVICE Chunk load_matrices(const Chunk* row) {
+TENON_DEVICE Chunk load_matrices(uint32_t row_address) {
   Chunk words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
-               : "r"(shared_address(row))
+               : "r"(row_address)
                : "memory");
   return words;
 }
+
+TENON_DEVICE Chunk load_matrices(const Chunk* row) { return load_matrices(shared_address(row)); }
 
 // The same, with each matrix transposed.
 TENON_DEVICE Chunk load_transposed(const void* row) {
@@ -98,6 +100,12 @@ TENON_DEVICE void copy_chunk(Chunk* target, const Chunk* source) {
 #else
   *target = load_chunk(source);
 #endif
+}
+
+// The same from sm_80 on, or zeros without reading `source`.
+TENON_DEVICE void copy_chunk_if(bool present, uint32_t target_address, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target_address), "l"(source), "r"(present ? 16 : 0)
+               : "memory");
 }
 
 // The same for 8 or 16 bytes, or zeros without reading `source`.

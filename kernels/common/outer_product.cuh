@@ -74,9 +74,8 @@ class OuterProduct {
       uint32_t b[2], b_rest[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        // TF32 rounds rows faster than weights, and only float32's remainders must pair up.
-        constexpr Factor kSecond = kSame<Math, tf32> ? Factor::rows : Factor::weights;
-        const OperandWord word = operand_word<Math, kSecond>(__float_as_uint(channels[first + 4 * i * kPitch + n]));
+        const OperandWord word =
+            operand_word<Math, kUnpacked<Math, Factor::weights>>(__float_as_uint(channels[first + 4 * i * kPitch + n]));
         b[i] = word.main, b_rest[i] = word.rest;
       }
 #pragma unroll

@@ -46,6 +46,10 @@ struct OperandWord {
 
 enum class Factor { rows, weights };
 
+// For a factor that is converted in the main loop: TF32 does rows faster, and only float32's remainders must pair up.
+template <class Math, Factor kFactor>
+constexpr Factor kUnpacked = kSame<Math, tf32> ? Factor::rows : kFactor;
+
 template <class Math, Factor kFactor>
 TENON_DEVICE OperandWord operand_word(uint32_t bits) {
   const float value = __uint_as_float(bits);
@@ -65,6 +69,8 @@ TENON_DEVICE OperandWord operand_word(uint32_t bits) {
 
 template <class Math, int kWidth>
 constexpr int kStepChunks = kPasses<Math> * STEP_CHUNKS * kWidth;
+
+constexpr uint32_t kStageChunks = STAGE_STEPS * STEP_CHUNKS;
 
 // The channels of one patch that a lane holds.
 constexpr int kLaneChannels = PATCH_COLUMNS / 4;

@@ -44,6 +44,16 @@ TENON_DEVICE uint32_t owner_of(const SpreadParams& p, int64_t row) {
   return row < clamped_count(p.count, p.rows) ? *element<int32_t>(p.owners, row * p.owners.strides[0]) : -1;
 }
 
+// Atomics on one address take turns, so the lanes that count the same one add once.
+TENON_DEVICE void count_one(uint32_t* counter) {
+#if __CUDA_ARCH__ >= 700
+  const uint32_t lanes = __match_any_sync(__activemask(), reinterpret_cast<uintptr_t>(counter));
+  if (threadIdx.x % 32 == __ffs(lanes) - 1) atomicAdd(counter, __popc(lanes));
+#else
+  atomicAdd(counter, 1);
+#endif
+}
+
 }  // namespace tenon
 
 using namespace tenon;
@@ -74,10 +84,13 @@ TENON_KERNEL(sparse_reduce_tally, SpreadParams) {
   for_each_item(int64_t{p.rows} * each, [&](int64_t row) {
     const uint32_t channel = take(row, each), owner = owner_of(p, row);
     if (owner >= p.outputs) return;
-    if (p.reduction == REDUCE_MEAN) atomicAdd(p.tallies + owner, 1);
-    else if (load_any(p.features, offset_in(p.features, row, channel)) ==
-             load_any(p.output, offset_in(p.output, owner, channel)))
-      atomicMin(p.tallies + size_t{owner} * each + channel, row);
+    uint32_t* const tally = p.tallies + size_t{owner} * each + channel;
+    if (p.reduction == REDUCE_MEAN) return count_one(tally);
+    // Looking first spares a crowded owner most of its atomics.
+    if (load_any(p.features, offset_in(p.features, row, channel)) ==
+            load_any(p.output, offset_in(p.output, owner, channel)) &&
+        row < __ldcg(tally))
+      atomicMin(tally, row);
   });
 }
 

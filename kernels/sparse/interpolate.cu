@@ -2,7 +2,7 @@
 // site gathers its own in a fixed order.
 #include "common/epilogue.cuh"
 #include "hash.cuh"
-#include "reduce.cuh"
+#include "runs.cuh"
 
 namespace tenon {
 
@@ -33,26 +33,65 @@ TENON_DEVICE void locate(const InterpolateParams& p, int64_t point) {
   for (uint32_t corner = 0; corner < corners; ++corner) p.weights[first + corner] /= total;
 }
 
-// An item is one chunk of one point's result, or of one site's gradient.
-template <class T, bool kBackward>
-TENON_DEVICE void blend(const InterpolateParams& p) {
-  constexpr int N = kChunkElements<T>;
-  const uint32_t chunks = (p.channels + N - 1) / N, corners = p.point_rows << p.shift;
-  const AnyFloats &source = kBackward ? p.output : p.features, &target = kBackward ? p.features : p.output;
-  for_each_item(int64_t{kBackward ? p.sites.capacity : p.point_rows} * chunks, [&](int64_t row) {
-    const uint32_t column = take(row, chunks) * N;
-    const uint32_t end = kBackward ? lower_bound(p.sorted_rows, corners, row + 1) : (row + 1) << p.shift;
-    Sum<T> sums[N] = {};
-    for (uint32_t at = kBackward ? lower_bound(p.sorted_rows, end, row) : row << p.shift; at < end; ++at) {
-      const uint32_t corner = kBackward ? p.sorted_corners[at] : at, from = kBackward ? corner >> p.shift : p.rows[at];
-      if (!kBackward && from == p.sites.capacity) continue;
-      const auto values =
-          widen_chunk<T>(gather_chunk(static_cast<const T*>(source.data) + offset_in(source, from, column),
-                                      source.strides[1], p.channels - column));
+// One chunk of a row, times a corner's weight.
+template <class T>
+TENON_DEVICE auto weighted_chunk(const InterpolateParams& p, const AnyFloats& source, uint32_t row, uint32_t chunk,
+                                 uint32_t corner) {
+  const uint32_t column = chunk * kChunkElements<T>;
+  const T* const first = static_cast<const T*>(source.data) + offset_in(source, row, column);
+  auto values = widen_chunk<T>(gather_chunk(first, source.strides[1], p.channels - column));
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] += Sum<T>(p.weights[corner]) * values.at[i];
+  for (int i = 0; i < kChunkElements<T>; ++i) values.at[i] *= Sum<T>(p.weights[corner]);
+  return values;
+}
+
+// What each sorted corner passes back to its site. A column is a chunk.
+template <class T>
+struct CornerGradients {
+  using Value = Vector<Sum<T>, kChunkElements<T>>;
+  const InterpolateParams& p;
+
+  TENON_DEVICE Value at(uint32_t position, uint32_t chunk) const {
+    const uint32_t corner = p.sorted_corners[position];
+    return weighted_chunk<T>(p, p.output, corner >> p.shift, chunk, corner);
+  }
+  static TENON_DEVICE Value combine(Value earlier, const Value& later) {
+#pragma unroll
+    for (int i = 0; i < kChunkElements<T>; ++i) earlier.at[i] += later.at[i];
+    return earlier;
+  }
+};
+
+// An item is one chunk of one of `rows` rows of `target`, whose sums `total(row, chunk)` gives.
+template <class T, class Total>
+TENON_DEVICE void store_chunks(const InterpolateParams& p, const AnyFloats& target, uint32_t rows, Total total) {
+  constexpr int N = kChunkElements<T>;
+  const uint32_t chunks = (p.channels + N - 1) / N;
+  for_each_item(int64_t{rows} * chunks, [&](int64_t row) {
+    const uint32_t chunk = take(row, chunks);
+    store_run(target, row, chunk * N, p.channels - chunk * N, narrow_all<T, N>(total(row, chunk).at, 1));
+  });
+}
+
+template <class T>
+TENON_DEVICE void blend_corners(const InterpolateParams& p) {
+  store_chunks<T>(p, p.output, p.point_rows, [&](uint32_t point, uint32_t chunk) {
+    typename CornerGradients<T>::Value sums{};
+    for (uint32_t corner = point << p.shift; corner < (point + 1) << p.shift; ++corner) {
+      if (p.rows[corner] != p.sites.capacity)
+        sums = CornerGradients<T>::combine(sums, weighted_chunk<T>(p, p.features, p.rows[corner], chunk, corner));
     }
-    store_run(target, row, column, p.channels - column, narrow_all<T, N>(sums, 1));
+    return sums;
+  });
+}
+
+template <class T>
+TENON_DEVICE void gather_gradients(const InterpolateParams& p) {
+  store_chunks<T>(p, p.features, p.sites.capacity, [&](uint32_t site, uint32_t chunk) {
+    const uint32_t start = lower_bound(p.runs.keys, p.runs.count, site);
+    const bool has_any = start < p.runs.count && p.runs.keys[start] == site;
+    const uint32_t length = has_any ? end_of_run(p.runs.keys, start, p.runs.count) - start : 0;
+    return total_of_run(p.runs, CornerGradients<T>{p}, start, length, chunk);
   });
 }
 
@@ -62,7 +101,10 @@ TENON_KERNEL(sparse_interpolate_locate, InterpolateParams) {
   tenon::for_each_item(p.point_rows, [&](int64_t point) { tenon::locate(p, point); });
 }
 
-#define TENON_BLEND(T)                                                                           \
-  TENON_KERNEL(sparse_interpolate_forward_##T, InterpolateParams) { tenon::blend<T, false>(p); } \
-  TENON_KERNEL(sparse_interpolate_backward_##T, InterpolateParams) { tenon::blend<T, true>(p); }
+#define TENON_BLEND(T)                                                                            \
+  TENON_KERNEL(sparse_interpolate_forward_##T, InterpolateParams) { tenon::blend_corners<T>(p); } \
+  TENON_KERNEL(sparse_interpolate_pieces_##T, InterpolateParams) {                                \
+    tenon::total_pieces(p.runs, tenon::CornerGradients<T>{p}, p.sites.capacity);                  \
+  }                                                                                               \
+  TENON_KERNEL(sparse_interpolate_backward_##T, InterpolateParams) { tenon::gather_gradients<T>(p); }
 TENON_FOR_EACH_FLOAT(TENON_BLEND)

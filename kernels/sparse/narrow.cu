@@ -72,7 +72,7 @@ TENON_DEVICE void narrow_layer(const ConvParams& p) {
   __shared__ WarpTable tables[BLOCK_THREADS / 32];
   WarpTable& table = tables[threadIdx.x / 32];
   const Tile tile(p.tiles, blockIdx.x);
-  const WarpRows rows(p.map, tile);
+  const WarpRows rows(p.map, tile.row_tile);
   const uint32_t listed = table.load(p, rows);
 
   const Chunk* const group = static_cast<const Chunk*>(p.features.data) + tile.group * p.group_chunks.value;

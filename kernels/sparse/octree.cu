@@ -1,7 +1,7 @@
 // Octrees. A stable sort by leaf makes the points of every node one run, at every depth. Row d of the grid then
 // numbers the runs of depth d, so the number of launches does not grow with the depth.
 #include "compact.cuh"
-#include "reduce.cuh"
+#include "runs.cuh"
 
 namespace tenon {
 
@@ -68,40 +68,28 @@ TENON_DEVICE void number_nodes(const OctreeParams& p) {
   for_each_item(capacity - found, [&](int64_t extra) { *key(found + extra) = 0; });
 }
 
-// Of every `step`-th sorted point from `start` to `end`.
-TENON_DEVICE double column_total(const OctreeParams& p, uint32_t column, uint32_t start, uint32_t end, uint32_t step) {
-  double total = 0;
-  for (; start < end; start += 4 * step) {
-    double values[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      values[i] = load_any(p.points, offset_in(p.points, p.sorted_points[min(start + i * step, end - 1)], column));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) total += start + i * step >= end ? 0 : column < 3 ? in_cells(p, values[i]) : values[i];
-  }
-  return total;
-}
+// The sorted points, with their positions in cells.
+struct LeafValues {
+  using Value = double;
+  const OctreeParams& p;
 
-// A thread takes one column of a leaf. Scans have leaves of thousands of points near the sensor, which its warp shares.
+  TENON_DEVICE double at(uint32_t position, uint32_t column) const {
+    const double value = load_any(p.points, offset_in(p.points, p.sorted_points[position], column));
+    return column < 3 ? in_cells(p, value) : value;
+  }
+  TENON_DEVICE double combine(double earlier, double later) const { return earlier + later; }
+};
+
+// An item is one column of a leaf.
 TENON_DEVICE void average_leaves(const OctreeParams& p) {
-  constexpr uint32_t kAlone = 64;
-  const uint32_t count = *element<int32_t>(p.counts, p.depth * p.counts.strides[0]), lane = threadIdx.x % 32;
-  // Neighbouring leaves are crowded together, so a warp's are far apart.
-  const int64_t items = int64_t{p.list.capacity} * p.columns, warps = (items + 31) / 32;
-  for_each_item(warps * 32, [&](int64_t item) {
-    int64_t leaf = lane * warps + item / 32;
+  const uint32_t count = *element<int32_t>(p.counts, p.depth * p.counts.strides[0]);
+  for_each_item(int64_t{p.list.capacity} * p.columns, [&](int64_t leaf) {
     const uint32_t column = take(leaf, p.columns), start = leaf < count ? p.start_of_leaf[leaf] : 0;
     const uint32_t end = leaf >= count      ? 0
                          : leaf + 1 < count ? p.start_of_leaf[leaf + 1]
-                                            : lower_bound(p.sorted_keys, p.point_rows, p.sorted_keys[start] + 1);
-    double total = end - start <= kAlone ? column_total(p, column, start, end, 1) : 0;
-    for (uint32_t crowded = __ballot_sync(kAllLanes, end - start > kAlone); crowded; crowded &= crowded - 1) {
-      const auto of_owner = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, __ffs(crowded) - 1); };
-      const double shared = warp_sum(column_total(p, of_owner(column), of_owner(start) + lane, of_owner(end), 32));
-      if (lane == __ffs(crowded) - 1) total = shared;
-    }
-    if (leaf < p.list.capacity)
-      store_any(p.leaves, offset_in(p.leaves, leaf, column), reduce_result(REDUCE_MEAN, total, end - start));
+                                            : end_of_run(p.sorted_keys, start, p.point_rows);
+    const double total = total_of_run(p.runs, LeafValues{p}, start, end - start, column);
+    store_any(p.leaves, offset_in(p.leaves, leaf, column), reduce_result(REDUCE_MEAN, total, end - start));
   });
 }
 
@@ -152,6 +140,7 @@ TENON_KERNEL(sparse_octree_mark, OctreeParams) {
 
 TENON_KERNEL(sparse_octree_number, OctreeParams) { number_nodes(p); }
 
+TENON_KERNEL(sparse_octree_pieces, OctreeParams) { total_pieces(p.runs, LeafValues{p}, dropped(p)); }
 TENON_KERNEL(sparse_octree_leaves, OctreeParams) { average_leaves(p); }
 
 TENON_KERNEL(sparse_octree_level, LevelParams) { write_level(p); }

@@ -60,6 +60,24 @@ TENON_DEVICE void pack_for_narrow(const PackParams& p) {
                       pass_chunks, chunk);
 }
 
+// To [output channel][tap][chunk], for weights that do not lie so already. Threads run along what is adjacent in them.
+template <class T>
+TENON_DEVICE void pack_for_staged(const PackParams& p) {
+  Blocks blocks;
+  if (!blocks.split_off(p.weight_blocks)) return copy_features<T>(p, blocks);
+  const WeightParams& w = p.weight;
+  const uint32_t chunks = p.conv.group_chunks.value;
+  const bool outputs_first = w.values.strides[1] == 1;
+  for_each_item(blocks, int64_t{w.groups} * w.taps * w.group_outputs * chunks, [&](int64_t group) {
+    const uint32_t fast = take(group, outputs_first ? w.group_outputs : chunks),
+                   slow = take(group, outputs_first ? chunks : w.group_outputs);
+    const uint32_t output = outputs_first ? fast : slow, chunk = outputs_first ? slow : fast, tap = take(group, w.taps);
+    const uint32_t channel = chunk * kChunkElements<T>;
+    static_cast<Chunk*>(p.conv.tiles.weights)[((group * w.group_outputs + output) * w.taps + tap) * chunks + chunk] =
+        gather_chunk(weight_at<T>(w, group, output, tap, channel), w.values.strides[2], w.group_channels - channel);
+  });
+}
+
 // To [tap][input channel of the group][group][chunk of output channels].
 template <class T>
 TENON_DEVICE void pack_for_direct(const PackParams& p) {
@@ -87,6 +105,9 @@ TENON_PACK(narrow, f16)
 TENON_PACK(narrow, bf16)
 TENON_PACK(narrow, tf32)
 TENON_PACK(narrow, f32)
+TENON_PACK(staged, f16)
+TENON_PACK(staged, bf16)
+TENON_PACK(staged, f32)
 TENON_PACK(direct, f16)
 TENON_PACK(direct, bf16)
 TENON_PACK(direct, f32)

@@ -1,9 +1,10 @@
-// Sparse convolution on tensor cores. A block owns TILE_ROWS output rows, gathers their neighbours through the map
-// and writes once, without atomics. See common/tile.cuh for who holds what.
+// Sparse convolution on tensor cores, where staged.cuh does not serve: for few rows, few channels, Turing and older,
+// and float32 on Hopper.
 //
-// The reduction runs over (tap, chunk of channels), so with few channels a stage covers several taps. A block takes the
-// taps in rounds: it copies their part of the map to shared memory, and skips the stages in which no row has a
-// neighbour.
+// A block owns TILE_ROWS output rows and kWidth channels, or one split of their reduction, and writes once, without
+// atomics. Each thread gathers its rows' neighbours straight into registers, a stage ahead (common/tile.cuh), and the
+// packed weights stream through shared memory. The reduction runs over (tap, chunk of channels), so with few channels a
+// stage covers several taps. The block takes the taps in rounds of as many as shared memory holds the table of.
 #pragma once
 
 #include "common/product.cuh"
@@ -13,7 +14,7 @@
 
 namespace tenon {
 
-constexpr uint32_t kStageChunks = STAGE_STEPS * STEP_CHUNKS, kRoundTaps = 27;
+constexpr uint32_t kRoundTaps = 27;
 
 // So far on that it has no tap of any round.
 constexpr uint32_t kNoStage = 1 << 27;
@@ -110,7 +111,7 @@ TENON_DEVICE void tiled(const ConvParams& p) {
   constexpr int kChunks = STAGE_STEPS * kStepChunks<Math, kWidth>;
   __shared__ RoundTable table;
   const Tile tile(p.tiles, blockIdx.x);
-  const WarpRows rows(p.map, tile);
+  const WarpRows rows(p.map, tile.row_tile);
   WeightPipe<kChunks, UsedWeights<kChunks>> pipe;
   const uint32_t all_stages = p.tiles.steps / STAGE_STEPS;
   const uint2 range = split_range(p.tiles, all_stages);
@@ -122,14 +123,19 @@ TENON_DEVICE void tiled(const ConvParams& p) {
 
 #pragma unroll 1
   for (uint32_t first_tap = range.x * kStageChunks / p.group_chunks; first_tap < end_tap; first_tap += kRoundTaps) {
+    // 1. Copy the round's part of the map, and find the stages in which some row has a neighbour.
     UsedStages stages(p.group_chunks, range, first_tap, table.load(p.map, rows, first_tap, end_tap));
     const UsedWeights<kChunks> source{&p, weights, stages};
+
+    // 2. Start the first one's loads.
     uint32_t stage = stages.next(p.group_chunks);
     Chunk next[STAGE_STEPS][2];
     Sources(p, table, first_tap, stage).fetch(p, group, next);
     pipe.start(source);
     uint32_t following = stages.next(p.group_chunks);
     Sources sources(p, table, first_tap, following);
+
+    // 3. Multiply each while the rows of the next arrive, and the table is read for the one after.
 #pragma unroll 1
     while (stage != kNoStage) {
       product.take(next);
@@ -144,6 +150,7 @@ TENON_DEVICE void tiled(const ConvParams& p) {
     if (first_tap + kRoundTaps < end_tap) __syncthreads();
   }
 
+  // 4. Apply the epilogue, or hand on the sums of a split.
   const OutputRow outputs[2] = {rows.output(p, 0), rows.output(p, 1)};
   output_tile<T, kWidth>(p.tiles, p.epilogue, tile, outputs, product.totals());
 }
@@ -151,19 +158,14 @@ TENON_DEVICE void tiled(const ConvParams& p) {
 template <class T>
 TENON_DEVICE void merge(const ConvParams& p) {
   const Tile tile(p.tiles, blockIdx.x);
-  const WarpRows rows(p.map, tile);
+  const WarpRows rows(p.map, tile.row_tile);
   const OutputRow outputs[2] = {rows.output(p, 0), rows.output(p, 1)};
   merge_patch<T>(p.tiles, p.epilogue, tile, outputs);
 }
 
 }  // namespace tenon
 
-// The numbers of blocks must agree with `resident_blocks` in the host's plan. Hopper's kernels need fewer registers.
-#ifdef TENON_HOPPER
-#define TENON_BLOCKS(portable, hopper) hopper
-#else
-#define TENON_BLOCKS(portable, hopper) portable
-#endif
+// The numbers of blocks must agree with `resident_blocks` in the host's plan.
 #define TENON_TILED(Math, width, blocks) \
   TENON_RESIDENT_KERNEL(sparse_tiled_##Math##_##width, ConvParams, blocks) { tenon::tiled<Math, width>(p); }
 #define TENON_MERGE(T) \

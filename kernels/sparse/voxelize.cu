@@ -1,10 +1,10 @@
 // Points to voxels. A stable sort by key makes each voxel a run of points in their own order, so every result is
-// that of a serial loop. A run's "start" is its position among the sorted points.
+// the CPU's. A run's "start" is its position among the sorted points.
 //
 // Dynamic voxels are numbered by their starts. Hard ones are numbered by their first points, after a first
 // numbering has shown which of them are within their sample's limit.
 #include "compact.cuh"
-#include "reduce.cuh"
+#include "runs.cuh"
 
 namespace tenon {
 
@@ -125,26 +125,31 @@ TENON_DEVICE void number_voxels(const VoxelParams& p) {
              }));
 }
 
+struct PointValues {
+  using Value = double;
+  const VoxelParams& p;
+
+  TENON_DEVICE double at(uint32_t position, uint32_t column) const {
+    return load_any(p.points, offset_in(p.points, p.sorted_points[position], column));
+  }
+  TENON_DEVICE double combine(double earlier, double later) const {
+    return reduce_step(p.reduction, earlier, later, 1);
+  }
+};
+
 // An item is one column of one voxel.
 TENON_DEVICE void gather_points(const VoxelParams& p) {
   const uint32_t count = count_of(p.output);
+  const PointValues values{p};
   for_each_item(int64_t{p.output.capacity} * p.columns, [&](int64_t item) {
     const int64_t column = take(item, p.columns), voxel = item;
-    uint32_t kept = 0;
-    double total = 0;
-    if (voxel < count) {
-      const uint32_t start = p.start_of_voxel[voxel];
-      for (; kept < min(p.max_points, p.point_rows - start) && p.sorted_keys[start + kept] == p.sorted_keys[start];
-           ++kept) {
-        const double value = load_any(p.points, offset_in(p.points, p.sorted_points[start + kept], column));
-        total = reduce_step(p.reduction, total, value, kept);
-        if (p.voxels.data) store_any(p.voxels, offset_in(p.voxels, voxel, kept, column), value);
-      }
-    }
-    for (uint32_t slot = kept; p.voxels.data && slot < p.max_points; ++slot)
-      store_any(p.voxels, offset_in(p.voxels, voxel, slot, column), 0);
+    const uint32_t start = voxel < count ? p.start_of_voxel[voxel] : 0, most = min(p.max_points, p.point_rows - start);
+    const uint32_t kept = voxel < count ? end_of_run(p.sorted_keys, start, start + most) - start : 0;
+    for (uint32_t slot = 0; p.voxels.data && slot < p.max_points; ++slot)
+      store_any(p.voxels, offset_in(p.voxels, voxel, slot, column), slot < kept ? values.at(start + slot, column) : 0);
     if (p.features.data)
-      store_any(p.features, offset_in(p.features, voxel, column), reduce_result(p.reduction, total, kept));
+      store_any(p.features, offset_in(p.features, voxel, column),
+                reduce_result(p.reduction, total_of_run(p.runs, values, start, kept, column), kept));
     if (p.point_counts.data && column == 0) *element<int32_t>(p.point_counts, voxel * p.point_counts.strides[0]) = kept;
   });
   for_each_item(p.point_voxels.data ? p.point_rows : 0, [&](int64_t position) {
@@ -176,4 +181,5 @@ TENON_KERNEL(sparse_voxel_rank, VoxelParams) {
 }
 
 TENON_KERNEL(sparse_voxel_number, VoxelParams) { number_voxels(p); }
+TENON_KERNEL(sparse_voxel_pieces, VoxelParams) { total_pieces(p.runs, PointValues{p}, p.dropped_key); }
 TENON_KERNEL(sparse_voxel_gather, VoxelParams) { gather_points(p); }

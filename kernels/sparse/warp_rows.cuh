@@ -10,14 +10,31 @@ namespace tenon {
 
 constexpr uint32_t kWarpRows = 16;
 
+// The output row at one position of the map's order, with a mark if it is past the count.
+struct MarkedRow {
+  static constexpr uint32_t kPadding = 1u << 31;
+  uint32_t word;
+
+  TENON_DEVICE explicit MarkedRow(uint32_t marked) : word(marked) {}
+
+  TENON_DEVICE MarkedRow(const MapView& map, uint32_t position) {
+    const uint32_t row = map.order && position < map.rows ? __ldg(map.order + position) : position;
+    word = min(row, map.rows) | (position < clamped_count(map.count, map.rows) ? 0 : kPadding);
+  }
+
+  TENON_DEVICE OutputRow output(const ConvParams& p) const {
+    const uint32_t row = word & ~kPadding;
+    OutputRow output = OutputRow::at(p.epilogue, row < p.map.rows, row);
+    output.padding = word & kPadding;
+    return output;
+  }
+};
+
 // Lane i holds row i.
 class WarpRows {
  public:
-  TENON_DEVICE WarpRows(const MapView& map, const Tile& tile) {
-    const uint32_t position = tile.row_tile * TILE_ROWS + threadIdx.x / 32 * kWarpRows + threadIdx.x % kWarpRows;
-    const uint32_t row = map.order && position < map.rows ? __ldg(map.order + position) : position;
-    row_ = min(row, map.rows) | (position < clamped_count(map.count, map.rows) ? 0 : kPadding);
-  }
+  TENON_DEVICE WarpRows(const MapView& map, uint32_t row_tile)
+      : row_(MarkedRow(map, row_tile * TILE_ROWS + threadIdx.x / 32 * kWarpRows + threadIdx.x % kWarpRows).word) {}
 
   // Each lane copies all the rows' entries of one tap to `target`, unless that is null; they are -1 unless `wanted`.
   // Returns a bit for each lane that found a neighbour.
@@ -41,14 +58,10 @@ class WarpRows {
 
   // This thread's row r.
   TENON_DEVICE OutputRow output(const ConvParams& p, int r) const {
-    const uint32_t marked = __shfl_sync(kAllLanes, row_, first_tile_row() % kWarpRows + r), row = marked & ~kPadding;
-    OutputRow output = OutputRow::at(p.epilogue, row < p.map.rows, row);
-    output.padding = marked & kPadding;
-    return output;
+    return MarkedRow(__shfl_sync(kAllLanes, row_, first_tile_row() % kWarpRows + r)).output(p);
   }
 
  private:
-  static constexpr uint32_t kPadding = 1u << 31;
   uint32_t row_;
 };
 

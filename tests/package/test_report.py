@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from chart import chart
-from report import BENCHMARKS
+from report import SECTIONS
 from tables import Row, Table, ratios, render, with_section
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
@@ -27,5 +27,5 @@ def test_precisions_share_a_row_and_only_their_section_changes():
 
 def test_the_page_has_every_section_and_its_chart_is_current():
     page = PAGE.read_text("utf-8")
-    assert all(f"<!-- {device} {name} -->" in page for device in ("gpu", "cpu") for name in BENCHMARKS)
+    assert all(f"<!-- {device} {name} -->" in page for device, names in SECTIONS.items() for name in names)
     assert PAGE.with_suffix(".svg").read_text("utf-8") == chart(page)

@@ -39,12 +39,18 @@ pub struct Limits {
     pub multiprocessors: usize,
     /// The most that one block can have.
     pub shared_bytes: usize,
+    /// Whether its tensor cores multiply TF32 no faster than its other cores do float32.
+    pub has_slow_tf32: bool,
 }
 
 impl Limits {
     /// For plans made without a GPU.
-    pub const H100: Self = Self { image_arch: 90, multiprocessors: 132, shared_bytes: 227 << 10 };
-    pub const T4: Self = Self { image_arch: 75, multiprocessors: 40, shared_bytes: 64 << 10 };
+    pub const H100: Self = Self { image_arch: 90, multiprocessors: 132, shared_bytes: 227 << 10, has_slow_tf32: false };
+    pub const T4: Self = Self { image_arch: 75, multiprocessors: 40, shared_bytes: 64 << 10, has_slow_tf32: false };
+    pub const RTX_3090: Self =
+        Self { image_arch: 80, multiprocessors: 82, shared_bytes: 99 << 10, has_slow_tf32: true };
+    pub const ORIN_NANO: Self =
+        Self { image_arch: 80, multiprocessors: 8, shared_bytes: 163 << 10, has_slow_tf32: false };
 
     /// Whether Hopper's routes serve. PTX for sm_90 also runs on later chips, some of which lack the shared memory.
     pub fn is_hopper(&self) -> bool {
@@ -85,6 +91,7 @@ pub(crate) struct DeviceInfo {
     best_image: u32,
     pub multiprocessors: usize,
     pub shared_bytes: usize,
+    pub has_slow_tf32: bool,
     pub reads_pageable_memory: bool,
     pub driver_version: i32,
     /// Known once a kernel has been loaded.
@@ -124,7 +131,12 @@ impl DeviceInfo {
             ),
             driver_code: 0,
         })?;
+        let mut name = [0u8; 256];
+        // SAFETY: the pointer is to a local of that length.
+        unsafe { call!(driver, cuDeviceGetName(name.as_mut_ptr(), name.len() as i32, handle)) }?;
         Ok(Self {
+            // No attribute tells these from the workstation cards with the same chips, which are twice as fast.
+            has_slow_tf32: String::from_utf8_lossy(&name).contains("GeForce"),
             ordinal,
             handle,
             best_image,

@@ -23,6 +23,7 @@ function_table!(Driver {
     cuGetErrorString(c_int, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetName(*mut u8, c_int, CUdevice);
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);

@@ -52,6 +52,7 @@ impl<P> Family<P> {
 #[derive(Clone, Copy, Debug)]
 pub struct Launch {
     pub blocks: [usize; 3],
+    pub threads: u32,
     pub shared_bytes: usize,
     /// Whether the blocks along the second axis are one cluster.
     pub clustered: bool,
@@ -63,7 +64,7 @@ impl Launch {
     pub const MAX_CLUSTER: usize = 8;
 
     pub fn blocks(blocks: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], shared_bytes: 0, clustered: false }
+        Self { blocks: [blocks, 1, 1], threads: Self::THREADS, shared_bytes: 0, clustered: false }
     }
 
     /// For a kernel whose threads stride over `items`, however many there are.

@@ -24,6 +24,11 @@ pub const PIPE_HEADER_BYTES: u32 = 128;
 pub const PIPE_SLOTS: u32 = 3;
 pub const HOPPER_PIPE_SLOTS: u32 = 4;
 
+/// A block of a staged product; see `kernels/common/stage.cuh`.
+pub const STAGED_THREADS: u32 = 128;
+/// Rows that the tensor cores take at a time, and that are skipped together.
+pub const STRIP_ROWS: u32 = 16;
+
 /// The side of the plain product's square tile.
 pub const PLAIN_TILE: u32 = 64;
 

@@ -45,12 +45,12 @@ impl Queue {
 
     /// Only a loaded kernel knows its image: `CUDA_FORCE_PTX_JIT`, for one, makes the driver pass over machine code.
     fn learn_limits(&self) -> Result<()> {
-        let &DeviceInfo { multiprocessors, shared_bytes, ref limits, .. } = self.device;
+        let &DeviceInfo { multiprocessors, shared_bytes, has_slow_tf32, ref limits, .. } = self.device;
         if limits.get().is_none() {
             let (probe, mut arch) = (crate::kernels::PROBE.function(self)?, 0);
             // SAFETY: the pointer is to a local, and the function has just been loaded.
             unsafe { call!(self.driver, cuFuncGetAttribute(&mut arch, CU_FUNC_ATTRIBUTE_PTX_VERSION, probe)) }?;
-            _ = limits.set(Limits { image_arch: arch as u32, multiprocessors, shared_bytes });
+            _ = limits.set(Limits { image_arch: arch as u32, multiprocessors, shared_bytes, has_slow_tf32 });
         }
         Ok(())
     }
@@ -118,7 +118,7 @@ impl Queue {
             gridDimX: x,
             gridDimY: y,
             gridDimZ: z,
-            blockDimX: Launch::THREADS,
+            blockDimX: launch.threads,
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: launch.shared_bytes as u32,

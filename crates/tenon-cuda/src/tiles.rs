@@ -211,7 +211,12 @@ impl Tiling {
 
     pub fn product_launch(&self, limits: &Limits, rows: usize) -> Launch {
         let shared_bytes = self.math.pipe_bytes(limits, self.width);
-        Launch { blocks: [self.tiles(rows), self.split.parts, 1], shared_bytes, clustered: self.split.clustered }
+        Launch {
+            blocks: [self.tiles(rows), self.split.parts, 1],
+            shared_bytes,
+            clustered: self.split.clustered,
+            ..Launch::blocks(1)
+        }
     }
 
     /// The launch that adds up a split reduction; empty if none is needed.

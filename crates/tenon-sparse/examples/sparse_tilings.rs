@@ -33,7 +33,7 @@ fn main() {
             let exec = bench.runner.exec();
             let mut time = |route| {
                 gpu::microseconds(
-                    bench.runner.run_plan(&conv, move |layout| ConvPlan::new(&conv, &exec, route, layout)),
+                    bench.runner.run_plan(&conv, move |layout| ConvPlan::new(&conv, &exec, route, &limits, layout)),
                 )
             };
             let chosen = Route::choose(&conv, allow_tf32, &limits);
@@ -41,11 +41,11 @@ fn main() {
             for width in [16, 32].into_iter().filter(|_| channels <= 32 && Route::narrow_serves(&conv, &limits)) {
                 print!(" narrow {width}={:.1}", time(Route::Narrow { width }));
             }
-            for width in Math::of(precision.dtype(), allow_tf32)
-                .unwrap()
-                .widths(&limits)
-                .filter(|&width| width <= channels.max(32))
-            {
+            let math = Math::of(precision.dtype(), allow_tf32).unwrap();
+            for width in Route::staged_widths(&conv, math, &limits) {
+                print!(" staged {width}={:.1}", time(Route::Staged { width, plain: false }));
+            }
+            for width in math.widths(&limits).filter(|&width| width <= channels.max(32)) {
                 print!(" [{width}]");
                 for splits in [1, 2, 3, 4, 6].into_iter().filter(|&splits| splits == 1 || splits * rows < 70_000) {
                     for split in Split::ways(splits, &limits) {

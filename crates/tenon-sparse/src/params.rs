@@ -16,6 +16,9 @@ pub const SORT_ROUND: u32 = 1024;
 /// A sort has up to this many groups of this many blocks.
 pub const SORT_GROUP: u32 = 20;
 
+/// The terms of a piece; see `kernels/sparse/runs.cuh`.
+pub const RUN_PIECE: u32 = 64;
+
 pub const FAULT_OUTSIDE: i64 = 1;
 pub const FAULT_DUPLICATE: i64 = 2;
 pub const FAULT_CAPACITY: i64 = 3;
@@ -154,6 +157,19 @@ pub struct SortParams {
     pub shift: u32,
 }
 
+/// See `kernels/sparse/runs.cuh`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RunParams {
+    pub keys: *const u64,
+    pub count: u32,
+    pub columns: u32,
+    /// Of the pieces that a launch totals.
+    pub level: i32,
+    /// [slot][column], for levels 1 and 2.
+    pub pieces: [*mut std::ffi::c_void; 2],
+}
+
 /// The parts of a kernel map's bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -163,6 +179,9 @@ pub struct MapView {
     pub table: *mut i32,
     /// The output rows, with those that use the same taps together. May be null.
     pub order: *mut u32,
+    /// The table tile by tile, or null; see `kernels/sparse/tile_lists.cuh`.
+    pub tile_taps: *mut u32,
+    pub tile_rows: *mut u32,
     pub rows: u32,
     pub input_rows: u32,
     pub taps: u32,
@@ -197,6 +216,8 @@ pub struct ConvParams {
     pub group_chunks: Divisor,
     /// When tiled, the rows of `features` are whole, adjacent and aligned chunks, this far apart.
     pub row_bytes: u32,
+    /// When staged, whether `finish_by_chunks` serves.
+    pub writes_chunks: bool,
     pub reduction: i32,
     pub winners: Strided,
     pub selects: bool,
@@ -235,6 +256,7 @@ pub struct VoxelParams {
     pub rank_of_point: *mut u32,
     pub voxel_of_start: *mut i32,
     pub start_of_voxel: *mut u32,
+    pub runs: RunParams,
     pub compaction: Compaction,
     pub hard: bool,
     pub max_points: u32,
@@ -321,6 +343,7 @@ pub struct OctreeParams {
     /// That of depth 0; each further depth has marks and totals of its own behind it.
     pub compaction: Compaction,
     pub start_of_leaf: *mut u32,
+    pub runs: RunParams,
     pub occupied: Strided,
     pub counts: Strided,
     pub leaves: AnyFloats,
@@ -374,7 +397,8 @@ pub struct InterpolateParams {
     /// [point][corner]: the site's row, or the capacity; and its weight.
     pub rows: *mut u64,
     pub weights: *mut f64,
-    pub sorted_rows: *const u64,
+    /// Of the corners, sorted by those rows.
+    pub runs: RunParams,
     pub sorted_corners: *const u32,
     pub features: AnyFloats,
     pub output: AnyFloats,

@@ -142,7 +142,7 @@ class SparseConvTensor:
         residual: "SparseConvTensor | None" = None,
         as_capsule: bool = False,
     ) -> "SparseConvTensor":
-        """The result of a ``layer``, which is given the two parts of the window's map. It must have the sites of a ``residual``."""
+        """The result of a ``layer``, which is given the window's map in two parts, on the sites of any ``residual``."""
         earlier, level, axes = self.find_indice_pair(key), self._current_level(), len(window.kernel)
         if earlier is not None and earlier.window.kernel != window.kernel:
             raise ValueError(f"indice_key '{key}' belongs to a kernel of {earlier.window.kernel}, not {window.kernel}")

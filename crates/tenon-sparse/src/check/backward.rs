@@ -21,7 +21,7 @@ impl ConvBackward {
     /// The convolution that gives the features' gradient. Unless its map is symmetric, that is still to be made.
     pub fn transposed(&self) -> Option<Conv> {
         let (Gather { map, output: features, .. }, weights) = (self.conv.gather, self.conv.weights.transposed());
-        let (map, weights) = if map.symmetric { (map, weights.mirrored()) } else { (map.reversed(true), weights) };
+        let (map, weights) = if map.symmetric { (map, weights.mirrored()) } else { (map.reversed(), weights) };
         let output = self.features.filter(|tensor| !tensor.is_empty())?;
         Some(Conv { gather: Gather { map, features, output, epilogue: Epilogue::default() }, weights })
     }
@@ -75,7 +75,7 @@ pub struct PoolBackward {
 
 impl PoolBackward {
     pub fn reversed(&self) -> Map {
-        self.pool.gather.map.reversed(false)
+        self.pool.gather.map.reversed()
     }
 }
 

@@ -4,6 +4,7 @@ use tenon_core::Problem;
 use tenon_core::ffi::{read_struct, write_result};
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Exec, Result, Tensor, require, supported};
+use tenon_cuda::params::TILE_ROWS;
 
 use super::{Geometry, Sites};
 use crate::ffi::*;
@@ -20,7 +21,7 @@ const HEADER_WORDS: usize = 32;
 
 type State = [u64; 30];
 
-/// A kernel map. Its words are the header, the table [output row][tap], and the order of the rows if sorted.
+/// A kernel map. Its words are the header, the table [output row][tap], and if sorted the order of the rows and the tiles' lists.
 #[derive(Clone, Copy, Debug)]
 pub struct Map {
     pub memory: Tensor,
@@ -45,18 +46,29 @@ impl Map {
         Self::TABLE_START + self.output_rows * self.taps()
     }
 
+    /// The words of the tiles' taps and of their rows; see `kernels/sparse/tile_lists.cuh`.
+    pub fn list_words(&self) -> [usize; 2] {
+        [1 + self.taps(), self.taps() * TILE_ROWS as usize]
+            .map(|each| self.output_rows.div_ceil(TILE_ROWS as usize) * each)
+    }
+
+    /// Where those start. The rows are read in whole cache lines.
+    pub fn list_starts(&self) -> [usize; 2] {
+        let taps = self.order_start() + self.output_rows;
+        [taps, (taps + self.list_words()[0]).next_multiple_of(32)]
+    }
+
     pub fn bytes(&self) -> usize {
-        4 * (self.order_start() + if self.sorted { self.output_rows } else { 0 })
+        4 * if self.sorted { self.list_starts()[1] + self.list_words()[1] } else { self.order_start() }
     }
 
     /// The map from the outputs back to the inputs, still without memory.
-    pub fn reversed(&self, for_products: bool) -> Self {
-        let sorted = for_products && gains_from_sorting(self.memory.device, self.input_rows, self.taps());
+    pub fn reversed(&self) -> Self {
         Self {
             input_rows: self.output_rows,
             output_rows: self.input_rows,
             expected_rows: self.input_rows,
-            sorted,
+            sorted: false,
             ..*self
         }
     }

@@ -11,6 +11,7 @@ mod map;
 mod octree;
 mod pool;
 pub(crate) mod rows;
+mod totals;
 mod voxelize;
 mod walk;
 mod weight_gradient;

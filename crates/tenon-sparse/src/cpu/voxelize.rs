@@ -6,6 +6,7 @@ use tenon_core::{DType, Exec, Layout, Region, Result, Workspace};
 
 use super::hash::Hash;
 use super::list::{List, write_integers};
+use super::totals::Totals;
 use crate::check::Voxelize;
 use crate::geometry::{AXES, Site};
 use crate::params::{FARTHEST_CELL, FAULT_FAR_POINT, FAULT_OFFSETS, FAULT_WIDE_CLOUD, Fault, Grid};
@@ -36,7 +37,7 @@ impl OnCpu for Voxelize {
             of_point: layout.reserve(&[points, size_of::<u64>()])?,
             distinct: layout.reserve(&[(!self.hard).into(), points, size_of::<u64>()])?,
             kept: layout.reserve(&[voxels, size_of::<u32>()])?,
-            totals: layout.reserve(&[self.features.is_some().into(), voxels, self.columns(), size_of::<f64>()])?,
+            totals: Totals::reserve(layout, self.features.map_or(0, |_| voxels), self.columns())?,
         })
     }
 
@@ -58,7 +59,7 @@ impl OnCpu for Voxelize {
         for entry in of_point.iter_mut().filter(|key| **key != DROPPED) {
             *entry = hash.get(*entry).map(u64::from).filter(|&voxel| voxel < list.capacity as u64).unwrap_or(DROPPED);
         }
-        let (kept, totals) = (slices.take(plan.kept), slices.take(plan.totals));
+        let (kept, totals) = (slices.take(plan.kept), Totals::new(self.reduction, slices.take(plan.totals)));
         self.gather(exec, of_point, kept, totals)?;
         self.report.record(list.close(found))
     }
@@ -159,7 +160,7 @@ impl Voxelize {
         found
     }
 
-    fn gather(&self, exec: &Exec, voxel_of_point: &[u64], kept: &mut [u32], totals: &mut [f64]) -> Result<()> {
+    fn gather(&self, exec: &Exec, voxel_of_point: &[u64], kept: &mut [u32], mut totals: Totals) -> Result<()> {
         let (points, [row_stride, stride], columns) =
             (Floats::new(&self.points), self.points.stride_array(), self.columns());
         let [features, voxels] =
@@ -175,8 +176,8 @@ impl Voxelize {
             }
             for column in 0..columns {
                 let value: f64 = points.get(row as isize * row_stride + column as isize * stride);
-                if let Some(total) = totals.get_mut(voxel * columns + column) {
-                    *total = self.reduction.step(*total, value, seen);
+                if features.is_some() {
+                    totals.add(voxel * columns + column, value, seen);
                 }
                 if let Some((values, tensor)) = &voxels {
                     values.set(tensor.offset([voxel, seen, column]), value);
@@ -185,10 +186,10 @@ impl Voxelize {
             kept[voxel] += 1;
         }
         if let Some((values, tensor)) = &features {
-            for (index, &total) in totals.iter().enumerate() {
+            for index in 0..totals.count() {
                 values.set(
                     tensor.offset([index / columns, index % columns]),
-                    self.reduction.result(total, kept[index / columns] as usize),
+                    totals.result(index, kept[index / columns] as usize),
                 );
             }
         }

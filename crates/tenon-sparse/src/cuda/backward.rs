@@ -8,7 +8,6 @@ use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::fill;
 use super::kernels;
-use super::map::OrderPlan;
 use crate::check::{ConvBackward, Map, PoolBackward, ReduceBackward, Reduction};
 use crate::params::{MapView, ReverseParams, SpreadParams};
 use crate::plan::ConvPlan;
@@ -17,20 +16,19 @@ use crate::plan::ConvPlan;
 pub struct Reversal {
     reversed: Map,
     memory: Region,
-    order: OrderPlan,
 }
 
 impl Reversal {
     fn new(reversed: Map, layout: &mut Layout) -> Result<Self> {
-        Ok(Self { reversed, memory: layout.reserve(&[reversed.bytes()])?, order: OrderPlan::new(&reversed, layout)? })
+        Ok(Self { reversed, memory: layout.reserve(&[reversed.bytes()])? })
     }
 
     fn run(&self, gpu: &Gpu, map: &Map, input_counts: *mut u32, workspace: &Workspace) -> Result<Map> {
         let reversed = Map { memory: workspace.words("map", self.memory, map.memory.device)?, ..self.reversed };
         fill(gpu, reversed.memory.address(), 4 * reversed.order_start(), u32::MAX)?;
         let params = ReverseParams { map: MapView::new(map), reversed: MapView::new(&reversed), input_counts };
-        gpu.launch(&kernels::MAP_REVERSE, Launch::striding((map.output_rows * map.taps()).max(1)), &params)?;
-        self.order.run(gpu, &reversed, workspace).map(|()| reversed)
+        gpu.launch(&kernels::MAP_REVERSE, Launch::striding((map.output_rows * map.taps()).max(1)), &params)
+            .map(|()| reversed)
     }
 }
 

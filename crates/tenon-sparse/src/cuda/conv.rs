@@ -9,7 +9,10 @@ use super::kernels;
 use crate::check::{Conv, Gather, Pool};
 use crate::pack::cuda as pack;
 use crate::params::{ConvParams, MapView};
-use crate::plan::{ConvPlan, Route, TiledWork, group_chunks, has_aligned_chunks};
+use crate::plan::{
+    ConvPlan, Route, TiledWork, group_chunks, has_aligned_lists, has_staged_weights, reads_chunks, staged_ring_bytes,
+    writes_chunks,
+};
 
 fn base_params(gather: &Gather) -> ConvParams {
     let (map, features) = (MapView::new(&gather.map), Strided::new(&gather.features));
@@ -69,19 +72,34 @@ impl Conv {
     fn run_tiled(&self, gpu: &Gpu, work: &TiledWork, workspace: &Workspace) -> Result<()> {
         let (map, tiling, dtype) = (&self.gather.map, &work.tiling, self.dtype());
         let (mut params, mut copied_chunks) = (self.tiled_params(work, workspace), 0);
-        if let Some(copy) = work.copy.filter(|_| !has_aligned_chunks(self)) {
+        if let Some(copy) = work.copy.filter(|_| !reads_chunks(self)) {
             let pitch = tiling.groups * group_chunks(self) * tiling.math.chunk_elements();
             params.features = Strided::rows(workspace.pointer(copy), pitch);
             copied_chunks = copy.bytes / CHUNK_BYTES as usize;
         }
         params.row_bytes = (params.features.strides[0] as usize * dtype.size()) as u32;
-        pack::for_tiles(gpu, self, work, params, !workspace.is_packed(), copied_chunks)?;
+        let staged = matches!(work.route, Route::Staged { .. });
+        let weights_in_place = staged && !workspace.is_packed() && has_staged_weights(self);
+        pack::for_tiles(gpu, self, work, params, !workspace.is_packed() && !weights_in_place, copied_chunks)?;
+        if weights_in_place {
+            params.tiles.weights = self.weights.tensor.address() as _;
+        }
+        if let Some(order) = work.order.filter(|_| !has_aligned_lists(self)) {
+            params.map = order.run(gpu, map, workspace)?;
+        }
+        params.writes_chunks = staged && writes_chunks(self);
 
-        let (family, launch) = match work.narrow {
-            true => (&kernels::NARROW, Launch::blocks(tiling.tiles(map.output_rows))),
-            false => (&kernels::TILED, tiling.product_launch(&gpu.limits(), map.output_rows)),
+        let blocks = Launch::blocks(tiling.tiles(map.output_rows));
+        let (family, math, launch) = match work.route {
+            Route::Staged { width, plain } => {
+                let launch =
+                    Launch { threads: STAGED_THREADS, shared_bytes: staged_ring_bytes(width, &gpu.limits()), ..blocks };
+                (&kernels::STAGED, if plain { "fma32" } else { tiling.math.tag() }, launch)
+            }
+            Route::Narrow { .. } => (&kernels::NARROW, tiling.math.tag(), blocks),
+            _ => (&kernels::TILED, tiling.math.tag(), tiling.product_launch(&gpu.limits(), map.output_rows)),
         };
-        gpu.launch(&family.of(format_args!("{}_{}", tiling.math.tag(), tiling.width)), launch, &params)?;
+        gpu.launch(&family.of(format_args!("{math}_{}", tiling.width)), launch, &params)?;
         gpu.launch(&kernels::MERGE.of(dtype.tag()), tiling.merge_launch(map.output_rows), &params)
     }
 }
@@ -90,7 +108,7 @@ impl OnGpu for Conv {
     type Plan = ConvPlan;
 
     fn plan(&self, exec: &Exec, limits: &Limits, layout: &mut Layout) -> Result<ConvPlan> {
-        ConvPlan::new(self, exec, Route::choose(self, exec.allow_tf32, limits), layout)
+        ConvPlan::new(self, exec, Route::choose(self, exec.allow_tf32, limits), limits, layout)
     }
 
     fn pack(&self, gpu: &Gpu, plan: &ConvPlan, workspace: &Workspace) -> Result<()> {

@@ -6,7 +6,7 @@ use tenon_cuda::params::{AnyFloats, CHUNK_BYTES, Strided};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels;
-use super::primitives::{HashPlan, SortPlan};
+use super::primitives::{HashPlan, RunPlan, SortPlan};
 use crate::check::Interpolation;
 use crate::params::{InterpolateParams, SiteList};
 use crate::report::Source;
@@ -18,6 +18,13 @@ pub struct Plan {
     /// The corners' rows are the keys of the sort, if there is one.
     sort: Option<SortPlan>,
     rows: Region,
+    runs: RunPlan,
+}
+
+impl<const BACKWARD: bool> Interpolation<BACKWARD> {
+    fn chunks(&self) -> usize {
+        (self.features.shape()[1] * self.features.dtype.size()).div_ceil(CHUNK_BYTES as usize)
+    }
 }
 
 impl<const BACKWARD: bool> OnGpu for Interpolation<BACKWARD> {
@@ -25,7 +32,9 @@ impl<const BACKWARD: bool> OnGpu for Interpolation<BACKWARD> {
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Plan> {
         let (corners, capacity) = (self.points.shape()[0] << self.shift, self.sites.capacity());
+        let chunk_sum_bytes = CHUNK_BYTES as usize / self.features.dtype.size() * self.features.dtype.sum_type().size();
         Ok(Plan {
+            runs: RunPlan::new(layout, corners, if BACKWARD { corners } else { 0 }, self.chunks(), chunk_sum_bytes)?,
             hash: HashPlan::for_index(layout, capacity, 1)?,
             weights: layout.reserve(&[corners, size_of::<f64>()])?,
             sort: BACKWARD.then(|| SortPlan::up_to(layout, corners, capacity as u64)).transpose()?,
@@ -56,18 +65,22 @@ impl<const BACKWARD: bool> OnGpu for Interpolation<BACKWARD> {
             ..InterpolateParams::default()
         };
         gpu.launch(&kernels::INTERPOLATE_LOCATE, Launch::striding(points), &params)?;
-        if let Some(sort) = &plan.sort {
-            (params.sorted_rows, params.sorted_corners) = sort.run(gpu, workspace, std::ptr::null_mut())?;
-        }
-        let (dtype, (way, rows)) = (
-            self.features.dtype,
-            if BACKWARD {
-                (&kernels::INTERPOLATE_BACKWARD, self.sites.capacity())
-            } else {
-                (&kernels::INTERPOLATE_FORWARD, points)
-            },
-        );
-        let launch = Launch::striding(rows * (channels * dtype.size()).div_ceil(CHUNK_BYTES as usize));
-        gpu.launch(&way.of(dtype.tag()), launch, &params)
+        let tag = self.features.dtype.tag();
+        let Some(sort) = &plan.sort else {
+            return gpu.launch(
+                &kernels::INTERPOLATE_FORWARD.of(tag),
+                Launch::striding(points * self.chunks()),
+                &params,
+            );
+        };
+        let rows;
+        (rows, params.sorted_corners) = sort.run(gpu, workspace, std::ptr::null_mut())?;
+        plan.runs
+            .run(gpu, workspace, rows, &kernels::INTERPOLATE_PIECES.of(tag), &mut params, |params| &mut params.runs)?;
+        gpu.launch(
+            &kernels::INTERPOLATE_BACKWARD.of(tag),
+            Launch::striding(self.sites.capacity() * self.chunks()),
+            &params,
+        )
     }
 }

@@ -1,17 +1,15 @@
 //! Output sites and kernel maps.
 
-use std::cmp::Reverse;
-
 use tenon_core::{Exec, Layout, Result, Workspace, supported};
 use tenon_cuda::OnGpu;
 use tenon_cuda::params::Strided;
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::kernels;
-use super::primitives::{CompactionPlan, HashPlan, SortPlan};
-use crate::check::{FindSites, Map, MapBuild, Neighbors};
+use super::primitives::{CompactionPlan, HashPlan};
+use super::{OrderPlan, kernels};
+use crate::check::{FindSites, MapBuild, Neighbors};
 use crate::geometry::AXES;
-use crate::params::{MapParams, MapView, NeighborParams, SORT_TAPS, SiteList};
+use crate::params::{MapParams, MapView, NeighborParams, SiteList};
 use crate::report::Source;
 
 impl OnGpu for FindSites {
@@ -49,7 +47,7 @@ impl OnGpu for MapBuild {
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
         Ok((
             HashPlan::for_index(layout, self.most_sites(), 1 + usize::from(self.output.is_some()))?,
-            OrderPlan::new(&self.map, layout)?,
+            OrderPlan::of_map(&self.map, layout)?,
         ))
     }
 
@@ -71,45 +69,8 @@ impl OnGpu for MapBuild {
             &params,
         )?;
 
-        order.run(gpu, &self.map, workspace)
+        order.run(gpu, &self.map, workspace).map(drop)
     }
-}
-
-/// The order of a map's rows, if it has one.
-#[derive(Debug)]
-pub struct OrderPlan(Option<SortPlan>);
-
-impl OrderPlan {
-    pub fn new(map: &Map, layout: &mut Layout) -> Result<Self> {
-        map.sorted
-            .then(|| SortPlan::new(layout, map.output_rows, SORT_TAPS.min(map.taps() as u32)))
-            .transpose()
-            .map(Self)
-    }
-
-    /// After the table has been filled.
-    pub fn run(&self, gpu: &Gpu, map: &Map, workspace: &Workspace) -> Result<()> {
-        let Some(sort) = &self.0 else { return Ok(()) };
-        let mut params = MapParams { map: MapView::new(map), ..MapParams::default() };
-        for (slot, tap) in params.sort_taps.iter_mut().zip(rarest_first(map.kernel)) {
-            *slot = tap;
-            params.sort_tap_count += 1;
-        }
-        params.sort_keys = sort.keys(workspace);
-        gpu.launch(&kernels::MAP_SORT_KEYS, Launch::striding(map.output_rows), &params)?;
-        sort.run(gpu, workspace, params.map.order).map(drop)
-    }
-}
-
-/// On a surface, the taps farthest from the centre have the fewest neighbours. Sorting by those first leaves the
-/// most tiles without them, and is within 2% of sorting by their true frequencies.
-fn rarest_first(kernel: [usize; AXES]) -> Vec<u16> {
-    let distance = |tap: usize| {
-        kernel.iter().rev().fold((tap, 0), |(rest, sum), size| (rest / size, sum + (rest % size).abs_diff(size / 2))).1
-    };
-    let mut taps: Vec<u16> = (0..kernel.iter().product::<usize>() as u16).collect();
-    taps.sort_unstable_by_key(|&tap| (Reverse(distance(tap.into())), tap));
-    taps
 }
 
 impl OnGpu for Neighbors {

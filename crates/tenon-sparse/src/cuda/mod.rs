@@ -6,9 +6,11 @@ mod dense;
 mod interpolate;
 mod map;
 mod octree;
+mod order;
 mod primitives;
 mod voxelize;
 
+pub(crate) use order::OrderPlan;
 pub(crate) use primitives::fill;
 
 use tenon_cuda::params::{Strided, pointer};
@@ -42,10 +44,14 @@ impl SiteList {
 impl MapView {
     fn new(map: &Map) -> Self {
         let word = |index: usize| map.memory.address() + 4 * index;
+        let if_sorted = |index: usize| if map.sorted { word(index) } else { 0 } as _;
+        let [tile_taps, tile_rows] = map.list_starts().map(if_sorted);
         Self {
             count: word(0) as _,
             table: word(Map::TABLE_START) as _,
-            order: if map.sorted { word(map.order_start()) } else { 0 } as _,
+            order: if_sorted(map.order_start()),
+            tile_taps,
+            tile_rows,
             rows: map.output_rows as u32,
             input_rows: map.input_rows as u32,
             taps: map.taps() as u32,

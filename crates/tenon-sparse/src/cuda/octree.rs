@@ -8,24 +8,37 @@ use tenon_cuda::params::{AnyFloats, Strided, pointer};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels;
-use super::primitives::{CompactionPlan, SortPlan};
+use super::primitives::{CompactionPlan, RunPlan, SortPlan};
 use crate::check::{LevelRows, OctreeBuild, OctreeLevel};
 use crate::params::{KeyList, LevelParams, OctreeParams, SiteList};
 use crate::report::Source;
 
 impl OnGpu for OctreeBuild {
     /// With where each leaf starts among the sorted points.
-    type Plan = (SortPlan, CompactionPlan, Region);
+    type Plan = (SortPlan, CompactionPlan, Region, RunPlan);
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
         Ok((
             SortPlan::up_to(layout, self.point_rows(), self.grid.volume() as u64)?,
             CompactionPlan::side_by_side(layout, self.point_rows(), self.depth + 1)?,
             layout.reserve(&[self.point_rows(), size_of::<u32>()])?,
+            RunPlan::new(
+                layout,
+                self.point_rows(),
+                self.leaves.map_or(0, |_| usize::MAX),
+                self.points.shape()[1],
+                size_of::<f64>(),
+            )?,
         ))
     }
 
-    fn run(&self, gpu: &Gpu, _: &Exec, (sort, compaction, starts): &Self::Plan, workspace: &Workspace) -> Result<()> {
+    fn run(
+        &self,
+        gpu: &Gpu,
+        _: &Exec,
+        (sort, compaction, starts, runs): &Self::Plan,
+        workspace: &Workspace,
+    ) -> Result<()> {
         let list = SiteList {
             capacity: self.capacity() as u32,
             grid: self.grid,
@@ -56,6 +69,7 @@ impl OnGpu for OctreeBuild {
         each_depth.blocks[1] = self.depth + 1;
         gpu.launch(&kernels::OCTREE_MARK, each_depth, &params)?;
         gpu.launch(&kernels::OCTREE_NUMBER, each_depth, &params)?;
+        runs.run(gpu, workspace, params.sorted_keys, &kernels::OCTREE_PIECES, &mut params, |params| &mut params.runs)?;
         gpu.launch(&kernels::OCTREE_LEAVES, Launch::striding(self.leaves.map_or(0, |leaves| leaves.count())), &params)
     }
 }

@@ -1,7 +1,7 @@
-//! The host's side of the fill, the hash table, compaction and the sort.
+//! The host's side of the fill, the hash table, compaction, the sort, and totals over sorted runs.
 
 use tenon_core::{Layout, Region, Result, Workspace};
-use tenon_cuda::{Gpu, Launch};
+use tenon_cuda::{Gpu, Kernel, Launch};
 
 use super::kernels;
 use crate::params::*;
@@ -170,5 +170,45 @@ impl SortPlan {
             (keys, values) = (params.sorted_keys, params.sorted_values);
         }
         Ok((keys, values))
+    }
+}
+
+/// See `kernels/sparse/runs.cuh`.
+#[derive(Clone, Copy, Debug)]
+pub struct RunPlan {
+    count: usize,
+    columns: usize,
+    /// Of each level. There are none where no run can fill a piece.
+    slots: [usize; 2],
+    pieces: [Region; 2],
+}
+
+impl RunPlan {
+    /// For `count` sorted keys, whose totals take in at most `longest` terms of `columns` values of `value_bytes`.
+    pub fn new(layout: &mut Layout, count: usize, longest: usize, columns: usize, value_bytes: usize) -> Result<Self> {
+        let slots = [RUN_PIECE, RUN_PIECE * RUN_PIECE]
+            .map(|size| if longest < size as usize { 0 } else { count / size as usize });
+        let pieces =
+            [layout.reserve(&[slots[0], columns, value_bytes])?, layout.reserve(&[slots[1], columns, value_bytes])?];
+        Ok(Self { count, columns, slots, pieces })
+    }
+
+    /// Fills in the `runs` of `params`, and totals the pieces with `kernel`.
+    pub fn run<P: Copy>(
+        &self,
+        gpu: &Gpu,
+        workspace: &Workspace,
+        keys: *const u64,
+        kernel: &Kernel<P>,
+        params: &mut P,
+        runs: fn(&mut P) -> &mut RunParams,
+    ) -> Result<()> {
+        let (count, columns, pieces) =
+            (self.count as u32, self.columns as u32, self.pieces.map(|region| workspace.pointer(region)));
+        for (level, slots) in (1..).zip(self.slots) {
+            *runs(params) = RunParams { keys, count, columns, level, pieces };
+            gpu.launch(kernel, Launch::striding(slots * self.columns), params)?;
+        }
+        Ok(())
     }
 }

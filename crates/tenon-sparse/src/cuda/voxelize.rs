@@ -8,7 +8,7 @@ use tenon_cuda::params::{AnyFloats, Strided};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels;
-use super::primitives::{CompactionPlan, SortPlan, fill};
+use super::primitives::{CompactionPlan, RunPlan, SortPlan, fill};
 use crate::check::Voxelize;
 use crate::geometry::AXES;
 use crate::params::{SiteList, VoxelParams};
@@ -23,6 +23,7 @@ pub struct Plan {
     voxel_of_start: Region,
     start_of_voxel: Region,
     corners: Region,
+    runs: RunPlan,
 }
 
 impl Voxelize {
@@ -37,7 +38,9 @@ impl OnGpu for Voxelize {
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Plan> {
         let points = self.point_rows();
+        let longest = if self.features.is_some() { self.max_points } else { 0 };
         Ok(Plan {
+            runs: RunPlan::new(layout, points, longest, self.columns(), size_of::<f64>())?,
             sort: SortPlan::up_to(layout, points, self.dropped_key())?,
             compaction: CompactionPlan::new(layout, points)?,
             start_of_point: layout.reserve(&[self.hard.into(), points, 4])?,
@@ -93,6 +96,8 @@ impl OnGpu for Voxelize {
         }
         gpu.launch(&kernels::VOXEL_MARK, plan.compaction.launch(), &params)?;
         gpu.launch(&kernels::VOXEL_NUMBER, plan.compaction.launch(), &params)?;
+        plan.runs
+            .run(gpu, workspace, params.sorted_keys, &kernels::VOXEL_PIECES, &mut params, |params| &mut params.runs)?;
         gpu.launch(
             &kernels::VOXEL_GATHER,
             Launch::striding(points.max(self.output.capacity() * self.columns())),

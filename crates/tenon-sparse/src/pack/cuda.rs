@@ -5,7 +5,7 @@ use tenon_cuda::{Gpu, Launch};
 use crate::check::Conv;
 use crate::cuda::kernels;
 use crate::params::{ConvParams, PackParams};
-use crate::plan::TiledWork;
+use crate::plan::{Route, TiledWork};
 
 fn params(conv: &Conv, params: ConvParams, weight_blocks: usize) -> PackParams {
     let mut weight = WeightParams::new(&conv.weights);
@@ -31,12 +31,14 @@ pub fn for_tiles(
     with_weights: bool,
     feature_chunks: usize,
 ) -> Result<()> {
-    let (route, weight_blocks) = match work.narrow {
-        true => ("narrow", work.tiling.weight_chunks().div_ceil(BLOCK_THREADS as usize)),
-        false => ("tiled", work.tiling.weight_pack_blocks()),
+    let (tiling, math) = (&work.tiling, work.tiling.math.tag());
+    let (route, tag, weight_blocks) = match work.route {
+        Route::Staged { .. } => ("staged", conv.dtype().tag(), Launch::striding(tiling.weight_chunks()).blocks[0]),
+        Route::Narrow { .. } => ("narrow", math, tiling.weight_chunks().div_ceil(BLOCK_THREADS as usize)),
+        _ => ("tiled", math, tiling.weight_pack_blocks()),
     };
     let weight_blocks = usize::from(with_weights) * weight_blocks;
     let launch = Launch::blocks(weight_blocks + Launch::striding(feature_chunks).blocks[0]);
-    let kernel = kernels::PACK.of(format_args!("{route}_{}", work.tiling.math.tag()));
+    let kernel = kernels::PACK.of(format_args!("{route}_{tag}"));
     gpu.launch(&kernel, launch, &params(conv, of, weight_blocks))
 }

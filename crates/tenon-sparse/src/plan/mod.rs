@@ -2,6 +2,8 @@
 
 mod cpu;
 mod cuda;
+mod route;
 
 pub(crate) use cpu::CpuPlan;
 pub use cuda::*;
+pub use route::*;

@@ -17,6 +17,7 @@ on_both_devices!(
     far_sites_never_alias,
     a_small_capacity_is_reported_with_the_size_needed,
     the_first_fault_stays_until_cleared,
+    a_damaged_sorted_map_stays_in_bounds,
     hostile_coordinates_and_maps_stay_in_bounds
 );
 
@@ -138,6 +139,20 @@ fn a_cpu_call_without_a_report_returns_its_fault() {
     };
     let failure = bench.runner.run(tenon_sparse_find_sites_workspace, tenon_sparse_find_sites, &args).unwrap_err();
     failure.assert_is(INVALID, "sparse_find_sites: row 0 of input.coordinates is [0, 9, 0, 0]");
+}
+
+/// A large map on a GPU also has an order and lists of taps.
+fn a_damaged_sorted_map_stays_in_bounds(device: Device) {
+    let (rows, mut bench, rng) = (30_000, Bench::new(device, Contiguous), &mut Rng::with_seed(1));
+    let list: Vec<Site> = (0..rows as i64).map(|row| vec![0, 0, row / 200, row % 200]).collect();
+    let map = bench.map(&bench.sites(&list, 0, 1, &[1, 200, 200]), &window(&TABLE[0]), None).unwrap();
+    let words = [0, 1, 27, 28, 255, 26 << 8 | 1, 27 << 8 | 1, rows as i32, i32::MAX, i32::MIN, -1];
+    let bytes = (0..map.memory.bytes() / 4).flat_map(|_| rng.choice(words).unwrap().to_le_bytes());
+    map.memory.write(&bytes.collect::<Vec<_>>());
+    let [features, weight, output] =
+        [&[rows, 8][..], &[40, 3, 3, 3, 8], &[rows, 40]].map(|shape| bench.place(&Array::full(shape, 1.0), DType::F16));
+    bench.convolve(&conv_args(&map, [&features, &weight, &output], std::ptr::null(), 1)).unwrap();
+    assert!(output.read().values.iter().all(|sum| (0.0..=27.0 * 8.0).contains(sum)));
 }
 
 /// The guard bands, and compute-sanitizer on a GPU, would show a stray access.

@@ -141,8 +141,10 @@ impl Bench {
             (tenon_sparse_map_args { input: &*input.raw, window, output, report, ..Growable::new() }, 0);
         // SAFETY: the pointers are to locals and to the caller's sites.
         call(|error| unsafe { tenon_sparse_map_bytes(&args, &mut bytes, error) })?;
-        let memory = Buffer::new(self.runner.device, bytes);
-        let mut raw = Box::new(tenon_sparse_map { data: memory.address() as _, bytes, state: [0; 30] });
+        // A map needs no more alignment than its words.
+        let shift = if self.arrangement == Arrangement::Contiguous { 0 } else { 4 };
+        let memory = Buffer::new(self.runner.device, shift + bytes);
+        let mut raw = Box::new(tenon_sparse_map { data: (memory.address() + shift) as _, bytes, state: [0; 30] });
         args.map = &mut *raw;
         self.runner.run(tenon_sparse_map_build_workspace, tenon_sparse_map_build, &args)?;
         memory.assert_guards();

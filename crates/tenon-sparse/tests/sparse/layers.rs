@@ -3,13 +3,14 @@
 use tenon_core::Problem;
 use tenon_core::cpu::Isa;
 use tenon_core::ffi::Growable;
-use tenon_core::{DType, Device};
+use tenon_core::{Activation, DType, Device};
+use tenon_cuda::Limits;
 use tenon_cuda::tiles::{Math, Split};
 use tenon_sparse::check::Conv;
 use tenon_sparse::ffi::*;
 use tenon_sparse::plan::{ConvPlan, Route};
 use tenon_testkit::sparse::{Case, Kind, TABLE, Values, convolve, pool};
-use tenon_testkit::{Arrangement, Array, MASKING, Precision, Rng, on_both_devices, seeds};
+use tenon_testkit::{Arrangement, Array, EpilogueCase, MASKING, Precision, Rng, on_both_devices, seeds};
 
 use crate::fixture::{Bench, Map, conv_args, padded, window};
 
@@ -17,6 +18,7 @@ on_both_devices!(
     the_table_matches_the_reference,
     random_cases_match_the_reference,
     a_masked_feature_keeps_its_sign,
+    wide_layers_take_every_epilogue,
     features_may_start_inside_a_chunk,
     pooling_matches_the_reference,
     a_large_map_matches_the_reference_and_repeats_its_bits,
@@ -92,9 +94,17 @@ fn check_every_route(case: &Case, values: &Values, precision: Precision, mut ben
     let tiled = widths.flat_map(|width| splits(width).map(move |split| Route::Tiled { width, split }));
     let narrow =
         [16, 32].map(|width| Route::Narrow { width }).into_iter().filter(|_| Route::narrow_serves(&conv, &limits));
-    for route in tiled.chain(narrow).chain([Route::Direct]) {
+    let staged = Math::of(dtype, allow_tf32).into_iter().flat_map(|math| {
+        let ways = [false, true].into_iter().take(math.passes());
+        Route::staged_widths(&conv, math, &limits)
+            .flat_map(move |width| ways.clone().map(move |plain| Route::Staged { width, plain }))
+    });
+    for route in staged.chain(tiled).chain(narrow).chain([Route::Direct]) {
         let exec = bench.runner.exec();
-        _ = bench.runner.run_plan(&conv, |layout| ConvPlan::new(&conv, &exec, route, layout));
+        // So small a GPU sorts the rows of a map that has a few tiles.
+        _ = bench.runner.run_plan(&conv, |layout| {
+            ConvPlan::new(&conv, &exec, route, &Limits { multiprocessors: 1, ..limits }, layout)
+        });
         check(&route);
     }
     planned
@@ -139,6 +149,22 @@ fn a_masked_feature_keeps_its_sign(device: Device) {
     }
 }
 
+/// On several tiles, with stages that hold the ends of two taps, and a last tile of channels that is not full.
+fn wide_layers_take_every_epilogue(device: Device) {
+    let activations = [Activation::Relu, Activation::LeakyRelu(0.2), Activation::Silu];
+    for (index, precision) in Precision::ALL.into_iter().enumerate() {
+        for (activation, groups) in activations.into_iter().zip([1, 2, 1]) {
+            let epilogue = EpilogueCase { wide: index % 2 == groups % 2, ..EpilogueCase::all(activation) };
+            let (channels, output_channels) = (40 * groups, 136 * groups);
+            let case =
+                Case { shape: &[12, 12, 12], density: 0.15, channels, output_channels, groups, epilogue, ..TABLE[0] };
+            let values = case.values(&mut Rng::with_seed(7), precision.dtype());
+            assert!(values.outputs.len() > 3 * 128);
+            check_every_route(&case, &values, precision, Bench::new(device, Arrangement::Contiguous), 140);
+        }
+    }
+}
+
 /// Rows without gaps, and a slice of wider ones.
 fn features_may_start_inside_a_chunk(device: Device) {
     let case = Case { channels: 16, output_channels: 24, epilogue: Default::default(), ..TABLE[0] };
@@ -169,6 +195,10 @@ fn a_large_map_matches_the_reference_and_repeats_its_bits(device: Device) {
         let run =
             || check_every_route(&case, &values, Precision::F32, Bench::new(device, Arrangement::Contiguous), 300);
         assert!(run() == run());
+        for arrangement in [Arrangement::Contiguous, Arrangement::ALL[2]] {
+            let values = case.values(&mut Rng::with_seed(1), DType::F16);
+            check_every_route(&case, &values, Precision::F16, Bench::new(device, arrangement), 300);
+        }
     }
 }
 
@@ -235,7 +265,7 @@ fn gpu_every_kernel_runs_once() {
     check_pooling(&case, Precision::F32, bench());
     crate::backward::run_every_kernel(&case);
     crate::octree::check_random_tree(Device::Cuda(0), 1, 300);
-    crate::octree::check_interpolation(Device::Cuda(0), 1);
+    crate::octree::check_interpolation(Device::Cuda(0), 1, 200);
     crate::voxelize::check_random_scan(Device::Cuda(0), 0, 1500);
     crate::dense::check_round_trip(bench(), DType::F32, &[5, 6]);
 }

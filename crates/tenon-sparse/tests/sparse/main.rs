@@ -6,6 +6,7 @@ mod faults;
 mod fixture;
 mod layers;
 mod octree;
+mod plans;
 mod refusals;
 mod scale;
 mod voxelize;

@@ -76,6 +76,8 @@ pub fn check_random_tree(device: Device, seed: u64, rows: usize) {
         ([16, 4, 0, 7][seed as usize % 4], rng.usize(0..3), rng.choice(DType::FLOATS).unwrap());
     let mut bench = Bench::new(device, rng.choice(Arrangement::ALL).unwrap());
     let mut points = Array::normal(rng, &[rows, 5], 0.3, dtype).map(|value| value.clamp(-1.0, 1.0));
+    // Padding at the origin.
+    points.values.chunks_mut(5).step_by(2).filter(|_| rows > 10_000).for_each(|point| point[..3].fill(0.0));
     points.values.iter_mut().take(10).enumerate().for_each(|(i, value)| *value = if i < 5 { 1.0 } else { -1.0 });
     let samples: Vec<f64> = (0..rows).map(|_| 2.0 * f64::from(rng.u8(0..2))).collect();
     let side = f64::from(1 << depth);
@@ -203,7 +205,7 @@ fn bad_points_and_depths_are_named(device: Device) {
     }
 }
 
-pub fn check_interpolation(device: Device, seed: u64) {
+pub fn check_interpolation(device: Device, seed: u64, rows: usize) {
     let (rng, precision, linear) = (&mut Rng::with_seed(seed), Precision::ALL[seed as usize % 5], seed % 2 == 1);
     let (dimensions, dtype, mut bench) =
         (1 + seed as usize / 2 % 4, precision.dtype(), Bench::new(device, rng.choice(Arrangement::ALL).unwrap()));
@@ -215,12 +217,12 @@ pub fn check_interpolation(device: Device, seed: u64) {
         .into_iter()
         .collect();
     // On a lattice of 1/64, so that positions are exact in every type.
-    let mut points = Array::from_fn(&[200, dimensions], |_| f64::from(rng.i32(-80..80)) / 64.0);
+    let mut points = Array::from_fn(&[rows, dimensions], |_| f64::from(rng.i32(-80..80)) / 64.0);
     [f64::NAN, f64::INFINITY, -1e30].into_iter().enumerate().for_each(|(row, odd)| points[[row, 0]] = odd);
-    let samples = Array::from_fn(&[200], |_| rng.i32(-1..3).into());
-    let [x, g] = [list.len(), 200].map(|rows| Array::normal(rng, &[rows, 11], 1.0, dtype));
+    let samples = Array::from_fn(&[rows], |_| rng.i32(-1..3).into());
+    let [x, g] = [list.len(), rows].map(|rows| Array::normal(rng, &[rows, 11], 1.0, dtype));
     let mut expected = [Array::full(&g.shape, 0.0), Array::full(&[list.len() + 2, 11], 0.0)];
-    for point in 0..200 {
+    for point in 0..rows {
         let along = |site: &Site, a: usize| {
             let beyond = (points[[point, a]] + 1.0) * 2.0 - site[1 + a] as f64;
             if linear { (1.0 - (beyond - 0.5).abs()).max(0.0) } else { f64::from((0.0..1.0).contains(&beyond)) }
@@ -268,5 +270,5 @@ pub fn check_interpolation(device: Device, seed: u64) {
 }
 
 fn interpolation_matches_the_formula(device: Device) {
-    seeds(20).for_each(|seed| check_interpolation(device, seed));
+    seeds(20).for_each(|seed| check_interpolation(device, seed, if seed % 8 < 2 { 120_000 } else { 200 }));
 }

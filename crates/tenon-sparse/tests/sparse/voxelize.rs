@@ -66,6 +66,14 @@ fn reference(
     voxels
 }
 
+/// Whole pieces of 4096 values first, then those of 64, then the rest.
+fn sum_in_pieces(values: &[f64]) -> f64 {
+    let of_64 = |values: &[f64]| values.chunks(64).map(|piece| piece.iter().sum::<f64>()).sum::<f64>();
+    let (large, rest) = values.split_at(values.len() / 4096 * 4096);
+    let (small, single) = rest.split_at(rest.len() / 64 * 64);
+    large.chunks(4096).map(of_64).sum::<f64>() + of_64(small) + single.iter().sum::<f64>()
+}
+
 fn run(bench: &mut Bench, args: tenon_sparse_voxelize_args, points: &Placed, sites: &Sites) -> Result<(), Failure> {
     let (points, coordinates, count, report) =
         (points.pointer(), sites.raw.coordinates, sites.raw.count, bench.report.pointer());
@@ -82,6 +90,10 @@ pub fn check_random_scan(device: Device, seed: u64, rows: usize) {
     let ([dtype, feature_dtype], (reduction, reduce)) =
         ([(); 2].map(|()| rng.choice(DType::FLOATS).unwrap()), rng.choice(REDUCTIONS).unwrap());
     let mut values = Array::normal(rng, &[rows, columns], 2.0, dtype);
+    // A crowd in one cell, as from a sensor's missing returns.
+    for crowded in values.values.chunks_mut(columns).step_by(2).filter(|_| rows >= 5000) {
+        crowded.iter_mut().for_each(|value| *value = 0.1 + *value / 200.0);
+    }
     let far = if bounded { 1e30 } else { 900.0 };
     for (row, odd) in (0..rows).step_by(7).zip([f64::NAN, f64::INFINITY, f64::NEG_INFINITY, far, -far]) {
         values[[row, 0]] = odd;
@@ -137,7 +149,12 @@ pub fn check_random_scan(device: Device, seed: u64, rows: usize) {
     // Every device adds the same float64 values in the same order, and rounds through float32.
     let reduced = Array::from_fn(&[capacity, columns], |i| {
         let own: Vec<_> = kept(i / columns).iter().map(|&point| values[[point, i % columns]]).collect();
-        if own.is_empty() { 0.0 } else { reduce(&own) }
+        match reduction {
+            _ if own.is_empty() => 0.0,
+            TENON_SPARSE_REDUCE_MAX => reduce(&own),
+            TENON_SPARSE_REDUCE_MEAN => sum_in_pieces(&own) / own.len() as f64,
+            _ => sum_in_pieces(&own),
+        }
     });
     assert!(features.read() == reduced.rounded(feature_dtype.sum_type()).rounded(feature_dtype), "seed {seed}");
 }
@@ -147,7 +164,7 @@ fn random_scans_match_a_serial_loop(device: Device) {
         check_random_scan(
             device,
             seed,
-            if seed == 6 || seed == 11 { 300_000 } else { [3000, 1024, 0, 1, 257, 5000, 2049][seed as usize % 7] },
+            if seed == 6 || seed % 10 == 1 { 300_000 } else { [3000, 1024, 0, 1, 257, 5000, 2049][seed as usize % 7] },
         );
     }
 }
