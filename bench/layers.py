@@ -53,9 +53,12 @@ def prepared(package: Any, case: Layer, dtype: torch.dtype, run: Run) -> tuple[A
     indices, (before, layer) = case.scene.voxels().to(run.device), case.modules(package)
     for weight in nn.ModuleList([before, layer]).to(run.device).parameters():
         weight.data = (torch.randn_like(weight) / 8).to(run.dtype).to(dtype)
-    features = torch.randn(len(indices), case.channels, device=run.device).to(run.dtype).to(dtype)
-    x = before(fresh(package, case.scene, features, indices))
-    return layer, x.replace_feature(features[: len(x.features)])
+
+    def features(rows: int) -> Tensor:
+        return torch.randn(rows, case.channels, device=run.device).to(run.dtype).to(dtype)
+
+    x = before(fresh(package, case.scene, features(len(indices)), indices))
+    return layer, x.replace_feature(features(len(x.features)))
 
 
 def forward(run: Run, table: Table, name: str, case: Layer) -> Row:

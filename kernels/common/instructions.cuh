@@ -33,7 +33,11 @@ TENON_DEVICE uint32_t round_to_tf32(float value) {
 
 // Makes their truncation as close as rounding, in one instruction and for any value: rounding toward zero, the product
 // never overflows. What TF32 holds exactly stays exact.
-TENON_DEVICE uint32_t nudged_for_tf32(float value) { return __float_as_uint(__fmul_rz(value, 1 + 0x1p-11f)); }
+TENON_DEVICE uint32_t nudged_for_tf32(float value) {
+  // Left to itself, the compiler moves the product behind the next loads, and spills.
+  asm volatile("mul.rz.f32 %0, %0, %1;" : "+f"(value) : "f"(1 + 0x1p-11f));
+  return __float_as_uint(value);
+}
 
 // NaN becomes one of the bounds.
 TENON_DEVICE float within_roundable(float value) {

@@ -57,11 +57,17 @@ TENON_DEVICE float largest_in(const SearchParams& s, int64_t slice, int64_t firs
   const f16* const halves = element<f16>(s.values, slice * strides[0] + first);
   float largest = 0;
   const auto take_in = [&](float value) { largest = isfinite(value) ? fmaxf(largest, fabsf(value)) : largest; };
-  if (s.sizes[3] == count && strides[3] == 1 && !s.values.float32 && first + SEARCH_VALUES <= count &&
-      aligned_for<Chunk>(halves)) {
+  if (s.sizes[3] == count && strides[3] == 1 && !s.values.float32) {
+    const int left = min(count - first, int64_t{SEARCH_VALUES});
+    Chunk chunks[SEARCH_VALUES / kChunkElements<f16> / 32];
 #pragma unroll
-    for (uint32_t i = 0; i < SEARCH_VALUES / kChunkElements<f16>; i += 32) {
-      const auto values = widen_chunk<f16>(load_chunk(reinterpret_cast<const Chunk*>(halves) + i + threadIdx.x % 32));
+    for (int i = 0; i < sizeof chunks / sizeof(Chunk); ++i) {
+      const int start = (32 * i + threadIdx.x % 32) * kChunkElements<f16>;
+      chunks[i] = gather_chunk(halves + start, 1, left - start);
+    }
+#pragma unroll
+    for (const Chunk& chunk : chunks) {
+      const auto values = widen_chunk<f16>(chunk);
 #pragma unroll
       for (const float value : values.at) take_in(value);
     }
@@ -91,7 +97,8 @@ inline __device__ __noinline__ void find_largest(const BackwardParams& p, Blocks
     uint32_t* const target = which == 0   ? p.scales->largest_incoming + slice % SCALED_IMAGES
                              : which == 1 ? &p.scales->largest_weight
                                           : &p.scales->largest_mask;
-    if (item % 32 == 0) atomicMax(target, __float_as_uint(largest));
+    // Atomics on one address take turns, and few warps have a new largest value.
+    if (item % 32 == 0 && __float_as_uint(largest) > __ldcg(target)) atomicMax(target, __float_as_uint(largest));
   });
 }
 

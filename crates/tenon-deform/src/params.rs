@@ -148,7 +148,7 @@ pub struct SpreadParams {
 /// Images that lie this far apart in the batch share a scale, so that the workspace does not grow with it.
 pub const SCALED_IMAGES: u32 = 1024;
 /// What a warp searches at a time.
-pub const SEARCH_VALUES: u32 = 2048;
+pub const SEARCH_VALUES: u32 = 1024;
 
 /// See `kernels/deform/backward_scales.cuh`. Sizes are float32 bits.
 #[repr(C)]

@@ -30,6 +30,7 @@ fn main() {
                 ([0, 1, 0].map(|i| bench.place(&arrays[i], precision.dtype())), precision == Precision::Tf32);
             // SAFETY: the arguments name the tensors above.
             let conv = unsafe { Conv::check(&conv_args(&map, tensors.each_ref(), std::ptr::null(), 1)) }.unwrap();
+            bench.runner.raw.flags = precision.flags();
             let exec = bench.runner.exec();
             let mut time = |route| {
                 gpu::microseconds(
