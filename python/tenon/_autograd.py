@@ -75,7 +75,7 @@ def differentiable(
     """Attaches ``rule`` to a result that was just computed from ``inputs``. It is differentiable once."""
     if not needs_gradient(*inputs):
         return result
-    attached: Tensor = _Node.apply(_Call(name, rule, result, saved), *inputs)
+    attached: Tensor = _Node.apply(_Call(name, rule, result, saved), *inputs)  # type: ignore[no-untyped-call]
     return attached
 
 

@@ -18,7 +18,7 @@ _C: Any = torch._C
 if torch.__version__ < (2, 1):  # type: ignore[operator]
     raise ImportError(f"Tenon needs PyTorch 2.1 or later, not {torch.__version__}")
 
-is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # type: ignore[assignment]
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 
@@ -39,7 +39,7 @@ def autocast_type(device: str) -> torch.dtype | None:
 def _openmp_parallel() -> int:
     """The address of the function that starts PyTorch's OpenMP threads, or 0 in a build without them."""
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
-    return ctypes.cast(getattr(library, "GOMP_parallel", None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(library, "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
 def lend_to_bridge(tf32_flag: int, deterministic_flag: int) -> None:

@@ -83,7 +83,7 @@ class DeformConv2d(nn.Module):
 
     # TorchScript reads no `|` in PyTorch 2.1.
     def forward(self, input: Tensor, offset: Tensor, mask: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             result: Tensor = torch.ops.tenon.deform_conv2d(
                 input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
             )

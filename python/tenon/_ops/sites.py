@@ -116,7 +116,7 @@ def voxelize_on_grid(
         points.get_device(), settings=settings, dimensions=axes, feature_dtype=points.dtype, **wanted
     )
     coordinates, shape = view(-1, set=found, coordinates=True, spatial_shape=True)
-    features, kept, counts, owners = (x if x is None else x.clone() for x in arrays)
+    features, kept, counts, owners = (x.clone() if isinstance(x, Tensor) else x for x in arrays)
     if hard:
         features, kept = (without_gradient("hard voxelisation", x, points) for x in (features, kept))
     else:

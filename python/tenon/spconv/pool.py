@@ -37,7 +37,9 @@ class _Pool(SparseModule):
         kind = Kind.SUBMANIFOLD if self.subm else Kind.REGULAR
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
         return input._through(
-            window, self.indice_key, lambda *map: sparse.pool(input.features, *map, self._reduction, self._activation)
+            window,
+            self.indice_key,
+            lambda map, descriptor: sparse.pool(input.features, map, descriptor, self._reduction, self._activation),
         )
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:

@@ -14,7 +14,7 @@ use crate::report::Source;
 
 const DROPPED: u64 = u64::MAX;
 
-type Found<T> = std::result::Result<T, Fault>;
+type Found<T> = std::result::Result<T, Box<Fault>>;
 
 #[derive(Debug)]
 pub struct Plan {
@@ -47,7 +47,7 @@ impl OnCpu for Voxelize {
         let (of_point, distinct) = (slices.take::<u64>(plan.of_point), slices.take::<u64>(plan.distinct));
         let grid = self.find_keys(&list, of_point).or_else(|fault| {
             of_point.fill(DROPPED);
-            self.report.record(Some(fault)).map(|()| self.output.grid)
+            self.report.record(Some(*fault)).map(|()| self.output.grid)
         })?;
 
         hash.clear(2 * of_point.len());
@@ -95,7 +95,7 @@ impl Voxelize {
                 (grid.lower, grid.extent) = (least, std::array::from_fn(|axis| greatest[axis] - least[axis] + 1));
             }
             if grid.volume() >= u128::from(DROPPED) {
-                return Err(list.fault(FAULT_WIDE_CLOUD, [0; 2], &Site { batch: 0, at: grid.extent }));
+                return Err(list.fault(FAULT_WIDE_CLOUD, [0; 2], &Site { batch: 0, at: grid.extent }).into());
             }
         }
         keys.fill(DROPPED);
@@ -112,7 +112,7 @@ impl Voxelize {
         for entry in 0..=grid.batch_size {
             let (start, end) = (if entry == 0 { 0 } else { offset(entry - 1) }, offset(entry));
             if end < start || end > if entry == 0 { 0 } else { self.point_rows() as i64 } {
-                return Err(list.fault(FAULT_OFFSETS, [entry as usize, end as usize], &Site::default()));
+                return Err(list.fault(FAULT_OFFSETS, [entry as usize, end as usize], &Site::default()).into());
             }
             'points: for row in start as usize..end as usize {
                 let (mut site, mut far) = (Site { batch: entry - 1, ..Site::default() }, None);
@@ -125,7 +125,8 @@ impl Voxelize {
                     site.at[AXES - 1 - column] = cell;
                 }
                 if let Some((column, bits)) = far {
-                    return Err(list.fault(FAULT_FAR_POINT, [row, column], &Site { batch: 0, at: [bits, 0, 0, 0] }));
+                    let position = Site { batch: 0, at: [bits, 0, 0, 0] };
+                    return Err(list.fault(FAULT_FAR_POINT, [row, column], &position).into());
                 }
                 visit(row, &site);
             }

@@ -22,7 +22,7 @@ pub struct TreeShape {
 
 impl TreeShape {
     pub fn new(depth: i64, full_depth: i64, batch_size: i64) -> Result<Self> {
-        let (deepest, largest) = (TENON_SPARSE_OCTREE_MAX_DEPTH as i64, TENON_SPARSE_OCTREE_MAX_BATCH as i64);
+        let (deepest, largest) = (TENON_SPARSE_OCTREE_MAX_DEPTH as i64, TENON_SPARSE_OCTREE_MAX_BATCH);
         require!((0..=deepest).contains(&depth), "depth is {depth}; it must be from 0 to {deepest}");
         // The usual 2 serves shallower trees too.
         require!(
@@ -64,6 +64,9 @@ pub enum Link {
     SameCells { from_nempty: bool },
 }
 
+/// A depth, and whether its rows are the non-empty ones.
+type LevelName = (usize, bool);
+
 pub struct Tree {
     frame: Arc<Frame>,
     pub shape: TreeShape,
@@ -72,8 +75,7 @@ pub struct Tree {
     sound: bool,
     /// By depth. None where the tree has not been built.
     occupied: Vec<Option<Occupied>>,
-    /// With their depth, and whether they are `nempty`.
-    levels: Mutex<Vec<((usize, bool), Place, Level)>>,
+    levels: Mutex<Vec<(LevelName, Place, Level)>>,
 }
 
 impl Tree {
