@@ -20,13 +20,15 @@ def static_shared_bytes(cargo_folder: Path, architecture: int) -> dict[str, int]
     return {name: sum(map(int, re.findall(r"(\d+) bytes smem", usage))) for name, usage in found}
 
 
-def check(cargo_folder: Path, architecture: int, kernels: dict[str, int], seeds: int) -> str:
+def check(cargo_folder: Path, architecture: int, kernels: dict[str, int], seeds: int, image: int | None = None) -> str:
+    """``image`` is the architecture of the kernels that the driver loads, if that is not the GPU's own."""
     with tempfile.TemporaryDirectory() as folder:
         driver, table = Path(folder, "libcuda.so.1"), Path(folder, "kernels")
         subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", DRIVER, "-o", driver], check=True)
         Path(folder, "libcuda.so").symlink_to(driver)
         table.write_text("".join(f"{name} {size}\n" for name, size in kernels.items()))
         settings = {"LD_LIBRARY_PATH": folder, "STAND_IN_CAPABILITY": str(architecture), "STAND_IN_KERNELS": str(table)}
+        settings["STAND_IN_IMAGE"] = str(image or architecture)
         command = [str(cargo_folder / "tenon-stress"), "launches", str(seeds)]
         done = subprocess.run(command, env=os.environ | settings, text=True, capture_output=True)
     if done.returncode != 0:

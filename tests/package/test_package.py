@@ -211,6 +211,19 @@ def test_launches_fit_the_shared_memory_unless_kernels_grow():
         check(folder, 90, kernels | {"deform_column_gradient_f32": 200_000}, 20)
 
 
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_the_ampere_class_kernels_fit_each_card_that_loads_them(architecture):
+    from launches import check, static_shared_bytes
+
+    folder = ROOT / "target/release"
+    if "sm_80" not in run(ROOT / "build/prefix/bin/tenon-doctor", "--no-self-test"):
+        pytest.skip("needs a build with kernels for 80")
+    kernels = static_shared_bytes(folder, 80)
+    assert re.fullmatch(r"sm_\d+: \d{3,} calls.*", check(folder, architecture, kernels, 20, image=80))
+    with pytest.raises(SystemExit, match="cuLaunchKernelEx failed"):
+        check(folder, architecture, dict.fromkeys(kernels, 220_000), 20, image=80)
+
+
 def test_colcon_builds_the_checkout_and_a_package_that_uses_it(tmp_path, git_url, cargo_target):
     run("git", "clone", "-q", git_url, tmp_path / "src/tenon")
     app = tmp_path / "src/app"
