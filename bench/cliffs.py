@@ -48,6 +48,22 @@ def interpolation_gradient(points: Tensor, depth: int) -> Work:
     return partial(torch.autograd.grad, output, data, torch.ones_like(output), retain_graph=True)
 
 
+def sampling_gradient(size: int, deterministic: bool) -> Work:
+    image = torch.randn(128, 240, 320, device="cuda", requires_grad=True)
+    with torch.enable_grad():
+        points = torch.rand(50_000, 2, device="cuda") * torch.tensor([320, 240], device="cuda")
+        patches = tenon.sample_patches(image, points, size)
+    incoming = torch.ones_like(patches)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def work() -> None:
+        torch.use_deterministic_algorithms(deterministic)
+        torch.autograd.grad(patches, image, incoming, retain_graph=True)
+        torch.use_deterministic_algorithms(False)
+
+    return work
+
+
 def rows(run: Run) -> Iterator[Row]:
     def compare(case: str, work: Callable[..., Work], awkward: object, easy: object) -> Row:
         awkward_time, easy_time = run.times(work(awkward), work(easy))
@@ -62,3 +78,6 @@ def rows(run: Run) -> Iterator[Row]:
     scan = LIDAR.points()[0].to(run.device) / 54
     yield compare("Voxels of a scan with its missing returns", voxels, scan, scan[scan.any(1)])
     yield compare("Interpolation's gradient at depth 2, or 6", partial(interpolation_gradient, spread[:500_000]), 2, 6)
+    for name, size in (("points", 1), ("patches of 3 by 3", 3)):
+        case = f"The deterministic gradient of 50,000 {name} in 128 channels, or the default"
+        yield compare(case, partial(sampling_gradient, size), True, False)

@@ -30,7 +30,7 @@ BENCHMARKS = {
 SECTIONS = {
     "cpu": [name for name in BENCHMARKS if name not in ("layers", "cliffs")],
     "gpu": list(BENCHMARKS),
-    "ampere": ["layers"],
+    "ampere": ["deform", "layers"],
 }
 
 

@@ -1,10 +1,10 @@
 // The fused kernels for float32.
-#include "fused.cuh"
+#include "fused_wide.cuh"
 
 TENON_FUSED(tf32, 32)
 TENON_FUSED(tf32, 64)
 TENON_FUSED(tf32, 128)
-TENON_FUSED(tf32, 256)
+TENON_FUSED_WIDE(tf32)
 TENON_FUSED(f32, 32)
 TENON_FUSED(f32, 64)
 TENON_FUSED(f32, 128)

@@ -1,4 +1,5 @@
 // Sampling at points, and its gradients.
+#include "common/scan.cuh"
 #include "positions.cuh"
 
 namespace tenon {
@@ -135,24 +136,70 @@ TENON_DEVICE void spread(const PointParams& p) {
   });
 }
 
-// A thread owns one channel of a band of rows, and goes through the points in order.
+// A rectangle of one image.
+struct PointTile {
+  int64_t image, left, top;
+
+  TENON_DEVICE PointTile(const PointParams& p, int64_t index)
+      : image(index), left(take(image, p.tiles[1]) * p.tile_size[1]), top(take(image, p.tiles[0]) * p.tile_size[0]) {}
+
+  // Whether it meets the pixels from (y, x) to `reach` further along each axis.
+  TENON_DEVICE bool meets(const PointParams& p, int64_t y, int64_t x, const uint32_t (&reach)[2]) const {
+    return y + reach[0] >= top && y < top + p.tile_size[0] && x + reach[1] >= left && x < left + p.tile_size[1];
+  }
+};
+
+// A thread owns one channel of the pixels whose row and column have its parities. Each sample has one such corner, so
+// every pixel gets its terms from one thread, in the order of the points.
 template <class T>
-TENON_DEVICE void spread_in_order(const PointParams& p) {
-  const uint32_t bands = (p.size[0] + p.band_rows - 1) / p.band_rows;
-  for_each_item(p.batch * bands * p.channels, [&](int64_t image) {
-    const uint32_t channel = take(image, p.channels);
-    const int64_t top = take(image, bands) * p.band_rows;
-    for (uint32_t point = 0; point < p.count; ++point) {
+TENON_DEVICE void spread_listed(const PointParams& p, const PointTile& tile, const uint32_t* points, uint32_t count) {
+  for (int64_t item = threadIdx.x; item < int64_t{4} * p.channels; item += BLOCK_THREADS) {
+    // Neighbouring threads take what is adjacent in memory.
+    const bool by_channel = p.sums.strides[1] == 1;
+    const uint32_t channel = by_channel ? item % p.channels : item / 4,
+                   parities = by_channel ? item / p.channels : item % 4;
+    auto* const sums = element<Sum<T>>(p.sums, tile.image * p.sums.strides[0] + channel * p.sums.strides[1]);
+    for (uint32_t listed = 0; listed < count; ++listed) {
       for (uint32_t index = 0; index < p.patch[0] * p.patch[1]; ++index) {
-        const PointTap<T> tap(p, image, point, index / p.patch[1], index % p.patch[1]);
-        tap.for_each_corner(p.sums, channel, [&](int64_t at, int y, int x) {
-          if (uint64_t(tap.rows.first + y - top) < p.band_rows)
-            *element<Sum<T>>(p.sums, at) +=
-                tap.rows.weights[y] * tap.columns.weights[x] * widen(tap.output(p, channel));
-        });
+        const PointTap<T> tap(p, tile.image, points[listed], index / p.patch[1], index % p.patch[1]);
+        const bool down = (tap.rows.first ^ parities >> 1) & 1, across = (tap.columns.first ^ parities) & 1;
+        const int64_t y = tap.rows.first + down, x = tap.columns.first + across;
+        if (!tap.rows.is_inside(down) || !tap.columns.is_inside(across) || !tile.meets(p, y, x, {0, 0})) continue;
+        sums[y * p.sums.strides[2] + x * p.sums.strides[3]] +=
+            tap.rows.weight(down) * tap.columns.weight(across) * widen(tap.output(p, channel));
       }
     }
-  });
+  }
+}
+
+// The deterministic mode. A block owns a tile, and lists in order the points whose patches meet it.
+template <class T>
+TENON_DEVICE void spread_in_order(const PointParams& p) {
+  constexpr uint32_t kEach = 4, kRound = kEach * BLOCK_THREADS;
+  __shared__ uint32_t listed[2 * kRound];
+  for (int64_t index = blockIdx.x; index < p.batch * p.tiles[0] * p.tiles[1]; index += gridDim.x) {
+    const PointTile tile(p, index);
+    for (uint32_t round = 0, count = 0; round < p.count; round += kRound) {
+      // 1. Test a few neighbouring points in each thread.
+      const uint32_t first = round + threadIdx.x * kEach;
+      uint32_t hits = 0;
+#pragma unroll
+      for (uint32_t i = 0; i < kEach; ++i) {
+        const PointTap<T> corner(p, tile.image, min(first + i, p.count - 1), 0, 0);
+        hits |= (first + i < p.count && tile.meets(p, corner.rows.first, corner.columns.first, p.patch)) << i;
+      }
+
+      // 2. Append the hits.
+      const Scanned places = block_scan(__popc(hits));
+      for (uint32_t place = count + places.before; hits != 0; hits &= hits - 1)
+        listed[place++] = first + __ffs(hits) - 1;
+      count += places.total;
+      __syncthreads();
+
+      // 3. Spread them at the end, or when another round might not fit.
+      if (count > kRound || round + kRound >= p.count) spread_listed<T>(p, tile, listed, count), count = 0;
+    }
+  }
 }
 
 }  // namespace tenon

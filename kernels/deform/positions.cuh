@@ -50,6 +50,10 @@ struct Span {
     weights[1] = offset - whole, weights[0] = 1 - weights[1];
     inside[0] = first >= 0 && first < size, inside[1] = first >= -1 && first < size - 1;
   }
+
+  // An index that is not a constant would move the arrays out of registers.
+  TENON_DEVICE Real weight(bool second) const { return second ? weights[1] : weights[0]; }
+  TENON_DEVICE bool is_inside(bool second) const { return second ? inside[1] : inside[0]; }
 };
 
 // `shift` is offset group * taps + tap.

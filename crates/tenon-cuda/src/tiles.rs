@@ -49,14 +49,16 @@ impl Math {
         if self == Self::F32 { 2 } else { 1 }
     }
 
-    /// The tile widths that have kernels and that the device has the shared memory for. Float32 keeps two sets
-    /// of sums, so half as many fit in registers.
+    /// The tile widths that have kernels. Float32 keeps two sets of sums, so half as many fit in registers.
+    pub fn compiled_widths(self) -> impl Iterator<Item = usize> {
+        [32, 64, 128, 256].into_iter().filter(move |&width| width * self.passes() <= 256)
+    }
+
+    /// Those whose ring of weights fits the device.
     pub fn widths(self, limits: &Limits) -> impl Iterator<Item = usize> + use<> {
         let limits = *limits;
-        [32, 64, 128, 256].into_iter().filter(move |&width| {
-            width * self.passes() <= 256
-                && self.pipe_bytes(&limits, width) + self.operator_shared_bytes() <= limits.shared_bytes
-        })
+        self.compiled_widths()
+            .filter(move |&width| self.pipe_bytes(&limits, width) + self.operator_shared_bytes() <= limits.shared_bytes)
     }
 
     /// The most static shared memory that an operator's kernel adds to the weight slots.
@@ -136,8 +138,14 @@ impl Tiling {
     }
 
     /// This product in each width, and with each number of splits from `fewest` to `most`, that could be the fastest.
-    pub fn candidates(self, rows: usize, fewest: usize, most: usize, limits: &Limits) -> impl Iterator<Item = Self> {
-        let widths = self.math.widths(limits).filter(move |&width| width == 32 || width / 2 < self.group_columns);
+    pub fn candidates(
+        self,
+        widths: impl Iterator<Item = usize>,
+        rows: usize,
+        [fewest, most]: [usize; 2],
+        limits: &Limits,
+    ) -> impl Iterator<Item = Self> {
+        let widths = widths.filter(move |&width| width == 32 || width / 2 < self.group_columns);
         widths.flat_map(move |width| {
             let tiles = Self { width, ..self }.tiles(rows).max(1);
             let enough = (4 * limits.multiprocessors).div_ceil(tiles);

@@ -8,7 +8,7 @@ mod fixture;
 use tenon_core::Device;
 use tenon_core::abi::TENON_FLAG_LOAD_CUBLAS;
 use tenon_cuda::tiles::{Math, Split};
-use tenon_deform::plan::Route;
+use tenon_deform::plan::{Route, fused_widths};
 use tenon_testkit::deform::BENCHMARKS;
 use tenon_testkit::{Arrangement, Precision, Rng, gpu};
 
@@ -25,7 +25,7 @@ fn main() {
             let chosen = Route::choose(&conv.shape, precision.dtype(), allow_tf32, &limits);
             let mut time = |route| gpu::microseconds(fixture.run_route(&conv, route));
             print!("{} {precision:?}: {chosen:?} {:.1}, columns {:.0};", case.name, time(chosen), time(Route::Columns));
-            let widths = Math::of(precision.dtype(), allow_tf32).unwrap().widths(&limits);
+            let widths = fused_widths(Math::of(precision.dtype(), allow_tf32).unwrap(), &limits);
             for width in widths.filter(|&width| width <= (case.output_channels / case.groups).max(32)) {
                 let blocks = conv.output.count() / 128 / width;
                 print!("\n  {width}:");

@@ -236,8 +236,9 @@ pub struct PointParams {
     pub sums: Strided,
     pub batch: i64,
     pub size: [i64; 2],
-    /// Rows of an image that one thread sums in the deterministic mode.
-    pub band_rows: i64,
+    /// The deterministic mode's tiles: their pixels, and their number, down and across an image.
+    pub tile_size: [i64; 2],
+    pub tiles: [u32; 2],
     pub channels: u32,
     pub count: u32,
     pub patch: [u32; 2],

@@ -10,7 +10,7 @@ use super::kernels;
 use crate::check::{Conv, Shape};
 use crate::pack::cuda::weights_and_planes;
 use crate::params::{ConvParams, PlaneParams, WindowParams};
-use crate::plan::{PackedKernel, PackedWork, is_lean};
+use crate::plan::{PackedKernel, PackedWork, fused_shared_bytes, is_lean};
 
 const THREADS: usize = Launch::THREADS as usize;
 
@@ -32,7 +32,8 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
         if let PackedKernel::Fused(tiling, _) = &work.kernel {
             let lean = if is_lean(tiling, pixels, &gpu.limits()) { "_lean" } else { "" };
             let kernel = kernels::FUSED.of(format_args!("{}_{}{lean}", tiling.math.tag(), tiling.width));
-            gpu.launch(&kernel, tiling.product_launch(&gpu.limits(), pixels), &params)?;
+            let shared_bytes = fused_shared_bytes(tiling.math, tiling.width, &gpu.limits());
+            gpu.launch(&kernel, Launch { shared_bytes, ..tiling.product_launch(&gpu.limits(), pixels) }, &params)?;
             gpu.launch(&kernels::MERGE.of(dtype.tag()), tiling.merge_launch(pixels), &params)?;
         } else {
             let blocks = (pixels.div_ceil(2) * planes.slab_chunks).div_ceil(THREADS) * planes.slabs;

@@ -9,19 +9,26 @@ use super::kernels;
 use crate::check::{Sample, SampleBackward};
 use crate::params::{POINT_CHANNELS, PointParams};
 
-/// Bands of rows in the deterministic mode. Each goes through all the points.
-const BANDS: usize = 256;
+/// The size of the deterministic mode's tiles, about square. Each tests all of an image's points and spreads its own
+/// one after another, so their number balances the two.
+fn tile_size([height, width]: [usize; 2], points: usize) -> [usize; 2] {
+    let (tiles, [height, width]) = ((points / 16).clamp(1, 1024), [height.max(1), width.max(1)]);
+    let down = (tiles.saturating_mul(height) / width).isqrt().clamp(1, tiles.min(height));
+    [height.div_ceil(down), width.div_ceil(tiles / down)]
+}
 
 impl Sample {
     fn params(&self) -> Result<PointParams> {
         let [batch, channels, height, width] = self.input.sizes("")?;
+        let tile = tile_size([height, width], self.points.shape()[1]);
         Ok(PointParams {
             input: Strided::new(&self.input),
             points: Strided::new(&self.points),
             output: AnyFloats::new(&self.output),
             batch: batch as i64,
             size: [height as i64, width as i64],
-            band_rows: height.div_ceil(BANDS).max(1) as i64,
+            tile_size: tile.map(|pixels| pixels as i64),
+            tiles: [height.div_ceil(tile[0]) as u32, width.div_ceil(tile[1]) as u32],
             channels: channels as u32,
             count: self.points.shape()[1] as u32,
             patch: self.patch.map(|size| size as u32),
@@ -84,7 +91,8 @@ impl OnGpu for SampleBackward {
         }
         sample.launch(gpu, "clear", elements, &p)?;
         if exec.deterministic {
-            sample.launch(gpu, "spread_in_order", p.batch as usize * p.channels as usize * BANDS, &p)?;
+            let tiles = p.batch as usize * (p.tiles[0] * p.tiles[1]) as usize;
+            sample.launch(gpu, "spread_in_order", tiles.saturating_mul(Launch::THREADS as usize), &p)?;
         } else {
             sample.launch(gpu, "spread", sample.output.count().div_ceil(POINT_CHANNELS as usize), &p)?;
         }

@@ -2,10 +2,10 @@
 
 use tenon_core::{DType, Device, Layout};
 use tenon_cuda::Limits;
-use tenon_cuda::tiles::Split;
+use tenon_cuda::tiles::{Math, Split};
 use tenon_deform::check::Shape;
 use tenon_deform::plan::CpuWork;
-use tenon_deform::plan::{Route, Work};
+use tenon_deform::plan::{Route, Work, fused_shared_bytes};
 use tenon_testkit::Runner;
 
 fn layer(batch: usize, channels: usize, size: [usize; 2]) -> Shape {
@@ -54,6 +54,14 @@ fn routes_follow_the_problem() {
     for limits in [Limits { image_arch: 80, ..Limits::H100 }, Limits { shared_bytes: 99 << 10, ..Limits::H100 }] {
         assert!(matches!(split_in_two(limits), Route::Fused { split: Split { clustered: false, .. }, .. }));
     }
+}
+
+#[test]
+fn an_rtx_card_samples_once_for_256_outputs() {
+    let limits = Limits::RTX_3090;
+    let route = Route::choose(&layer(8, 256, [50, 84]), DType::F16, false, &limits);
+    assert!(matches!(route, Route::Fused { width: 256, .. }), "{route:?}");
+    assert_eq!(fused_shared_bytes(Math::F16, 256, &limits) >> 10, 64);
 }
 
 #[test]

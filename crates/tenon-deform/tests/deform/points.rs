@@ -1,9 +1,10 @@
 //! Sampling at points, on every arrangement of memory. The Python tests compare it with grid_sample.
 
 use tenon_core::abi::TENON_FLAG_DETERMINISTIC;
+use tenon_core::ffi::Growable;
 use tenon_core::{DType, Device};
 use tenon_deform::ffi::*;
-use tenon_testkit::{Arrangement, Array, Placed, Precision, Runner, on_both_devices};
+use tenon_testkit::{Arrangement, Array, Placed, Precision, Rng, Runner, on_both_devices};
 
 on_both_devices!(every_kernel_reads_and_spreads_a_ramp);
 
@@ -46,5 +47,40 @@ fn every_kernel_reads_and_spreads_a_ramp(device: Device) {
                 "input",
             );
         }
+    }
+}
+
+/// The input's gradient from patches of 2 by 3.
+fn spread(shape: &[usize], points: &Array, incoming: &Array, dtype: DType, device: Device, flags: u32) -> Array {
+    let [input, at, incoming] = [&Array::full(shape, 0.0), points, incoming]
+        .map(|values| Placed::new(values, dtype, device, Arrangement::Contiguous));
+    let grad_input = Placed::poisoned(shape, dtype, device, Arrangement::Contiguous);
+    let forward = tenon_deform_sample_args { input: input.pointer(), points: at.pointer(), ..Growable::new() };
+    let backward = tenon_deform_sample_backward_args {
+        forward: &forward,
+        grad_output: incoming.pointer(),
+        grad_input: grad_input.pointer(),
+        ..Growable::new()
+    };
+    let mut runner = Runner::new(device, flags);
+    runner.run(tenon_deform_sample_backward_workspace, tenon_deform_sample_backward, &backward).unwrap();
+    grad_input.read()
+}
+
+/// Half of the points crowd one tile, which then spreads its list more than once.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_every_kernel_tile_of_the_deterministic_gradient_gets_its_points() {
+    let rng = &mut Rng::with_seed(0);
+    for (shape, count) in [([2, 3, 37, 53], 5000), ([1, 70, 1, 90], 300), ([1, 1, 60, 2], 1025)] {
+        let sizes = [shape[3], shape[2]].map(|size| size as f64);
+        let anywhere = |at: usize| if at % 4 < 2 { rng.f64() } else { rng.f64() * (sizes[at % 2] + 6.0) - 3.0 };
+        let points = Array::from_fn(&[shape[0], count, 2], anywhere).rounded(DType::F32);
+        let incoming = Array::normal(rng, &[shape[0], count, shape[1], 2, 3], 1.0, DType::F32);
+        let expected = spread(&shape, &points, &incoming, DType::F64, Device::Cpu, 0);
+        let [got, again] =
+            [(); 2].map(|()| spread(&shape, &points, &incoming, DType::F32, Device::Cuda(0), TENON_FLAG_DETERMINISTIC));
+        got.assert_close(&expected, Precision::F32.tolerance(), &format!("{shape:?}"));
+        assert_eq!(got.values, again.values);
     }
 }

@@ -6,7 +6,7 @@ use tenon_core::{DType, Device};
 use tenon_cuda::Limits;
 use tenon_cuda::product::LAST_HANDLE;
 use tenon_cuda::tiles::{Math, Split};
-use tenon_deform::plan::{Route, Work};
+use tenon_deform::plan::{Route, Work, fused_widths};
 use tenon_runtime::Plan;
 use tenon_testkit::deform::{Case, TABLE, Values, reference};
 use tenon_testkit::{Arrangement, Array, Precision, Rng, on_both_devices, seeds};
@@ -36,7 +36,7 @@ pub fn run_every_route(
         return;
     }
     let math = Math::of(precision.dtype(), precision == Precision::Tf32);
-    let widths = math.iter().flat_map(|math| math.widths(&tenon_testkit::gpu::limits()));
+    let widths = math.iter().flat_map(|&math| fused_widths(math, &tenon_testkit::gpu::limits()));
     let limits = &tenon_testkit::gpu::limits();
     let splits = |width| [1, 2 + width / 32 % 3].into_iter().flat_map(|parts| Split::ways(parts, limits));
     let fused = widths.flat_map(|width| splits(width).map(move |split| Route::Fused { width, split }));

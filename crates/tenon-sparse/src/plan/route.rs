@@ -50,7 +50,12 @@ impl Route {
         let whole = tiling(conv, math, 32, Split::WHOLE);
         let fewest_splits = whole.steps.div_ceil(MAX_BLOCK_STEPS);
         let possible = whole
-            .candidates(map.expected_rows, fewest_splits, whole.steps / STAGE_STEPS as usize, limits)
+            .candidates(
+                math.widths(limits),
+                map.expected_rows,
+                [fewest_splits, whole.steps / STAGE_STEPS as usize],
+                limits,
+            )
             .filter(|tiling| {
                 tiling.tiles(map.output_rows).max(tiling.weight_pack_blocks()) < 1 << 30
                     && tiling.partial_bytes(map.output_rows) <= MAX_PARTIAL_BYTES
