@@ -33,11 +33,11 @@ class WarpProduct {
     load(stage, 0);
 #pragma unroll 1
     for (uint32_t done = 1; done <= pipe.stages(); ++done) {
-      const uint32_t strips = stage.strips >> Sums::strip(0) & kOwnBits;
       // Skipping saves a quarter of a scan's products, which is what binds a GeForce card. Most stages have every
-      // strip, though, and without branches their loads are scheduled among the products.
-      if (strips == kOwnBits) add_stage(pipe, stage, kOwnBits, sums);
-      else add_stage(pipe, stage, strips, sums);
+      // strip, though, and without branches their loads are scheduled among the products. All warps choose alike, since
+      // they must meet at the same barrier.
+      if (stage.strips == kAllStrips) add_stage(pipe, stage, kAllStrips, sums);
+      else add_stage(pipe, stage, stage.strips >> Sums::strip(0), sums);
       if (kCarries && done % kCarryStages == 0) {
 #pragma unroll
         for (int i = 0; i < Sums::kSums; ++i) carried_[i] += sums.at[i], sums.at[i] = 0;
@@ -49,7 +49,7 @@ class WarpProduct {
 
  private:
   static constexpr int kSlices = kStageChunks / 2;
-  static constexpr uint32_t kOwnBits = ((1 << kStrips) - 1) / ((1 << Sums::kWarpsDown) - 1);
+  static constexpr uint32_t kAllStrips = (1 << kStrips) - 1;
   // Tensor cores truncate as they add, so float32 moves its sums out of them every 128 terms.
   static constexpr bool kCarries = kSame<Math, f32>;
   static constexpr uint32_t kCarryStages = 4;
