@@ -185,10 +185,14 @@ impl Stream {
 
     /// Other threads may go on as usual meanwhile.
     pub fn begin_capture(&self) -> Result<()> {
-        require!(self.raw > LEGACY_STREAM, "the legacy default stream cannot be captured; use another");
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as i32;
         // SAFETY: the promise made to `new`.
         self.context.enter(|| unsafe { call!(self.context.driver, cuStreamBeginCapture_v2(self.raw as _, mode)) })
+    }
+
+    pub fn expect_capturable(&self) -> Result<()> {
+        require!(self.raw > LEGACY_STREAM, "the legacy default stream cannot be captured; use another");
+        Ok(())
     }
 
     /// Ends the capture even if it fails. Returns a graph that can be launched, if `wanted`, and otherwise 0.
