@@ -36,7 +36,7 @@ file(MAKE_DIRECTORY "${library_dir}")
 string(REPLACE ";" "," archs "${TENON_CUDA_ARCHS}")
 add_custom_target(tenon_libraries ALL
   COMMAND "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS "TENON_NVCC=${TENON_NVCC}" "TENON_CUDA_ARCHS=${archs}"
-          "${TENON_CARGO}" build --release --locked --target-dir "${TENON_CARGO_TARGET_DIR}" -p tenon-doctor ${packages}
+          "${TENON_CARGO}" build --release --locked --target-dir "${TENON_CARGO_TARGET_DIR}" -p tenon-doctor -p tenon-run ${packages}
   ${copies}
   BYPRODUCTS ${files}
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
@@ -55,7 +55,7 @@ write_basic_package_version_file(TenonConfigVersion.cmake COMPATIBILITY AnyNewer
 install(FILES "${PROJECT_BINARY_DIR}/TenonConfig.cmake" "${PROJECT_BINARY_DIR}/TenonConfigVersion.cmake" cmake/TenonTargets.cmake
   DESTINATION "${config_dir}")
 install(DIRECTORY "${library_dir}/" DESTINATION "${CMAKE_INSTALL_LIBDIR}" USE_SOURCE_PERMISSIONS)
-install(PROGRAMS "${TENON_CARGO_TARGET_DIR}/release/tenon-doctor" TYPE BIN)
+install(PROGRAMS "${TENON_CARGO_TARGET_DIR}/release/tenon-doctor" "${TENON_CARGO_TARGET_DIR}/release/tenon-run" TYPE BIN)
 install(FILES LICENSE-MIT LICENSE-APACHE package.xml DESTINATION "${CMAKE_INSTALL_DATADIR}/tenon")
 install(DIRECTORY include/tenon DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 

@@ -15,6 +15,8 @@ endfunction()
 add_example(first_call Tenon::deform)
 add_example(aliked_layers Tenon::deform)
 add_example(lidar_encoder Tenon::sparse)
+add_example(network_file Tenon::network)
+target_compile_definitions(network_file PRIVATE "SAMPLE_NETWORK=\"${PROJECT_SOURCE_DIR}/network_file/heights.onnx\"")
 add_example(octree_embed Tenon::sparse)
 add_example(slam_threads Tenon::deform Tenon::sparse Tenon::distance Threads::Threads)
 

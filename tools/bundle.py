@@ -38,7 +38,7 @@ def bundle(target: Path) -> None:
     for folder, path in programs:
         (target / folder).mkdir(exist_ok=True)
         subprocess.run(["strip", path, "-o", target / folder / path.name.split("-")[0]], check=True)
-    for name in ("tenon-doctor", "tenon-stress"):
+    for name in ("tenon-doctor", "tenon-run", "tenon-stress"):
         subprocess.run(["strip", ROOT / "target/release" / name, "-o", target / "cpp-tests" / name], check=True)
     nvcc, planted = Path(os.environ["TENON_NVCC"]), ROOT / "tests/cpp/planted.cu"
     options = ["-arch=compute_75", f"-L{nvcc.parent.parent}/lib", "-Wno-deprecated-gpu-targets"]
@@ -47,7 +47,7 @@ def bundle(target: Path) -> None:
         for path in ROOT.glob(f".deps/images/lib/{library}"):
             shutil.copy(path, target / "cpp-tests")
     # The Python package holds the libraries, which the programs use too.
-    for source in ("build/site/tenon", "tests/python", "bench", "docs"):
+    for source in ("build/site/tenon", "tests/python", "tests/formats", "bench", "docs"):
         shutil.copytree(
             ROOT / source, target / source.removeprefix("build/"), ignore=shutil.ignore_patterns("__pycache__")
         )

@@ -9,17 +9,21 @@ except (ImportError, OSError):
     if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)] not in ("tenon", "-mtenon"):
         raise
 else:
+    from tenon._export import ExportError, export
     from tenon.deform import DeformConv2d, deform_conv2d
     from tenon.distance import Matches, Neighbors, cdist, knn, match
     from tenon.errors import Error, OutOfMemoryError, Status
+    from tenon.network import Network
     from tenon.sample import sample_patches, sample_points
     from tenon.voxels import Voxels, voxelize
 
 __all__ = [
     "DeformConv2d",
     "Error",
+    "ExportError",
     "Matches",
     "Neighbors",
+    "Network",
     "OutOfMemoryError",
     "Status",
     "Voxels",
@@ -27,6 +31,7 @@ __all__ = [
     "build_info",
     "cdist",
     "deform_conv2d",
+    "export",
     "knn",
     "match",
     "sample_patches",

@@ -9,9 +9,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from tenon import _bridge, _host
+from tenon.errors import failure
 
 _FOLDER = Path(__file__).parent
-_LIBRARIES = {name: ctypes.CDLL(str(_FOLDER / f"libtenon_{name}.so.1")) for name in ("deform", "sparse", "distance")}
+_LIBRARIES = {
+    name: ctypes.CDLL(str(_FOLDER / f"libtenon_{name}.so.1")) for name in ("deform", "sparse", "distance", "network")
+}
 _HEADERS = re.sub(
     r"//.*|\bconst |\bstruct (?!\w+ \{)", "", "".join(path.read_text() for path in _FOLDER.glob("include/tenon/*.h"))
 )
@@ -37,6 +40,17 @@ constants = SimpleNamespace(**{name: int(value) for name, value in re.findall(r"
 
 def _export(name: str) -> Any:
     return _LIBRARIES[name.split("_")[1]][name]
+
+
+def call_on_handle(name: str, handle: Any, result: ctypes.Structure) -> None:
+    """``tenon_<name>``, which fills a struct and cannot fail on a live handle."""
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    if status := _export(f"tenon_{name}")(
+        ctypes.c_void_p(pointer_of(handle, b"tenon handle")), ctypes.byref(result), None
+    ):
+        raise failure(f"tenon_{name} failed", status)
 
 
 def address(name: str) -> int:

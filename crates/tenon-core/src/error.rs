@@ -41,6 +41,20 @@ impl Error {
         }
     }
 
+    pub fn no_host_memory(bytes: usize) -> Self {
+        let message = format!("{bytes} bytes of host memory cannot be allocated; free some and retry");
+        Self::OutOfMemory { message, driver_code: 0 }
+    }
+
+    /// Says where a fault in the input lies.
+    pub fn within(self, place: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Invalid(message) => Self::Invalid(format!("{place}: {message}")),
+            Self::Unsupported(message) => Self::Unsupported(format!("{place}: {message}")),
+            other => other,
+        }
+    }
+
     pub fn driver_code(&self) -> i32 {
         match self {
             Self::OutOfMemory { driver_code, .. }

@@ -127,6 +127,17 @@ impl Tensor {
         self.shape().iter().product()
     }
 
+    /// The same under the name that messages should give it.
+    pub fn named(&self, name: &'static str) -> Self {
+        Self { name, ..*self }
+    }
+
+    pub fn is_row_major(&self) -> bool {
+        let mut axes = self.shape().iter().zip(self.strides()).rev().filter(|&(&size, _)| size > 1);
+        self.is_empty()
+            || axes.try_fold(1, |next, (&size, &stride)| (stride == next).then(|| next * size as isize)).is_some()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shape().contains(&0)
     }

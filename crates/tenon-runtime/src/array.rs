@@ -80,6 +80,11 @@ impl Array {
         self.view(tensor.dtype, offset * tensor.dtype.size(), &shape, &row_major(&shape))
     }
 
+    /// Another shape for a row-major array.
+    pub fn reshaped(&self, shape: &[usize]) -> Self {
+        self.view(self.tensor().dtype, 0, shape, &row_major(shape))
+    }
+
     pub fn tensor(&self) -> &Tensor {
         &self.0.tensor
     }

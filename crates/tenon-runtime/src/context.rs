@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tenon_core::abi::*;
 use tenon_core::ffi::{Growable, destroy_handle, guard, new_handle, read_handle, write_result};
-use tenon_core::{Device, Error, Result, require};
+use tenon_core::{Device, Error, Exec, Result, require};
 use tenon_cuda::Stream;
 
+use crate::Queue;
 use crate::pool::{Lease, Pool};
 
 pub struct Context {
@@ -60,6 +61,15 @@ impl Context {
         tenon_exec { stream: self.stream.map_or(0, |stream| stream.raw()) as _, allocator: &self.allocator.0, ..exec }
     }
 
+    /// The same for checked settings.
+    ///
+    /// # Safety
+    /// The context outlives the result's use.
+    pub unsafe fn lend(&self, settings: &Exec) -> Result<Exec> {
+        // SAFETY: the caller's promise.
+        Ok(settings.in_place_of(&unsafe { Exec::read(&self.lend_to(Growable::new())) }?))
+    }
+
     /// Reused, in the stream's order, once it is released.
     pub fn allocate(&self, bytes: usize) -> Result<Lease> {
         self.pool.take(bytes, self.stream.map_or(Ok(None), |stream| stream.capture())?)
@@ -86,6 +96,7 @@ impl Context {
 
     pub fn begin_capture(&self) -> Result<()> {
         let stream = self.gpu_stream()?;
+        stream.expect_capturable()?;
         require!(stream.capture()?.is_none(), "the stream is already being captured");
         // It may have begun although a call failed.
         let begun =
@@ -127,6 +138,16 @@ impl Graph {
     pub unsafe fn replay(&self) -> Result<()> {
         // SAFETY: the caller's promise; the pool keeps the rest.
         unsafe { self.context.gpu_stream()?.launch_graph(self.raw) }
+    }
+
+    /// The same on another stream of its GPU.
+    ///
+    /// # Safety
+    /// As for [`Self::replay`].
+    pub unsafe fn replay_in(&self, queue: &Queue) -> Result<()> {
+        assert_eq!(queue.device, self.context.device);
+        // SAFETY: the caller's promise.
+        unsafe { queue.stream.as_ref().expect("a graph is on a GPU").launch_graph(self.raw) }
     }
 }
 

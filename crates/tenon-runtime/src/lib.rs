@@ -1,5 +1,6 @@
 //! What runs operators: plans, memory, streams and graphs. Every library links it; `ffi` is `libtenon_runtime.so`.
 
+pub mod arena;
 mod array;
 mod context;
 pub mod export;

@@ -89,8 +89,7 @@ impl Pool {
         }
         // SAFETY: no size class is empty.
         let address = unsafe { std::alloc::alloc(host_layout(bytes)) } as usize;
-        let message = || format!("{bytes} bytes of host memory cannot be allocated; free some and retry");
-        (address != 0).then_some(address).ok_or_else(|| Error::OutOfMemory { message: message(), driver_code: 0 })
+        (address != 0).then_some(address).ok_or_else(|| Error::no_host_memory(bytes))
     }
 
     fn free(&self, address: usize, bytes: usize) {

@@ -10,7 +10,7 @@ use crate::Array;
 pub struct Queue {
     pub exec: Exec,
     pub device: Device,
-    stream: Option<Stream>,
+    pub(crate) stream: Option<Stream>,
 }
 
 /// Where work was queued, which decides who may use its results without a wait.
@@ -90,6 +90,21 @@ impl Queue {
         assert!(bytes.len() <= array.tensor().count() * dtype.size());
         // SAFETY: both sides have that many bytes until the wait is over.
         unsafe { self.copy_and_wait(array.address(), bytes.as_ptr() as usize, bytes.len()) }.map(|()| array)
+    }
+
+    /// Overwrites the start of an array with an admitted tensor that is row-major, on this device or the host.
+    ///
+    /// # Safety
+    /// The source lives until the copy is made.
+    pub unsafe fn overwrite(&self, target: &Array, source: &Tensor) -> Result<()> {
+        let bytes = source.count() * source.dtype.size();
+        assert!(source.is_row_major() && bytes <= target.tensor().count() * target.tensor().dtype.size());
+        // SAFETY: the caller's promise, and both sides have that many bytes.
+        unsafe { self.copy(target.address(), source.address(), bytes) }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.stream.map_or(Ok(()), |stream| stream.synchronize())
     }
 
     /// Waits for the stream, and fills `values` from the start of an admitted tensor without gaps.

@@ -86,6 +86,11 @@ class SparseConvolution(SparseModule):
         """spconv reads the weight of a one-tap layer of stride 1 as a row-major [C, Co] matrix, whatever its shape."""
         return self.conv1x1 and self.groups == 1
 
+    def _weight_by_taps(self) -> Tensor:
+        if not self._holds_a_matrix():
+            return self.weight
+        return self.weight.reshape(*self.kernel_size, self.in_channels, self.out_channels).movedim(-1, 0)
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
@@ -142,8 +147,7 @@ class SparseConvolution(SparseModule):
                 if self._is_a_plain_product(features):
                     product = self._multiply(features, None if add_input is None else input._rows_of(add_input))
                     return input.replace_feature(self._activated(product))
-            if self._holds_a_matrix():
-                weight = weight.reshape(*self.kernel_size, self.in_channels, self.out_channels).movedim(-1, 0)
+            weight = self._weight_by_taps()
         residual = None if add_input is None else add_input.features
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
         plain = not is_compiling() and is_plain(features, weight, bias, residual)

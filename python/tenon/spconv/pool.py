@@ -33,11 +33,13 @@ class _Pool(SparseModule):
         self.stride = per_axis(self.ndim, "stride", kernel_size if stride is None else stride)
         self.padding, self.dilation = per_axis(self.ndim, "padding", padding), per_axis(self.ndim, "dilation", dilation)
 
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+    def _window(self) -> Window:
         kind = Kind.SUBMANIFOLD if self.subm else Kind.REGULAR
-        window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
+        return Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         return input._through(
-            window,
+            self._window(),
             self.indice_key,
             lambda map, descriptor: sparse.pool(input.features, map, descriptor, self._reduction, self._activation),
         )

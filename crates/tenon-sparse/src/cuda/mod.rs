@@ -19,7 +19,7 @@ use crate::check::{Map, Sites};
 use crate::params::{MapView, SiteList};
 use crate::report::{Report, Source};
 
-pub(crate) mod kernels {
+pub mod kernels {
     use tenon_cuda::{Family, Image, Kernel, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }

@@ -50,6 +50,13 @@ impl Frame {
         self.no_wait.as_ref().map(|no_wait| &no_wait.report)
     }
 
+    /// Waits for the queue, and returns the first fault in a frame that did not.
+    pub fn check(&self, queue: &Queue) -> Result<()> {
+        let mut words = report::Words::default();
+        self.report().into_iter().try_for_each(|report| queue.download(report.tensor(), &mut words))?;
+        report::fault_in(words).map_or(Ok(()), |(_, fault)| Err(fault))
+    }
+
     /// For the next list, which cannot have more than `most` sites.
     pub(super) fn next_room(&self, most: usize) -> Result<Room> {
         let list = self.lists.fetch_add(1, Relaxed);

@@ -4,6 +4,7 @@ mod deform;
 mod distance;
 mod handles;
 mod library;
+pub mod network;
 mod runtime;
 mod sparse;
 
@@ -79,10 +80,18 @@ use {entries, with_twin};
 pub const LARGE: usize = 2;
 
 pub fn all() -> Vec<Entry> {
-    [deform::entries, sparse::entries, distance::entries, handles::entries, runtime::entries, library::entries]
-        .into_iter()
-        .flat_map(|entries| entries())
-        .collect()
+    [
+        deform::entries,
+        sparse::entries,
+        distance::entries,
+        handles::entries,
+        runtime::entries,
+        network::entries,
+        library::entries,
+    ]
+    .into_iter()
+    .flat_map(|entries| entries())
+    .collect()
 }
 
 fn epilogue(s: &Scene, dtype: DType, output: &[i64]) -> *const tenon_epilogue {

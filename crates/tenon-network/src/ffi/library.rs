@@ -1,0 +1,28 @@
+use std::ffi::c_char;
+
+use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
+use tenon_runtime::export::prepare;
+
+/// The library's version, such as "0.1.0". The string is static.
+pub extern "C" fn tenon_network_version() -> *const c_char {
+    tenon_core::version!()
+}
+
+/// The version, the CUDA release and the GPU architectures of this build. The string is static.
+pub extern "C" fn tenon_network_build_info() -> *const c_char {
+    tenon_core::build_info!()
+}
+
+/// Loads every kernel on `device` now rather than at its first use. Optional; it may wait for the GPU.
+pub unsafe extern "C" fn tenon_network_prepare(
+    exec: *const tenon_exec,
+    device: tenon_device,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe {
+        prepare(exec, device, error, |gpu| {
+            gpu.load(tenon_sparse::cuda::kernels::ALL).and_then(|()| gpu.load(crate::pointwise::kernels::ALL))
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! A warmed-up frame: input buffers, packed weights, one arena, and on a GPU one graph. It serves one call at a time.
+
+use std::sync::Arc;
+
+use tenon_core::{Device, Exec, Result};
+use tenon_runtime::arena::Arena;
+use tenon_runtime::{Context, Graph, PackedWeights, Place, Queue};
+use tenon_sparse::handles::Frame;
+
+use super::input::{Buffers, Form, Input, MAX_ROWS};
+use super::layers::{Computed, Kept, Pass};
+use super::{Network, Output};
+
+/// The most that frames of one form have had: input rows, and sites in each list that a pass makes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counts {
+    pub rows: usize,
+    pub lists: Vec<usize>,
+}
+
+/// What a session is good for. It stays with one stream, whose order protects the copies of its last results.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Purpose {
+    pub form: Form,
+    pub place: Place,
+    pub allow_tf32: bool,
+    pub threads: usize,
+}
+
+/// In the arena.
+struct Finished {
+    frame: Arc<Frame>,
+    outputs: Vec<Computed>,
+}
+
+pub struct Session {
+    pub purpose: Purpose,
+    pub counts: Counts,
+    recorded: Option<(Graph, Finished)>,
+    arena: Arena,
+    buffers: Buffers,
+    packed: Vec<Option<PackedWeights>>,
+}
+
+fn pass(network: &Network, exec: &Exec, buffers: &Buffers, counts: &Counts, kept: Kept) -> Result<Finished> {
+    let queue = Queue::new(exec, network.device)?;
+    let frame = Arc::new(Frame::no_wait(&queue, counts.lists.clone(), network.margin)?);
+    let (features, sites) = buffers.start(network, &queue, frame.clone())?;
+    let outputs = Pass::new(network, &queue, &frame, features, sites).run(Some(kept), |_, _| Ok(()))?;
+    Ok(Finished { frame, outputs })
+}
+
+impl Session {
+    pub fn new(network: &Network, settings: &Exec, purpose: Purpose, counts: Counts) -> Result<Self> {
+        // A stream of its own, since the caller's may be one that cannot be captured.
+        // SAFETY: no stream is lent, and the context outlives the `Exec`.
+        let (context, exec) = unsafe {
+            let context = Context::new(network.device, None)?;
+            context.lend(settings).map(|exec| (context, exec))?
+        };
+        let capacity = ((counts.rows as f64 * network.margin).ceil() as usize).min(MAX_ROWS);
+        let buffers = Buffers::new(network, &Queue::new(&exec, network.device)?, purpose.form, counts.rows, capacity)?;
+        let mut packed: Vec<_> = network.graph.nodes.iter().map(|_| None).collect();
+        let requests = Arena::rehearse(&exec, network.device, |lent| {
+            pass(network, lent, &buffers, &counts, Kept { weights: &mut packed, pack_in: Some(&exec) })
+        })?;
+        context.synchronize()?;
+        context.trim();
+        let arena = Arena::new(&exec, network.device, &requests)?;
+        let mut session = Self { purpose, counts, recorded: None, arena, buffers, packed };
+        if network.device != Device::Cpu {
+            context.begin_capture()?;
+            // The capture must end whatever happens.
+            let finished = tenon_core::ffi::catch(|| session.pass_in_arena(network, &exec));
+            let graph = context.end_capture(finished.is_ok());
+            let finished = finished?;
+            session.recorded = graph?.map(|graph| (graph, finished));
+        }
+        Ok(session)
+    }
+
+    fn pass_in_arena(&mut self, network: &Network, exec: &Exec) -> Result<Finished> {
+        let kept = Kept { weights: &mut self.packed, pack_in: None };
+        // SAFETY: the results stay inside the session, and are copied before it runs again.
+        unsafe { self.arena.run(exec, |lent| pass(network, lent, &self.buffers, &self.counts, kept)) }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.buffers.capacity()
+    }
+
+    pub fn arena_bytes(&self) -> usize {
+        self.arena.bytes
+    }
+
+    /// The input fits the capacity.
+    pub fn run(&mut self, network: &Network, queue: &Queue, input: &Input) -> Result<Vec<Output>> {
+        // SAFETY: the check below waits.
+        unsafe { self.buffers.fill(queue, input) }?;
+        let passed;
+        let finished = if let Some((graph, finished)) = &self.recorded {
+            // SAFETY: the session and the network hold all that it uses.
+            unsafe { graph.replay_in(queue) }?;
+            finished
+        } else {
+            passed = self.pass_in_arena(network, &queue.exec)?;
+            &passed
+        };
+        finished.frame.check(queue)?;
+        network.deliver(queue, &finished.outputs)
+    }
+}
