@@ -17,6 +17,7 @@ from tables import Row, render, with_section
 BENCHMARKS = {
     "deform": list(DTYPES),
     "sparse": list(DTYPES),
+    "files": ["fp32", "fp16"],
     "layers": list(DTYPES),
     "cliffs": ["fp32"],
     "training": list(DTYPES),
@@ -30,7 +31,7 @@ BENCHMARKS = {
 SECTIONS = {
     "cpu": [name for name in BENCHMARKS if name not in ("layers", "cliffs")],
     "gpu": list(BENCHMARKS),
-    "ampere": ["deform", "layers"],
+    "ampere": ["deform", "layers", "files"],
 }
 
 

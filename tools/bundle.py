@@ -51,6 +51,7 @@ def bundle(target: Path) -> None:
         shutil.copytree(
             ROOT / source, target / source.removeprefix("build/"), ignore=shutil.ignore_patterns("__pycache__")
         )
+    shutil.copy(ROOT / "examples-cpp/network_file/heights.onnx", target)
     shutil.copy(ROOT / "tests/conftest.py", target / "tests")
     data = Path(os.environ.get("TENON_DATA", "../shared/data"))
     for path in (path for pattern in DATA for path in data.glob(pattern)):

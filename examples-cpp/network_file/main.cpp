@@ -28,9 +28,11 @@ std::vector<uint8_t> picture_of(const std::vector<float>& map, size_t height, si
 
 int main(int argc, char** argv) {
   return demo::run([&] {
+    // A copy of the program finds the sample in its current folder.
+    const char* const sample = std::filesystem::exists(SAMPLE_NETWORK) ? SAMPLE_NETWORK : "heights.onnx";
     const demo::Options options(
         argc, argv, kUsage, {"scan"},
-        {{"scan", ""}, {"--network", SAMPLE_NETWORK}, {"--device", "both"}, {"--picture", "network_file.png"}});
+        {{"scan", ""}, {"--network", sample}, {"--device", "both"}, {"--picture", "network_file.png"}});
     for (const tenon::Device device : options.devices(tenon_network_prepare)) {
       const tenon::Context context(device);
       const tenon::Network network(context, options["--network"]);

@@ -114,7 +114,8 @@ class Network:
         earlier ones is an error, instead of taking longer.
         """
         if isinstance(input, SparseConvTensor):
-            input, indices, batch_size = input.features, input._level.peek(), batch_size or input.batch_size
+            indices, batch_size = input._level.peek(), batch_size or input.batch_size
+            input = input.features
         if batch_size is not None and batch_size < 1:
             raise Error(f"batch_size is {batch_size}; it must be positive")
         given = (

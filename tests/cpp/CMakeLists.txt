@@ -3,9 +3,10 @@ cmake_minimum_required(VERSION 3.18)
 project(TenonTests LANGUAGES C CXX)
 
 find_package(Tenon CONFIG REQUIRED COMPONENTS torch)
+find_package(Threads REQUIRED)
 enable_testing()
 # Imported headers count as system headers, whose warnings are hidden; Tenon's must show.
-set_target_properties(Tenon::runtime Tenon::deform Tenon::sparse Tenon::distance PROPERTIES SYSTEM FALSE)
+set_target_properties(Tenon::runtime Tenon::deform Tenon::sparse Tenon::distance Tenon::network PROPERTIES SYSTEM FALSE)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
@@ -15,7 +16,7 @@ function(add_device_test name)
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LINK})
   foreach(device cpu gpu)
-    add_test(NAME ${name}_${device} COMMAND ${name} ${device})
+    add_test(NAME ${name}_${device} COMMAND ${name} ${device} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/../..")
     set_tests_properties(${name}_${device} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
 endfunction()
@@ -29,6 +30,7 @@ add_device_test(test_deform SOURCES deform.cpp LINK Tenon::deform ${CMAKE_DL_LIB
 add_device_test(test_plain_frame SOURCES plain_frame.c LINK Tenon::sparse)
 set_target_properties(test_plain_frame PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 add_device_test(test_distance SOURCES distance.cpp LINK Tenon::distance)
+add_device_test(test_network SOURCES network.cpp LINK Tenon::network Threads::Threads)
 add_device_test(test_sparse SOURCES sparse.cpp LINK Tenon::sparse)
 
 add_executable(encoder_bench ../../bench/encoder_bench.cpp)

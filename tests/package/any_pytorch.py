@@ -1,6 +1,7 @@
 """Uses each thing that the package takes from PyTorch, with nothing else installed."""
 
 import io
+from pathlib import Path
 
 import tenon
 import tenon.ocnn
@@ -31,4 +32,6 @@ tree = tenon.ocnn.Octree(3)
 tree.build_octree(tenon.ocnn.Points(points))
 assert len(tree.key(3, True)) == len((points * 4).floor().unique(dim=0))
 torch.testing.assert_close(tenon.cdist(points[:9], points[9:20]), torch.cdist(points[:9], points[9:20]))
+network = tenon.Network(Path(__file__).parents[1] / "formats/network-v1.onnx")
+assert network(points)[2].shape == (1, 16, 4, 4) and torch.equal(network(points)[0], network(points)[0])
 print("passed")

@@ -35,12 +35,13 @@ def examples(release, prefix, name):
 
 
 def results(program, prefix):
-    """What a program prints on the CPU with one prefix's libraries, less its times."""
+    """What a program prints on the CPU with one prefix's libraries, less its times and its build's targets."""
     settings = os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib"), "CUDA_VISIBLE_DEVICES": ""}
     loaded = subprocess.check_output(["ldd", program], env=settings, text=True)
     assert set(re.findall(r"=> (.*)/lib/libtenon_", loaded)) == {str(prefix)}
     printed = subprocess.check_output([program], env=settings, cwd=program.parent.parent, text=True)
-    return [re.sub(r" *[\d.]+ (ms|µs|us|s)\b", "", line) for line in printed.splitlines() if "GPU" not in line]
+    varying = r" *[\d.]+ (ms|µs|us|s)\b|\((CUDA .*|CPU only)\)"
+    return [re.sub(varying, "", line) for line in printed.splitlines() if "GPU" not in line]
 
 
 def test_its_examples_and_their_binaries_print_the_same_results(release):
@@ -96,6 +97,5 @@ def test_one_build_of_the_package_serves_every_pytorch(version):
     site = ROOT / "build/site"
     for library in site.glob("tenon/*.so*"):
         assert not re.search(r"NEEDED.*(torch|c10|python)", run("readelf", "-d", library))
-    assert run(folder / "bin/python", Path(__file__).with_name("any_pytorch.py"), PYTHONPATH=str(site)).endswith(
-        "passed\n"
-    )
+    printed = run(folder / "bin/python", Path(__file__).with_name("any_pytorch.py"), PYTHONPATH=str(site))
+    assert "passed" in printed.splitlines()

@@ -47,7 +47,7 @@ def through_a_view(x):
         (Around(lambda x: nn.functional.dropout(x.features)), r"call \.eval\(\)"),
         (Around(lambda x: x, lambda indices: indices.clamp(min=0).int()), "indices from 'clamp'.* in module 'conv'"),
         (Around(lambda x: own.SparseConvTensor(x.features, x.indices, [9, 9, 9], 2).dense()), "spatial_shape"),
-        (Around(lambda x: x.indices), "the output 'output' with an operand"),
+        (Around(lambda x: (x, x.indices)), "the output 'output_1' with an operand"),
         (Around(through_a_view), "differs from the module's"),
     ],
 )

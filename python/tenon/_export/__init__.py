@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tenon._export.recording import ExportError, Recording
 from tenon._export.tracer import Tracer, tensors_in
@@ -53,7 +53,7 @@ def export(
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def _check(content: bytes, recording: Recording, expected: Sequence[Tensor | SparseConvTensor]) -> None:
+def _check(content: bytes, recording: Recording, expected: Sequence[Any]) -> None:
     features, start = recording.features, recording.start()
     network = Network(content, features.device)
     results = network(features, start.indices, start.batch_size)

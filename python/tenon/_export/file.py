@@ -75,6 +75,7 @@ def _node(node: Node, constants: list[TensorProto]) -> NodeProto:
 def _voxelizer(voxels: Voxels, recording: Recording) -> tuple[list[str | Tensor], dict[str, Any]]:
     """Its constants and its attributes."""
     settings: dict[str, Any] = {"max_points": 0, "max_voxels": 0, "reduction": "mean"}
+    bounds: Sequence[float] | None
     if isinstance(voxels, PointToVoxel):
         size, bounds = (
             voxels.vsize[::-1],
@@ -91,7 +92,8 @@ def _voxelizer(voxels: Voxels, recording: Recording) -> tuple[list[str | Tensor]
     grid, dimensions = recording.start().spatial_shape, recording.start().indices.shape[1] - 1
     if len(size) != dimensions or (grid and not (shape and all(a <= b for a, b in zip(shape, grid, strict=True)))):
         raise ExportError(
-            f"voxels gives {len(size)} axes of {shape or 'any size'}, as (z, y, x), which do not fit the module's grid of {grid}"
+            f"voxels gives {len(size)} axes of {shape or 'any size'}, as (z, y, x), "
+            f"which do not fit the module's grid of {grid}"
         )
     values = [size] if bounds is None else [size, bounds]
     return [torch.tensor([float(it) for it in each], dtype=torch.float64) for each in values], settings

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,18 +54,19 @@ class Tracer(TorchFunctionMode):
         self._thread, self._paused = threading.get_ident(), False
 
     def run(self) -> list[Any]:
-        """Returns the outputs. The example's own tensors are none, as where a module adds its results to a dict."""
+        """Returns the outputs. Where the module adds them to a dict, the example's own tensors are none."""
         with _ONE_AT_A_TIME, ExitStack() as undo:
             for owner, name, rule in METHODS:
                 undo.callback(setattr, owner, name, vars(owner)[name])
                 setattr(owner, name, self._traced(vars(owner)[name], rule))
             for name, module in self._module.named_modules():
-                enter = module.register_forward_pre_hook(self._hook(lambda name=name: self.recording.path.append(name)))
+                enter = module.register_forward_pre_hook(self._hook(partial(self.recording.path.append, name)))
                 leave = module.register_forward_hook(self._hook(self.recording.path.pop))
                 undo.enter_context(enter), undo.enter_context(leave)
             with self:
                 result = self._module(*self._arguments)
-        outputs = [it for it in _named_tensors(result, "output") if not any(it[1] is given for given in self._given)]
+        passed_on = self._given if isinstance(result, Mapping) else []
+        outputs = [it for it in _named_tensors(result, "output") if not any(it[1] is given for given in passed_on)]
         if not outputs:
             raise ExportError("the module returns no tensor")
         for name, tensor in outputs:
@@ -121,7 +123,7 @@ class Tracer(TorchFunctionMode):
             return self._follow_indices(name, operands, func(*args, **kwargs))
         if name in COPIES:
             return self._copy(name, args[0], func(*args, **kwargs))
-        if name not in RULES or "out" in kwargs and kwargs.pop("out") is not None:
+        if name not in RULES or kwargs.pop("out", None) is not None:
             recording.refuse(f"'{name}'")
         if name == "batch_norm":
             # Running it in training would change the module's statistics.
