@@ -4,7 +4,7 @@ mod deform;
 mod distance;
 mod handles;
 mod library;
-pub mod network;
+mod network;
 mod runtime;
 mod sparse;
 

@@ -11,7 +11,7 @@ use super::{Call, Entry};
 use crate::scene::Scene;
 
 /// Every operator of format version 1, on a grid of 8 cells a side, from 3 channels.
-pub const FILE: &[u8] = include_bytes!("../../../../tests/formats/network-v1.onnx");
+const FILE: &[u8] = include_bytes!("../../../../tests/formats/network-v1.onnx");
 
 const STEPS: [&str; 4] =
     ["tenon_network_load", "tenon_network_describe", "tenon_network_run", "tenon_network_results_get"];
@@ -26,7 +26,8 @@ fn file(s: &Scene) -> *const tenon_tensor {
     s.or_null(s.keep(tenon_tensor { data, device, ndim: 1, dtype, shape, strides: null(), byte_offset: 0 }))
 }
 
-fn life(s: &Scene) -> Call {
+/// Takes the steps in `order`.
+fn life(s: &Scene, order: &'static [usize]) -> Call {
     let (device, margin) = (tenon_device { device_id: s.code(0), ..s.device.to_abi() }, s.real(1.5));
     let load = tenon_network_load_args { file: file(s), device, margin, reserved: s.code(0), ..Growable::new() };
     let (points, batch_size, flags) = (s.input(DType::F32, &[40, 3]), s.int(0), s.code(0) as u64);
@@ -35,8 +36,7 @@ fn life(s: &Scene) -> Call {
     Call::plain(move |exec, error| unsafe {
         let (mut network, mut results, mut values, mut info) = (null_mut(), null_mut(), null_mut(), Growable::new());
         let mut status = TENON_OK;
-        // The second frame is a warmed-up one.
-        for step in [0, 1, 2, 2, 3] {
+        for &step in order {
             let own = if lacking[step] { null() } else { network as *const _ };
             status = match step {
                 _ if status != TENON_OK => break,
@@ -66,5 +66,8 @@ fn life(s: &Scene) -> Call {
 }
 
 pub fn entries() -> Vec<Entry> {
-    STEPS.into_iter().map(|name| Entry { name, build: life }).collect()
+    // The second frame is a warmed-up one.
+    let builds: [fn(&Scene) -> Call; 4] =
+        [|s| life(s, &[0]), |s| life(s, &[0, 1]), |s| life(s, &[0, 2, 2]), |s| life(s, &[0, 2, 3])];
+    STEPS.into_iter().zip(builds).map(|(name, build)| Entry { name, build }).collect()
 }
