@@ -35,12 +35,12 @@ def examples(release, prefix, name):
 
 
 def results(program, prefix):
-    """What a program prints on the CPU with one prefix's libraries, less its times and its build's targets."""
+    """What a program prints on the CPU with one prefix's libraries, less its times, memory and build targets."""
     settings = os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib"), "CUDA_VISIBLE_DEVICES": ""}
     loaded = subprocess.check_output(["ldd", program], env=settings, text=True)
     assert set(re.findall(r"=> (.*)/lib/libtenon_", loaded)) == {str(prefix)}
     printed = subprocess.check_output([program], env=settings, cwd=program.parent.parent, text=True)
-    varying = r" *[\d.]+ (ms|µs|us|s)\b|\((CUDA .*|CPU only)\)"
+    varying = r" *[-+]?[\d.]+ (ms|µs|us|s|MiB)\b|\((CUDA .*|CPU only)\)"
     return [re.sub(varying, "", line) for line in printed.splitlines() if "GPU" not in line]
 
 
