@@ -57,7 +57,8 @@ test: demo $(call conda,libtorch-oldest libtorch-current)
 # The seeded hostile arguments and then libFuzzer, both under the address sanitizer, which rustc counts as unstable.
 FUZZ ?= -seed=1 -runs=30000
 SANITIZED = target/$(shell rustc --print host-tuple)/release
-FUZZER = $(SANITIZED)/fuzz -max_len=13 -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=$(SANITIZED)/
+FUZZING = -timeout=60 -verbosity=0 -print_funcs=0 -artifact_prefix=$(SANITIZED)/
+FUZZER = $(SANITIZED)/fuzz -max_len=13 $(FUZZING)
 COVERAGE := -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=3 inline-8bit-counters pc-table)
 # The shared libraries are linked too, and the sanitizer's runtime comes only with a program.
 RUNTIME_LATER := -Clink-arg=-Wl,--warn-unresolved-symbols
@@ -68,6 +69,7 @@ fuzz:
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress hostile cpu 20000
 	TENON_TEST_NO_GUARDS=1 $(SANITIZED)/tenon-stress handles cpu 20
 	TENON_TEST_NO_GUARDS=1 $(FUZZER) $(FUZZ)
+	$(SANITIZED)/fuzz-files -seed_inputs=tests/formats/network-v1.onnx -malloc_limit_mb=64 $(FUZZING) $(FUZZ)
 	TENON_TEST_NO_GUARDS=1 TENON_TEST_PLANT=overrun $(FUZZER) -seed=1 -runs=5000 2>&1 | grep -q 'AddressSanitizer: heap-'
 
 # The CPU tests as on a Jetson, under emulation. qemu itself aborts when a forked child starts a thread.

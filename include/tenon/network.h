@@ -104,6 +104,9 @@ const char *tenon_network_build_info(void);
 // Loads every kernel on `device` now rather than at its first use. Optional; it may wait for the GPU.
 tenon_status tenon_network_prepare(const tenon_exec *exec, tenon_device device, tenon_error *error);
 
+// Checks a tiny network on `device` against a known answer. It waits.
+tenon_status tenon_network_self_test(const tenon_exec *exec, tenon_device device, tenon_error *error);
+
 // Reads a file, and puts its weights on the device. It waits, and takes no memory from `exec`.
 tenon_status tenon_network_load(const tenon_exec *exec, const struct tenon_network_load_args *args, tenon_error *error);
 

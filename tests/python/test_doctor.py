@@ -37,6 +37,7 @@ def test_this_machine_is_healthy(device, program):
         "deform",
         "sparse",
         "distance",
+        "network",
     ]
 
 

@@ -8,3 +8,4 @@ pub mod params;
 pub mod passes;
 mod pointwise;
 pub mod run;
+mod self_test;

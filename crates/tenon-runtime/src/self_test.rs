@@ -8,7 +8,7 @@ use crate::{Array, Context, Queue};
 
 pub struct SelfTest {
     exec: tenon_exec,
-    queue: Queue,
+    pub queue: Queue,
     arrays: Vec<Array>,
 }
 
@@ -40,7 +40,7 @@ impl SelfTest {
     /// Compares the start of a float32 or int32 tensor with values that every precision gives exactly.
     ///
     /// # Safety
-    /// `tensor` is from [`Self::tensor`].
+    /// `tensor` is alive, without gaps and on the test's device.
     pub unsafe fn expect(&self, name: &'static str, tensor: &tenon_tensor, expected: &[f32]) -> Result<()> {
         // SAFETY: the caller's promise.
         let (tensor, mut words) = (unsafe { Tensor::read(name, tensor) }?, vec![0u32; expected.len()]);

@@ -2,6 +2,7 @@ use std::ffi::c_char;
 
 use tenon_core::abi::{tenon_device, tenon_error, tenon_exec, tenon_status};
 use tenon_runtime::export::prepare;
+use tenon_runtime::self_test::self_test;
 
 /// The library's version, such as "0.1.0". The string is static.
 pub extern "C" fn tenon_network_version() -> *const c_char {
@@ -25,4 +26,14 @@ pub unsafe extern "C" fn tenon_network_prepare(
             gpu.load(tenon_sparse::cuda::kernels::ALL).and_then(|()| gpu.load(crate::pointwise::kernels::ALL))
         })
     }
+}
+
+/// Checks a tiny network on `device` against a known answer. It waits.
+pub unsafe extern "C" fn tenon_network_self_test(
+    exec: *const tenon_exec,
+    device: tenon_device,
+    error: *mut tenon_error,
+) -> tenon_status {
+    // SAFETY: the C caller's promise.
+    unsafe { self_test(exec, device, error, crate::self_test::run) }
 }

@@ -7,7 +7,7 @@ use tenon_core::ffi::Growable;
 use tenon_deform::ffi::{tenon_deform_prepare, tenon_deform_self_test};
 use tenon_distance::ffi::{tenon_distance_prepare, tenon_distance_self_test};
 use tenon_doctor::ffi::*;
-use tenon_network::ffi::tenon_network_prepare;
+use tenon_network::ffi::{tenon_network_prepare, tenon_network_self_test};
 use tenon_sparse::ffi::{tenon_sparse_prepare, tenon_sparse_self_test};
 
 use super::{Call, Entry};
@@ -48,7 +48,8 @@ pub fn entries() -> Vec<Entry> {
         tenon_network_prepare,
         tenon_deform_self_test,
         tenon_sparse_self_test,
-        tenon_distance_self_test
+        tenon_distance_self_test,
+        tenon_network_self_test
     );
     all.push(Entry { name: "tenon_doctor_report", build: doctor });
     all
