@@ -1,6 +1,6 @@
 # The Tenon:: targets, for an installed prefix and for a build from source alike.
 
-set(TENON_LIBRARIES runtime deform sparse distance network doctor)
+set(TENON_LIBRARIES runtime deform sparse distance network features doctor)
 set(TENON_SOVERSION 1)
 
 # Further arguments, such as GLOBAL, go to add_library.
@@ -59,7 +59,7 @@ function(tenon_add_torch_targets)
     tenon_import_libtorch(${ARGN})
   endif()
   add_library(Tenon::torch INTERFACE IMPORTED ${ARGN})
-  list(REMOVE_ITEM TENON_LIBRARIES runtime network doctor)
+  list(REMOVE_ITEM TENON_LIBRARIES runtime network features doctor)
   foreach(library IN LISTS TENON_LIBRARIES)
     add_library(Tenon::torch_${library} INTERFACE IMPORTED ${ARGN})
     target_link_libraries(Tenon::torch_${library} INTERFACE Tenon::${library} ${CMAKE_DL_LIBS}

@@ -9,6 +9,7 @@ except (ImportError, OSError):
     if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)] not in ("tenon", "-mtenon"):
         raise
 else:
+    from tenon import features
     from tenon._export import ExportError, export
     from tenon.deform import DeformConv2d, deform_conv2d
     from tenon.distance import Matches, Neighbors, cdist, knn, match
@@ -32,6 +33,7 @@ __all__ = [
     "cdist",
     "deform_conv2d",
     "export",
+    "features",
     "knn",
     "match",
     "sample_patches",

@@ -1,21 +1,19 @@
 """A trained sparse network, run from its file."""
 
 import ctypes
-import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tenon import _files
 from tenon._native import bind, call_on_handle, constants
 from tenon._ops.sites import without_zeros
-from tenon.errors import Error, failure
+from tenon.errors import Error
 from tenon.spconv import SparseConvTensor
 
 _LOAD, _RUN, _GET = bind("network_load"), bind("network_run"), bind("network_results_get")
-_MAX_FILE_BYTES = 2**31 - 1
 
 
 class _Info(ctypes.Structure):
@@ -50,31 +48,14 @@ class Network:
 
     def __init__(
         self,
-        file: str | os.PathLike[str] | bytes,
-        device: torch.device | str | int = "cpu",
+        file: _files.File,
+        device: _files.Device = "cpu",
         dtype: torch.dtype | None = None,
         margin: float = 1.25,
     ) -> None:
-        probe = torch.empty(0, device=device)
-        if probe.device.type not in ("cpu", "cuda"):
-            raise Error(f"device is {device}; it must be the CPU or a CUDA GPU")
-        self.device, self._number, name = (
-            probe.device,
-            probe.get_device(),
-            "" if isinstance(file, bytes) else f"{file}: ",
-        )
-        if not isinstance(file, bytes):
-            if Path(file).stat().st_size > _MAX_FILE_BYTES or not Path(file).is_file():
-                raise Error(f"{name}it must be a file of under 2 GiB")
-            file = Path(file).read_bytes()
-        content = torch.frombuffer(bytearray(file + b"\0"), dtype=torch.uint8)[:-1]
-        try:
-            (self._handle,) = _LOAD(
-                self._number, file=content, device=self._number, dtype=dtype, margin=margin, network=True
-            )
-        except Error as error:
-            raise failure(f"{name}{error}", error.status, error.driver_code) from None
-
+        self.device, self._number = _files.resolved(device)
+        settings = {"device": self._number, "dtype": dtype, "margin": margin}
+        self._handle = _files.load(file, lambda content: _LOAD(self._number, settings, file=content, network=True))
         info = self._info()
         half = torch.bfloat16 if info.code == constants.DTYPE_BFLOAT else torch.float16
         self.dtype, self.takes_points = torch.float32 if info.bits == 32 else half, bool(info.takes_points)
@@ -86,7 +67,7 @@ class Network:
             at += len(text) + 1
         self.notes: list[str] = info.notes.decode().splitlines()
         for note in self.notes:
-            warnings.warn(f"{name}{note}", stacklevel=2)
+            warnings.warn(f"{_files.prefix(file)}{note}", stacklevel=2)
 
     def _info(self) -> _Info:
         info = _Info(ctypes.sizeof(_Info))

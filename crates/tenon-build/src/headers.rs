@@ -8,7 +8,7 @@ use cbindgen::{Builder, Config, DocumentationStyle, ItemType, Language, Style};
 use crate::{Result, exports, repository_root};
 
 /// The libraries that have a public header.
-pub const LIBRARIES: &[&str] = &["runtime", "deform", "sparse", "distance", "network", "doctor"];
+pub const LIBRARIES: &[&str] = &["runtime", "deform", "sparse", "distance", "network", "features", "doctor"];
 
 /// The text of `include/tenon/<name>.h`, where `name` is `common` or a library.
 pub fn public(name: &str) -> Result<String> {

@@ -6,6 +6,12 @@ use crate::abi::TENON_WORKSPACE_ALIGNMENT;
 use crate::tensor::MAX_RANK;
 use crate::{Epilogue, Error, Exec, Result, Tensor, Workspace, require};
 
+/// An empty vector that can take `count` values, where a failed allocation would otherwise abort.
+pub fn room_for<T>(count: usize) -> Result<Vec<T>> {
+    let (mut values, bytes) = (Vec::new(), count.saturating_mul(size_of::<T>()));
+    values.try_reserve_exact(count).map(|()| values).map_err(|_| Error::no_host_memory(bytes))
+}
+
 /// The tensors of one call.
 #[derive(Default)]
 pub struct Operands<'a> {

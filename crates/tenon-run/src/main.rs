@@ -55,7 +55,7 @@ fn options(mut given: pico_args::Arguments) -> Result<Options> {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let graph = tenon_network::onnx::import_file(&options.network)?;
+    let graph = tenon_runtime::file::parse_path(&options.network, tenon_network::onnx::import)?;
     graph.notes.iter().for_each(|note| eprintln!("note: {note}"));
     // SAFETY: default settings point at nothing.
     let settings = unsafe { Exec::read(&Growable::new()) }?;

@@ -2,15 +2,18 @@
 
 pub mod arena;
 mod array;
+mod buffer;
 mod context;
 pub mod export;
 pub mod ffi;
+pub mod file;
 pub mod plan;
 mod pool;
 mod queue;
 pub mod self_test;
 
 pub use array::Array;
+pub use buffer::Buffer;
 pub use context::{Context, Graph};
 pub use plan::{Operator, PackedWeights, Plan};
 pub use queue::{Place, Queue};

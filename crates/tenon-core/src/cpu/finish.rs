@@ -119,18 +119,25 @@ impl Finisher {
         for term in self.bias.iter().chain(&self.residual) {
             term.combine(position, channel, sums, |sum, term| sum + term);
         }
-        let sums = sums.iter_mut();
-        // Each comparison is false for NaN, which therefore passes through.
-        match self.activation {
-            Activation::None => {}
-            Activation::Relu => sums.for_each(|v| *v = if *v < R::ZERO { R::ZERO } else { *v }),
-            Activation::LeakyRelu(slope) => {
-                sums.for_each(|v| *v = if *v < R::ZERO { *v * R::from_f64(slope) } else { *v })
-            }
-            Activation::Selu => sums.for_each(|v| {
-                *v = R::from_f64(SELU_SCALE) * if *v < R::ZERO { R::from_f64(SELU_ALPHA) * v.exp_m1() } else { *v }
-            }),
-            Activation::Silu => sums.for_each(|v| *v = *v / (R::ONE + (-*v).exp())),
+        activate(self.activation, sums);
+    }
+}
+
+#[inline(always)]
+pub fn activate<R: Real>(activation: Activation, values: &mut [R]) {
+    let values = values.iter_mut();
+    // Each comparison is false for NaN, which therefore passes through.
+    match activation {
+        Activation::None => {}
+        Activation::Relu => values.for_each(|v| *v = if *v < R::ZERO { R::ZERO } else { *v }),
+        Activation::LeakyRelu(slope) => {
+            values.for_each(|v| *v = if *v < R::ZERO { *v * R::from_f64(slope) } else { *v })
         }
+        Activation::Selu => {
+            for v in values {
+                *v = R::from_f64(SELU_SCALE) * if *v < R::ZERO { R::from_f64(SELU_ALPHA) * v.exp_m1() } else { *v };
+            }
+        }
+        Activation::Silu => values.for_each(|v| *v = *v / (R::ONE + (-*v).exp())),
     }
 }

@@ -1,6 +1,7 @@
 //! The pieces from which the CPU back ends are built.
 
 mod cells;
+pub mod exp;
 mod finish;
 mod halves;
 mod pool;
@@ -10,6 +11,6 @@ mod threads;
 mod turn;
 
 pub use cells::{Cells, Floats, clamped_count};
-pub use finish::Finisher;
+pub use finish::{Finisher, activate};
 pub use simd::{Isa, Real, apart, prefetch};
 pub use threads::Threads;

@@ -95,6 +95,7 @@ pub trait Real:
     fn abs(self) -> Self;
     fn floor(self) -> Self;
     fn exp(self) -> Self;
+    /// Only for values up to 88.
     fn exp_m1(self) -> Self;
     fn splat<S: Simd>(simd: S, value: Self) -> Self::Vector<S>;
     fn add_vectors<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
@@ -127,7 +128,7 @@ pub trait Real:
 }
 
 macro_rules! real {
-    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $max:ident, $abs:ident, $mul_add:ident, $largest:ident, $total:ident) => {
+    ($real:ty, $exp_m1:path, $vector:ident, $splat:ident, $add:ident, $sub:ident, $max:ident, $abs:ident, $mul_add:ident, $largest:ident, $total:ident) => {
         impl Real for $real {
             const ZERO: Self = 0.0;
             const ONE: Self = 1.0;
@@ -163,7 +164,7 @@ macro_rules! real {
             }
             #[inline(always)]
             fn exp_m1(self) -> Self {
-                self.exp_m1()
+                $exp_m1(self)
             }
             #[inline(always)]
             fn splat<S: Simd>(simd: S, value: Self) -> S::$vector {
@@ -205,5 +206,29 @@ macro_rules! real {
     };
 }
 
-real!(f32, f32s, splat_f32s, add_f32s, sub_f32s, max_f32s, abs_f32s, mul_add_e_f32s, reduce_max_f32s, reduce_sum_f32s);
-real!(f64, f64s, splat_f64s, add_f64s, sub_f64s, max_f64s, abs_f64s, mul_add_e_f64s, reduce_max_f64s, reduce_sum_f64s);
+real!(
+    f32,
+    super::exp::exp_m1,
+    f32s,
+    splat_f32s,
+    add_f32s,
+    sub_f32s,
+    max_f32s,
+    abs_f32s,
+    mul_add_e_f32s,
+    reduce_max_f32s,
+    reduce_sum_f32s
+);
+real!(
+    f64,
+    f64::exp_m1,
+    f64s,
+    splat_f64s,
+    add_f64s,
+    sub_f64s,
+    max_f64s,
+    abs_f64s,
+    mul_add_e_f64s,
+    reduce_max_f64s,
+    reduce_sum_f64s
+);

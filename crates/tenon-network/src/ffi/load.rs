@@ -1,12 +1,10 @@
-use std::ffi::{CStr, CString, OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CString, c_char};
 
 use tenon_core::abi::*;
-use tenon_core::cpu::Cells;
 use tenon_core::ffi::{Growable, destroy_handle, guard, new_handle, read_handle, read_struct, write_result};
-use tenon_core::memory::Operands;
-use tenon_core::{DType, Device, Exec, Result, Tensor, growable, require};
+use tenon_core::{DType, Device, growable, require};
 use tenon_runtime::export::with_handles;
+use tenon_runtime::file::parse_either;
 
 use crate::onnx;
 use crate::run::{DEFAULT_MARGIN, Network};
@@ -63,16 +61,6 @@ pub struct tenon_network_info {
 
 growable!(tenon_network_load_args => 56, tenon_network_info => 64);
 
-fn bytes_of(file: &Tensor, exec: &Exec) -> Result<Vec<u8>> {
-    let [size] = file.sizes("[bytes]")?;
-    file.expect_dtype(DType::U8)?;
-    require!(file.device == Device::Cpu, "file is on {}; it must be on the CPU", file.device);
-    Operands::default().reading([file]).admit(exec, 0)?;
-    let (mut bytes, cells) = (onnx::room_for(size)?, Cells::<u8>::new(file));
-    bytes.extend((0..size).map(|at| cells.get(file.offset([at]))));
-    Ok(bytes)
-}
-
 /// Reads a file, and puts its weights on the device. It waits, and takes no memory from `exec`.
 pub unsafe extern "C" fn tenon_network_load(
     exec: *const tenon_exec,
@@ -84,13 +72,9 @@ pub unsafe extern "C" fn tenon_network_load(
         with_handles("network_load", exec, args, error, |exec, args| {
             require!(args.reserved == 0, "args.reserved is {}; it must be 0", args.reserved);
             require!(!args.network.is_null(), "network is null");
-            require!(args.path.is_null() != args.file.is_null(), "give either path or file");
             let device = Device::from_abi("device", args.device)?;
             let dtype = (args.dtype.bits != 0).then(|| DType::from_abi("dtype", args.dtype)).transpose()?;
-            let graph = match Tensor::read_optional("file", args.file)? {
-                Some(file) => onnx::import(bytes_of(&file, exec)?),
-                None => onnx::import_file(OsStr::from_bytes(CStr::from_ptr(args.path).to_bytes()).as_ref()),
-            }?;
+            let graph = parse_either(exec, args.path, args.file, onnx::import)?;
             let names =
                 graph.outputs.iter().flat_map(|it| it.name.bytes().filter(|&byte| byte != 0).chain([0])).collect();
             let notes = CString::new(graph.notes.join("\n")).unwrap_or_default();

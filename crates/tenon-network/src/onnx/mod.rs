@@ -6,9 +6,6 @@ pub mod proto;
 mod reader;
 mod standard;
 
-use std::io::Read;
-use std::path::Path;
-
 use tenon_core::{Error, Result, require, supported};
 
 use crate::graph::{Graph, Kind, Output, Value};
@@ -17,29 +14,7 @@ use reader::{Reader, Scope};
 
 /// The version of the `tenon` domain.
 pub const FORMAT_VERSION: i64 = 1;
-/// Protobuf's own limit.
-pub const MAX_FILE_BYTES: usize = i32::MAX as usize;
 const MAX_NODES: usize = 1 << 12;
-
-pub fn import_file(path: &Path) -> Result<Graph> {
-    read(path).and_then(import).map_err(|error| error.within(path.display()))
-}
-
-fn read(path: &Path) -> Result<Vec<u8>> {
-    let unreadable = |error: std::io::Error| Error::Invalid(format!("it cannot be read: {error}"));
-    let metadata = std::fs::metadata(path).map_err(unreadable)?;
-    require!(metadata.is_file(), "it is not a file");
-    let mut bytes = room_for(metadata.len() as usize)?;
-    std::fs::File::open(path).and_then(|file| file.take(metadata.len()).read_to_end(&mut bytes)).map_err(unreadable)?;
-    Ok(bytes)
-}
-
-/// An empty vector that can take a file of this size.
-pub fn room_for(size: usize) -> Result<Vec<u8>> {
-    supported!(size <= MAX_FILE_BYTES, "it has {size} bytes; the limit is 2^31 - 1");
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(size).map(|()| bytes).map_err(|_| Error::no_host_memory(size))
-}
 
 pub fn import(file: Vec<u8>) -> Result<Graph> {
     let (bytes, model) = (file.len(), proto::decode(file.into())?);

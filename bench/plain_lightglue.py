@@ -1,0 +1,28 @@
+"""The peer of ``tenon.features.LightGlue``: kornia's, which gives the authors' matches."""
+
+import contextlib
+import io
+from typing import Any
+
+import kornia.feature
+import torch
+from torch import Tensor
+
+
+def peer(weights: dict[str, Tensor] | None, adaptive: bool = True, **settings: Any) -> Any:
+    """Without weights it has random ones."""
+    if not adaptive:
+        settings |= {"depth_confidence": -1, "width_confidence": -1}
+    with contextlib.redirect_stdout(io.StringIO()):
+        model = kornia.feature.LightGlue(None, **({"input_dim": 128} | settings)).eval()
+    if weights is not None:
+        model.load_state_dict(model.state_dict() | weights)
+    return model
+
+
+@torch.inference_mode()
+def match(model: Any, a: dict[str, Tensor], b: dict[str, Tensor]) -> tuple[Tensor, Tensor, int]:
+    """The pairs, their scores, and the layers that ran."""
+    sides = {f"image{index}": {name: x[None] for name, x in side.items()} for index, side in enumerate((a, b))}
+    result = model(sides)
+    return result["matches"][0], result["scores"][0], result["stop"]
