@@ -121,7 +121,7 @@ def extract(w: Weights, image: Tensor) -> dict[str, Tensor]:
     offsets = fn.linear(
         hidden, w["desc_head.offset_conv.2.weight"].flatten(1), w["desc_head.offset_conv.2.bias"]
     ).clamp(-limit, limit)
-    samples = sample(features, keypoints[:, None] + offsets.unflatten(1, (2, 16)).transpose(1, 2))
+    samples = sample(features, keypoints[:, None] + offsets.unflatten(1, (2, -1)).transpose(1, 2))
     raw = fn.selu(fn.linear(samples, w["desc_head.sf_conv.weight"].flatten(1))).flatten(1) @ w[
         "desc_head.agg_weights"
     ].flatten(0, 1)

@@ -16,7 +16,9 @@ def peer(weights: dict[str, Tensor] | None, adaptive: bool = True, **settings: A
     with contextlib.redirect_stdout(io.StringIO()):
         model = kornia.feature.LightGlue(None, **({"input_dim": 128} | settings)).eval()
     if weights is not None:
-        model.load_state_dict(model.state_dict() | weights)
+        missing = model.load_state_dict(weights, strict=False).missing_keys
+        if set(missing) - {"confidence_thresholds"}:
+            raise ValueError(f"the weights lack {missing}")
     return model
 
 

@@ -23,6 +23,7 @@ BENCHMARKS = {
     "training": list(DTYPES),
     "octree": ["fp32", "fp16"],
     "aliked": ["fp32"],
+    "features": ["fp32"],
     "distance": ["fp32"],
     "shapes": ["fp32", "fp16"],
 }
@@ -30,7 +31,7 @@ BENCHMARKS = {
 # The benchmarks that the page has for the CPU, for Hopper's kernels, and for the Ampere-class ones.
 SECTIONS = {
     "cpu": [name for name in BENCHMARKS if name not in ("layers", "cliffs")],
-    "gpu": list(BENCHMARKS),
+    "gpu": [name for name in BENCHMARKS if name != "features"],
     "ampere": ["deform", "layers", "files"],
 }
 

@@ -5,9 +5,9 @@
 #include <tenon/torch/distance.hpp>
 
 #include "common/options.hpp"
+#include "common/pictures.hpp"
 #include "common/safetensors.hpp"
 #include "extractor.hpp"
-#include "images.hpp"
 
 namespace {
 
@@ -106,8 +106,15 @@ int run(int argc, char** argv) {
     const demo::Array array = weights[name];
     return at::tensor(array.values).view(array.shape).to(device);
   });
-  const at::Tensor pictures[] = {aliked::read_picture(files[1]), aliked::read_picture(files[2])};
-  const auto image = [&](int index) { return pictures[index].permute({2, 0, 1}).contiguous().div(255).to(device); };
+  demo::Picture pictures[] = {demo::read_picture(files[1]), demo::read_picture(files[2])};
+  const auto image = [&](int index) {
+    auto& [height, width, pixels] = pictures[index];
+    return at::from_blob(pixels.data(), {height, width, 3}, at::kByte)
+        .permute({2, 0, 1})
+        .contiguous()
+        .div(255)
+        .to(device);
+  };
   const aliked::Features a = extractor(image(0)), b = extractor(image(1));
 
   tenon::ops::MatchOptions rules;
@@ -132,9 +139,12 @@ int run(int argc, char** argv) {
                                            {"b.scores", b.scores},
                                            {"b.descriptors", b.descriptors}});
   }
-  if (!options["--picture"].empty())
-    aliked::write_matches(options["--picture"], pictures[0], pictures[1], a.keypoints.cpu().index_select(0, in_a),
-                          b.keypoints.cpu().index_select(0, in_b));
+  if (!options["--picture"].empty()) {
+    const at::Tensor lines =
+        at::cat({a.keypoints.cpu().index_select(0, in_a), b.keypoints.cpu().index_select(0, in_b)}, 1);
+    const float* first = lines.data_ptr<float>();
+    demo::write_matches(options["--picture"], pictures[0], pictures[1], {first, first + lines.numel()});
+  }
   return 0;
 }
 

@@ -13,7 +13,8 @@ from tenon.errors import failure
 
 _FOLDER = Path(__file__).parent
 _LIBRARIES = {
-    name: ctypes.CDLL(str(_FOLDER / f"libtenon_{name}.so.1")) for name in ("deform", "sparse", "distance", "network", "features")
+    name: ctypes.CDLL(str(_FOLDER / f"libtenon_{name}.so.1"))
+    for name in ("deform", "sparse", "distance", "network", "features")
 }
 _HEADERS = re.sub(
     r"//.*|\bconst |\bstruct (?!\w+ \{)", "", "".join(path.read_text() for path in _FOLDER.glob("include/tenon/*.h"))

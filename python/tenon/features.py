@@ -46,12 +46,16 @@ class Matches(NamedTuple):
 
 def _load(name: str, file: _files.File, device: _files.Device) -> Any:
     number = _files.resolved(device)[1]
-    return _files.load(file, lambda content: _LOADERS[name](-1, weights={"file": content, "device": number}, model=True))
+    return _files.load(
+        file, lambda content: _LOADERS[name](-1, weights={"file": content, "device": number}, model=True)
+    )
 
 
 def _tensor(values: Any) -> Tensor:
     # PyTorch refuses NumPy's negative strides, as in `image[..., ::-1]`, and warns of read-only arrays.
-    return values if isinstance(values, Tensor) else torch.as_tensor(values.copy() if hasattr(values, "copy") else values)
+    return (
+        values if isinstance(values, Tensor) else torch.as_tensor(values.copy() if hasattr(values, "copy") else values)
+    )
 
 
 class Aliked:

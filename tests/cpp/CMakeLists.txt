@@ -6,7 +6,8 @@ find_package(Tenon CONFIG REQUIRED COMPONENTS torch)
 find_package(Threads REQUIRED)
 enable_testing()
 # Imported headers count as system headers, whose warnings are hidden; Tenon's must show.
-set_target_properties(Tenon::runtime Tenon::deform Tenon::sparse Tenon::distance Tenon::network PROPERTIES SYSTEM FALSE)
+set_target_properties(Tenon::runtime Tenon::deform Tenon::sparse Tenon::distance Tenon::network Tenon::features
+  PROPERTIES SYSTEM FALSE)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
@@ -32,6 +33,9 @@ set_target_properties(test_plain_frame PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF
 add_device_test(test_distance SOURCES distance.cpp LINK Tenon::distance)
 add_device_test(test_network SOURCES network.cpp LINK Tenon::network Threads::Threads)
 add_device_test(test_sparse SOURCES sparse.cpp LINK Tenon::sparse)
+
+add_executable(test_features features.cpp)
+target_link_libraries(test_features PRIVATE Tenon::features Threads::Threads)
 
 add_executable(encoder_bench ../../bench/encoder_bench.cpp)
 target_include_directories(encoder_bench PRIVATE ../../examples-cpp)

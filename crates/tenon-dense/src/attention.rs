@@ -98,7 +98,7 @@ impl Keys {
         output.fill(0.0);
         for head in 0..heads {
             let weights = self.similarities(queries, head, scratch);
-            isa.run(
+            isa.vectorize(
                 #[inline(always)]
                 || {
                     for (row, total) in weights.chunks_exact_mut(pitch).zip(&mut *totals) {

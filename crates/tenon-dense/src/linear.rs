@@ -112,7 +112,13 @@ impl Linear {
     /// Writes the results to the start of `sums`, and returns that part.
     pub fn apply<'a>(&self, input: Rows, sums: &'a mut [f32]) -> &'a mut [f32] {
         let sums = &mut sums[..input.count * self.pitch()];
-        sums.chunks_exact_mut(self.pitch()).for_each(|row| row.copy_from_slice(&self.bias));
+        // In a few long copies, since rows may be short.
+        let mut filled = self.pitch().min(sums.len());
+        sums[..filled].copy_from_slice(&self.bias[..filled]);
+        while filled < sums.len() {
+            sums.copy_within(..filled.min(sums.len() - filled), filled);
+            filled *= 2;
+        }
         self.add_product(input, sums);
         sums
     }

@@ -69,7 +69,7 @@ fn gelu(x: f32) -> f32 {
 }
 
 pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
-    isa.run(
+    isa.vectorize(
         #[inline(always)]
         || tenon_core::cpu::activate(activation, values),
     )
@@ -77,7 +77,7 @@ pub fn activate(isa: Isa, activation: Activation, values: &mut [f32]) {
 
 /// Layer norm with PyTorch's epsilon, and then GELU, on rows as long as `scale`.
 pub fn layer_norm_gelu(isa: Isa, values: &mut [f32], scale: &[f32], shift: &[f32]) {
-    isa.run(
+    isa.vectorize(
         #[inline(always)]
         || {
             for row in values.chunks_exact_mut(scale.len()) {

@@ -256,6 +256,20 @@ impl Scene {
         self.tensor(dtype, shape, &|_| 77.0)
     }
 
+    /// A file's bytes on the CPU, which a turn cuts, or changes in one place.
+    pub fn file(&self, content: &[u8]) -> *const tenon_tensor {
+        let mut bytes = content.to_vec();
+        if let Some((how, detail)) = self.knob() {
+            bytes[(usize::from(how) << 8 | usize::from(detail)) % content.len()] ^= 1 << (detail % 8);
+        }
+        bytes.truncate(self.size(content.len() as i64).max(0) as usize);
+        let shape = self.keep([bytes.len() as i64]).cast();
+        // SAFETY: the scene keeps the vector.
+        let data = unsafe { (*self.keep(bytes)).as_mut_ptr() }.cast();
+        let (device, dtype) = (Device::Cpu.to_abi(), DType::U8.to_abi());
+        self.or_null(self.keep(tenon_tensor { data, device, ndim: 1, dtype, shape, strides: null(), byte_offset: 0 }))
+    }
+
     pub fn count(&self, value: i64) -> *const tenon_tensor {
         let value = self.int(value);
         self.tensor(DType::I32, &[1], &|_| value as f64)

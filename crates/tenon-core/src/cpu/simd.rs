@@ -30,6 +30,12 @@ impl Isa {
         self.0.dispatch(work)
     }
 
+    /// The same for an `#[inline(always)]` closure. Under this bound the compiler puts no call between the two.
+    #[inline(always)]
+    pub fn vectorize(self, work: impl FnOnce()) {
+        self.run(work)
+    }
+
     /// The columns of a register tile when values of `dtype` are summed.
     pub fn panel_for(self, dtype: crate::DType) -> usize {
         use super::product::panel_width;

@@ -128,7 +128,7 @@ impl DescriptorHead {
             sizes,
             tasks,
             |(keypoints, descriptors), [own, vectors, hidden, shifts, samples, encoded]| {
-                exec.isa.run(
+                exec.isa.vectorize(
                     #[inline(always)]
                     || {
                         let mut reader = Reader::new(pyramid, exec.isa, most, own);

@@ -70,7 +70,7 @@ impl ScoreHead {
                 self.shares[0].pixels(projected, sums, scratch);
             }
             for (share, columns) in shares.iter().zip(columns.chunks_exact(width)) {
-                exec.isa.run(
+                exec.isa.vectorize(
                     #[inline(always)]
                     || add_enlarged(share, pyramid.locate(share, 0, y), columns, sums, own),
                 );

@@ -96,7 +96,7 @@ impl Assignment {
         with_scratch(exec, sizes, tasks, |((queries, own), (partners, values)), [scratch, candidates]| {
             let rows = keys.similarities(Rows::of(queries, width), 0, scratch).chunks_exact_mut(keys.pitch());
             let candidates = &mut candidates[..keys.count];
-            exec.isa.run(
+            exec.isa.vectorize(
                 #[inline(always)]
                 || {
                     for (at, row) in rows.enumerate() {

@@ -2,15 +2,16 @@
 
 mod deform;
 mod distance;
+mod features;
 mod handles;
 mod library;
 mod network;
 mod runtime;
 mod sparse;
 
-use tenon_core::DType;
 use tenon_core::abi::*;
 use tenon_core::ffi::Growable;
+use tenon_core::{DType, Device};
 use tenon_testkit::{Failure, call};
 
 use crate::scene::Scene;
@@ -79,8 +80,9 @@ use {entries, with_twin};
 /// The first entries, whose problems are large enough for cuBLAS and for several threads.
 pub const LARGE: usize = 2;
 
-pub fn all() -> Vec<Entry> {
-    [
+/// Those that run on `device`. The CPU has them all.
+pub fn on(device: Device) -> Vec<Entry> {
+    let anywhere = [
         deform::entries,
         sparse::entries,
         distance::entries,
@@ -88,10 +90,21 @@ pub fn all() -> Vec<Entry> {
         runtime::entries,
         network::entries,
         library::entries,
-    ]
-    .into_iter()
-    .flat_map(|entries| entries())
-    .collect()
+    ];
+    let cpu_only: &[fn() -> Vec<Entry>] = if device == Device::Cpu { &[features::entries] } else { &[] };
+    anywhere.iter().chain(cpu_only).flat_map(|entries| entries()).collect()
+}
+
+/// Releases the arrays that a call has written, and passes its status on.
+///
+/// # Safety
+/// Each place holds null or such an array.
+unsafe fn release(status: tenon_status, places: &[*mut *mut tenon_array]) -> tenon_status {
+    for place in places {
+        // SAFETY: the caller's promise.
+        unsafe { place.replace(std::ptr::null_mut()).as_mut().into_iter().for_each(|it| it.release.unwrap()(it)) };
+    }
+    status
 }
 
 fn epilogue(s: &Scene, dtype: DType, output: &[i64]) -> *const tenon_epilogue {

@@ -3,9 +3,9 @@
 use std::ptr::{null, null_mut};
 
 use ::tenon_network::ffi::*;
+use tenon_core::DType;
 use tenon_core::abi::*;
 use tenon_core::ffi::Growable;
-use tenon_core::{DType, Device};
 
 use super::{Call, Entry};
 use crate::scene::Scene;
@@ -16,20 +16,10 @@ const FILE: &[u8] = include_bytes!("../../../../tests/formats/network-v1.onnx");
 const STEPS: [&str; 4] =
     ["tenon_network_load", "tenon_network_describe", "tenon_network_run", "tenon_network_results_get"];
 
-fn file(s: &Scene) -> *const tenon_tensor {
-    let mut bytes = FILE.to_vec();
-    bytes.truncate(s.size(FILE.len() as i64).max(0) as usize);
-    let shape = s.keep([bytes.len() as i64]).cast();
-    // SAFETY: the scene keeps the vector.
-    let data = unsafe { (*s.keep(bytes)).as_mut_ptr() }.cast();
-    let (device, dtype) = (Device::Cpu.to_abi(), DType::U8.to_abi());
-    s.or_null(s.keep(tenon_tensor { data, device, ndim: 1, dtype, shape, strides: null(), byte_offset: 0 }))
-}
-
 /// Takes the steps in `order`.
 fn life(s: &Scene, order: &'static [usize]) -> Call {
     let (device, margin) = (tenon_device { device_id: s.code(0), ..s.device.to_abi() }, s.real(1.5));
-    let load = tenon_network_load_args { file: file(s), device, margin, reserved: s.code(0), ..Growable::new() };
+    let load = tenon_network_load_args { file: s.file(FILE), device, margin, reserved: s.code(0), ..Growable::new() };
     let (points, batch_size, flags) = (s.input(DType::F32, &[40, 3]), s.int(0), s.code(0) as u64);
     let (index, lacking) = (s.int(1), STEPS.map(|_| s.choice(false, &[true])));
     // SAFETY: the scene keeps the arguments, and every other pointer is null or to a local.
