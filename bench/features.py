@@ -37,6 +37,6 @@ def rows(run: Run) -> Iterator[Row]:
         own = partial(LightGlue(matcher, adaptive=adaptive), *sides)
         other = partial(match, peer(torch.load(matcher, "cpu"), adaptive), *plain)
         name = f"LightGlue, {count:,} keypoints, {'adaptive' if adaptive else 'full depth'}"
-        run.check(name, own().pairs, other()[0], 0)
+        run.check(name, own().pairs, other()[0].double(), 0)
         times = wall_times(own, other)
         yield Row(table, name, times[0], {"PyTorch": times[1]})

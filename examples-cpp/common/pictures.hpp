@@ -66,7 +66,8 @@ inline void write_matches(const std::string& path, const Picture& a, const Pictu
     for (double step = 0; step <= steps; ++step) {
       uint8_t* pixel =
           &canvas.pixels[canvas.at(std::lround(y + down * step / steps), std::lround(x + across * step / steps))];
-      pixel[0] /= 2, pixel[1] = static_cast<uint8_t>(128 + pixel[1] / 2), pixel[2] /= 2;
+      for (int channel = 0; channel < 3; ++channel)
+        pixel[channel] = static_cast<uint8_t>((2 * pixel[channel] + (channel == 1 ? 255 : 0)) / 3);
     }
   }
   png_image png{};

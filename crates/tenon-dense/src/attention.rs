@@ -1,14 +1,19 @@
 //! Attention of a block of queries to all keys, so that memory does not grow with the square of their number.
 
+use std::ops::Range;
+
 use tenon_core::cpu::Isa;
 use tenon_core::{Exec, Result};
 use tenon_runtime::Buffer;
 
+use crate::divide;
 use crate::linear::{Product, Rows, pack};
-use crate::rows::exponentiate;
+use crate::rows::{exponentiate, weight};
 
 /// Whole register tiles and whole panels for every instruction set.
 pub const KEY_BLOCK: usize = 96;
+/// The similarities with so many keys stay in the second-level cache.
+const KEY_RUN: usize = 4 * KEY_BLOCK;
 
 /// Keys, and optionally their values, as the product reads them. Each block of keys has, head by head, the panels of
 /// its keys and then of its values.
@@ -57,6 +62,8 @@ impl KeyBlock<'_> {
 }
 
 impl Keys {
+    pub const SCRATCH: usize = KEY_RUN + 2;
+
     /// Room for `count` of them. A head's `width` is a multiple of 32.
     pub fn new(exec: &Exec, count: usize, [heads, width]: [usize; 2], has_values: bool) -> Result<Self> {
         let form = Form { isa: exec.isa, heads, width, has_values };
@@ -73,47 +80,61 @@ impl Keys {
         self.count.next_multiple_of(KEY_BLOCK)
     }
 
-    /// One head's panels of keys and of values, for each block.
-    fn panels(&self, head: usize) -> impl Iterator<Item = (&[f32], &[f32])> {
-        let heads = self.blocks.chunks_exact(self.form.head_size()).skip(head).step_by(self.form.heads);
-        heads.map(|memory| memory.split_at(KEY_BLOCK * self.form.width))
+    /// One head's panels of keys and of values, for each block of `keys`.
+    fn panels(&self, head: usize, keys: Range<usize>) -> impl Iterator<Item = (&[f32], &[f32])> {
+        let (form, first) = (self.form, keys.start / KEY_BLOCK * self.form.heads + head);
+        let blocks = self.blocks.chunks_exact(form.head_size()).skip(first).step_by(form.heads);
+        blocks.take(keys.len().div_ceil(KEY_BLOCK)).map(move |memory| memory.split_at(KEY_BLOCK * form.width))
     }
 
     /// Writes each query's dot product with each key to the start of `scratch`, and returns that part.
-    pub fn similarities<'a>(&self, queries: Rows, head: usize, scratch: &'a mut [f32]) -> &'a mut [f32] {
-        let (Form { isa, width, .. }, pitch) = (self.form, self.pitch());
+    pub fn similarities<'a>(&self, queries: Rows, scratch: &'a mut [f32]) -> &'a mut [f32] {
+        self.compare(queries, 0, 0..self.count, scratch)
+    }
+
+    /// The same for some keys, from the start of a block on. A row of the result is whole blocks.
+    fn compare<'a>(&self, queries: Rows, head: usize, keys: Range<usize>, scratch: &'a mut [f32]) -> &'a mut [f32] {
+        let (Form { isa, width, .. }, pitch) = (self.form, keys.len().next_multiple_of(KEY_BLOCK));
         let (left, sums) = (queries.from_column(head * width), &mut scratch[..queries.count * pitch]);
         sums.fill(0.0);
-        for (block, (panels, _)) in self.panels(head).enumerate() {
+        for (block, (panels, _)) in self.panels(head, keys).enumerate() {
             isa.run(Product { left, panels, depth: width, sums: &mut sums[block * KEY_BLOCK..], pitch });
         }
         sums
     }
 
-    /// `output` = softmax(queries · keys) · values for each head. The queries carry any scale. `scratch` holds a row
-    /// of similarities, and one more value, for each of them.
+    /// `output` = softmax(queries · keys) · values for each head. The queries carry any scale. `scratch` holds
+    /// [`Self::SCRATCH`] values for each of them.
     pub fn attend(&self, queries: Rows, output: &mut [f32], scratch: &mut [f32]) {
-        let (Form { isa, heads, width, .. }, pitch) = (self.form, self.pitch());
-        let (totals, scratch) = scratch.split_at_mut(queries.count);
+        let Form { isa, heads, width, .. } = self.form;
+        let [tops, totals, scratch] = divide(scratch, [1, 1, KEY_RUN].map(|size| size * queries.count));
         output.fill(0.0);
         for head in 0..heads {
-            let weights = self.similarities(queries, head, scratch);
-            isa.vectorize(
-                #[inline(always)]
-                || {
-                    for (row, total) in weights.chunks_exact_mut(pitch).zip(&mut *totals) {
-                        *total = exponentiate(&mut row[..self.count]).1;
-                    }
-                },
-            );
-            for (block, (_, panels)) in self.panels(head).enumerate() {
-                let left = Rows::of(weights, pitch).from_column(block * KEY_BLOCK);
-                let sums = &mut output[head * width..];
-                isa.run(Product { left, panels, depth: KEY_BLOCK, sums, pitch: heads * width });
+            let (output, output_pitch) = (&mut output[head * width..], heads * width);
+            tops.fill(f32::MIN);
+            totals.fill(0.0);
+            for keys in (0..self.count).step_by(KEY_RUN).map(|first| first..self.count.min(first + KEY_RUN)) {
+                let weights = self.compare(queries, head, keys.clone(), scratch);
+                let pitch = weights.len() / queries.count;
+                isa.vectorize(
+                    #[inline(always)]
+                    || {
+                        // What has been summed so far is brought to the scale of the new largest similarity.
+                        for (at, row) in weights.chunks_exact_mut(pitch).enumerate() {
+                            let (top, total) = exponentiate(&mut row[..keys.len()], tops[at]);
+                            let factor = weight(std::mem::replace(&mut tops[at], top) - top);
+                            totals[at] = factor * totals[at] + total;
+                            output[at * output_pitch..][..width].iter_mut().for_each(|sum| *sum *= factor);
+                        }
+                    },
+                );
+                for (block, (_, panels)) in self.panels(head, keys).enumerate() {
+                    let left = Rows::of(weights, pitch).from_column(block * KEY_BLOCK);
+                    isa.run(Product { left, panels, depth: KEY_BLOCK, sums: output, pitch: output_pitch });
+                }
             }
-            for (row, total) in output.chunks_exact_mut(heads * width).zip(&*totals) {
-                let factor = total.recip();
-                row[head * width..][..width].iter_mut().for_each(|value| *value *= factor);
+            for (row, factor) in output.chunks_mut(output_pitch).zip(totals.iter().map(|total| total.recip())) {
+                row[..width].iter_mut().for_each(|sum| *sum *= factor);
             }
         }
     }

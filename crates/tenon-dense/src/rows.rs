@@ -34,14 +34,19 @@ pub fn largest(values: &[f32]) -> f32 {
     reduce(values, f32::NEG_INFINITY, |value| value, |a, b| if b > a { b } else { a })
 }
 
-/// Replaces each value by e to the power of its distance from the largest. Returns that largest value and the new sum.
+/// The term of a softmax for a value that is `distance` past the largest.
 #[inline(always)]
-pub fn exponentiate(values: &mut [f32]) -> (f32, f32) {
+pub fn weight(distance: f32) -> f32 {
     // Smaller terms cannot change a sum, and products with them would be subnormal, which is slow.
-    const NEGLIGIBLE: f32 = -50.0;
-    let top = largest(values);
+    if distance < -50.0 { 0.0 } else { exp(distance) }
+}
+
+/// Replaces each value by its [`weight`] beside the largest of them and `floor`. Returns that largest, and the new sum.
+#[inline(always)]
+pub fn exponentiate(values: &mut [f32], floor: f32) -> (f32, f32) {
+    let top = largest(values).max(floor);
     for value in &mut *values {
-        *value = if *value - top < NEGLIGIBLE { 0.0 } else { exp(*value - top) };
+        *value = weight(*value - top);
     }
     (top, total(values, |value| value))
 }

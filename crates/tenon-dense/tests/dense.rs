@@ -110,7 +110,7 @@ fn pooling() {
 fn attention() {
     with_every_isa(|exec| {
         for ([count, asked, heads, width], scale) in
-            [([1, 1, 1, 32], 1.0), ([97, 7, 4, 64], 0.3), ([300, 13, 2, 32], 1.5)]
+            [([1, 1, 1, 32], 1.0), ([97, 7, 4, 64], 0.3), ([900, 13, 2, 32], 1.5)]
         {
             let all = heads * width;
             let (queries, rows) = (noise(asked * all, scale), noise(2 * count * all, scale));
@@ -118,7 +118,7 @@ fn attention() {
             for (block, rows) in keys.blocks().zip(rows.chunks(KEY_BLOCK * 2 * all)) {
                 block.fill(Rows::of(rows, 2 * all), Some(Rows::of(rows, 2 * all).from_column(all)));
             }
-            let (mut got, mut scratch) = (vec![f32::NAN; asked * all], vec![f32::NAN; asked * (keys.pitch() + 1)]);
+            let (mut got, mut scratch) = (vec![f32::NAN; asked * all], vec![f32::NAN; asked * Keys::SCRATCH]);
             keys.attend(Rows::of(&queries, all), &mut got, &mut scratch);
             let expected = |[query, head, c]: [usize; 3]| {
                 let query = &queries[query * all + head * width..][..width];

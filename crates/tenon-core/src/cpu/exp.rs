@@ -11,8 +11,11 @@ fn split(x: f32) -> (f32, f32) {
     let rounded = x * std::f32::consts::LOG2_E + ROUND;
     let twos = rounded - ROUND;
     let r = x - twos * LN_2[0] - twos * LN_2[1];
-    let series = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5].iter().fold(1.0 / 5040.0, |sum, c| sum * r + c);
-    (f32::from_bits(rounded.to_bits() << 23), r + r * r * series)
+    // In pairs, which a processor works on side by side.
+    let square = r * r;
+    let pair = |first: f32, second: f32| r * second.recip() + first.recip();
+    let series = pair(2.0, 6.0) + square * pair(24.0, 120.0) + square * square * pair(720.0, 5040.0);
+    (f32::from_bits(rounded.to_bits() << 23), r + square * series)
 }
 
 #[inline(always)]

@@ -94,7 +94,7 @@ impl Assignment {
         let tasks = side.projected.chunks(ROW_BLOCK * width).zip(side.own.chunks_mut(ROW_BLOCK)).zip(results);
         let sizes = [ROW_BLOCK * keys.pitch(), keys.count];
         with_scratch(exec, sizes, tasks, |((queries, own), (partners, values)), [scratch, candidates]| {
-            let rows = keys.similarities(Rows::of(queries, width), 0, scratch).chunks_exact_mut(keys.pitch());
+            let rows = keys.similarities(Rows::of(queries, width), scratch).chunks_exact_mut(keys.pitch());
             let candidates = &mut candidates[..keys.count];
             exec.isa.vectorize(
                 #[inline(always)]
@@ -109,7 +109,7 @@ impl Assignment {
                             partners[at] = candidates.iter().position(|&it| it == values[at]).unwrap_or(0) as u32;
                         }
                         if complete {
-                            let (top, total) = exponentiate(&mut row[..keys.count]);
+                            let (top, total) = exponentiate(&mut row[..keys.count], f32::MIN);
                             own[at] -= top + total.ln();
                         }
                     }

@@ -117,7 +117,7 @@ impl Block {
 
     fn update(&self, exec: &Exec, tokens: &mut Tokens, queries: &[f32], keys: &Keys) -> Result<()> {
         let width = self.projection.inputs;
-        let sizes = [width, 2 * width, keys.pitch() + 1].map(|size| ROW_BLOCK * size);
+        let sizes = [width, 2 * width, Keys::SCRATCH].map(|size| ROW_BLOCK * size);
         let tasks = tokens.states_mut().chunks_mut(ROW_BLOCK * width).zip(queries.chunks(ROW_BLOCK * width));
         with_scratch(exec, sizes, tasks, |(states, queries), [messages, hidden, scratch]| {
             let messages = &mut messages[..states.len()];
