@@ -114,7 +114,7 @@ cpp-tests: prefix .deps/test.installed
 python: prefix .deps/test.installed
 	pip install -q --no-build-isolation --no-deps --upgrade --target $(SITE) .
 
-bench: python cpp-tests examples
+bench: python cpp-tests examples $(call conda,nanoflann)
 	PYTHONPATH=$(SITE) python bench/report.py cpu
 
 gpu-bundle: examples cpp-tests python

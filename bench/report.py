@@ -25,13 +25,14 @@ BENCHMARKS = {
     "aliked": ["fp32"],
     "features": ["fp32"],
     "distance": ["fp32"],
+    "neighbours": ["fp32"],
     "shapes": ["fp32", "fp16"],
 }
 
 # The benchmarks that the page has for the CPU, for Hopper's kernels, and for the Ampere-class ones.
 SECTIONS = {
     "cpu": [name for name in BENCHMARKS if name not in ("layers", "cliffs")],
-    "gpu": [name for name in BENCHMARKS if name != "features"],
+    "gpu": [name for name in BENCHMARKS if name not in ("features", "neighbours")],
     "ampere": ["deform", "layers", "files"],
 }
 

@@ -18,6 +18,7 @@ add_example(lidar_encoder Tenon::sparse)
 add_example(network_file Tenon::network)
 target_compile_definitions(network_file PRIVATE "SAMPLE_NETWORK=\"${PROJECT_SOURCE_DIR}/network_file/heights.onnx\"")
 add_example(octree_embed Tenon::sparse)
+add_example(scan_match Tenon::distance)
 add_example(slam_threads Tenon::deform Tenon::sparse Tenon::distance Threads::Threads)
 
 find_package(PNG QUIET)

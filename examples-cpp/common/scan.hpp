@@ -26,9 +26,12 @@ inline Array read_scan(const std::filesystem::path& path, int64_t columns) {
 // A 64-beam spinning sensor 1.7 m above the ground, between walls at varying distances.
 inline Array simulate_scan(int64_t columns) {
   Array scan{{0, columns}, {}};
+  std::mt19937 random;
+  std::uniform_real_distribution<double> delay;
   for (int beam = 0; beam < 64; ++beam) {
     for (int step = 0; step < 1100; ++step, ++scan.shape[0]) {
-      const double slope = std::tan((2.0 - 0.42 * beam) * M_PI / 180), angle = step * 2 * M_PI / 1100;
+      // A real sensor's beams do not fire in step.
+      const double slope = std::tan((2.0 - 0.42 * beam) * M_PI / 180), angle = (step + delay(random)) * 2 * M_PI / 1100;
       const double side = std::max(std::fabs(std::cos(angle)) / 2, std::fabs(std::sin(angle))),
                    wall = (9 + step / 50 * 7 % 13) / side;
       const double distance = slope < 0 ? std::min(wall, -1.7 / slope) : wall;

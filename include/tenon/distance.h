@@ -5,6 +5,15 @@
 
 #include <tenon/common.h>
 
+// Remove the points outside the box instead.
+#define TENON_DISTANCE_INDEX_OUTSIDE 1
+
+// Remove only from the cloud that the call names.
+#define TENON_DISTANCE_INDEX_ONE_CLOUD 2
+
+// Keep only the neighbours within the radius.
+#define TENON_DISTANCE_INDEX_RADIUS 4
+
 // `(sum of |t|^p)^(1/p)` over the difference t of two rows. p = 0 counts its non-zeros; infinity takes its largest.
 #define TENON_DISTANCE_MINKOWSKI 1
 
@@ -16,7 +25,7 @@
 // The number of differing bits of uint8 rows. Distances are float32.
 #define TENON_DISTANCE_HAMMING 4
 
-// The most neighbours that one call finds.
+// The most neighbours that one call finds on a GPU. The CPU has no limit.
 #define TENON_DISTANCE_MAX_K 128
 
 // A match must also be the best in the other direction.
@@ -25,11 +34,118 @@
 // A match's distance must be at most `max_distance`.
 #define TENON_DISTANCE_MATCH_MAX_DISTANCE 2
 
+// Exact Euclidean searches among a cloud of points, or a batch of clouds, on the CPU. It keeps its own copy of them. The
+// n-th row that a cloud was ever given has the index n. A point that is not finite is nobody's neighbour, and has none.
+//
+// Any number of threads may query it at once, and a change waits for them.
+typedef struct tenon_distance_index tenon_distance_index;
+
+typedef struct tenon_distance_index_create_args {
+  // `sizeof(tenon_distance_index_create_args)`.
+  size_t struct_size;
+  // [N, D] or [clouds, N, D], float32 or float64, with D 2 or 3.
+  const tenon_tensor *points;
+  // Optional int32: how many rows count, as one number or one for each cloud.
+  const tenon_tensor *count;
+  // Written.
+  struct tenon_distance_index **index;
+} tenon_distance_index_create_args;
+
+typedef struct tenon_distance_index_add_args {
+  // `sizeof(tenon_distance_index_add_args)`.
+  size_t struct_size;
+  // The index.
+  const struct tenon_distance_index *index;
+  // As those that it was made from, with any N.
+  const tenon_tensor *points;
+  // Optional int32: how many rows count, as one number or one for each cloud.
+  const tenon_tensor *count;
+} tenon_distance_index_add_args;
+
+typedef struct tenon_distance_index_remove_args {
+  // `sizeof(tenon_distance_index_remove_args)`.
+  size_t struct_size;
+  // The index.
+  const struct tenon_distance_index *index;
+  // The box's lowest corner. Its faces belong to it, and may be infinite.
+  double lower[3];
+  // Its highest corner.
+  double upper[3];
+  // With `TENON_DISTANCE_INDEX_ONE_CLOUD`.
+  int64_t cloud;
+  // That and `TENON_DISTANCE_INDEX_OUTSIDE`, or 0.
+  uint64_t flags;
+  // Optional, written: how many points went.
+  int64_t *removed;
+} tenon_distance_index_remove_args;
+
+typedef struct tenon_distance_index_size_args {
+  // `sizeof(tenon_distance_index_size_args)`.
+  size_t struct_size;
+  // The index.
+  const struct tenon_distance_index *index;
+  // Written: how many points all its clouds hold.
+  int64_t *size;
+} tenon_distance_index_size_args;
+
+// Nearest first, with ties to the lower index. A missing neighbour is -1 at infinite distance.
+typedef struct tenon_distance_index_knn_args {
+  // `sizeof(tenon_distance_index_knn_args)`.
+  size_t struct_size;
+  // The index.
+  const struct tenon_distance_index *index;
+  // [P, D] or [clouds, P, D], of the index's type.
+  const tenon_tensor *queries;
+  // Optional int32: how many rows count, as one number or one for each cloud.
+  const tenon_tensor *count;
+  // How many neighbours.
+  int64_t k;
+  // With `TENON_DISTANCE_INDEX_RADIUS`, the largest distance.
+  double radius;
+  // That, or 0.
+  uint64_t flags;
+  // Written: [..., P, k], of the index's type.
+  tenon_array **distances;
+  // Written: int64 [..., P, k].
+  tenon_array **indices;
+} tenon_distance_index_knn_args;
+
+// Each query's results are nearest first, with ties to the lower index.
+typedef struct tenon_distance_index_within_args {
+  // `sizeof(tenon_distance_index_within_args)`.
+  size_t struct_size;
+  // The index.
+  const struct tenon_distance_index *index;
+  // [P, D] or [clouds, P, D], of the index's type.
+  const tenon_tensor *queries;
+  // Optional int32: how many rows count, as one number or one for each cloud.
+  const tenon_tensor *count;
+  // The largest distance.
+  double radius;
+  // Written: int64 [clouds * P + 1]. Query q's results are those from entry q up to entry q + 1.
+  tenon_array **offsets;
+  // Written: [results], of the index's type.
+  tenon_array **distances;
+  // Written: int64 [results].
+  tenon_array **indices;
+} tenon_distance_index_within_args;
+
+typedef struct tenon_distance_index_points_args {
+  // `sizeof(tenon_distance_index_points_args)`.
+  size_t struct_size;
+  // The index.
+  const struct tenon_distance_index *index;
+  // Contiguous int64 of any shape, which for a batch starts with the clouds.
+  const tenon_tensor *indices;
+  // Written: [..., D]. A point that the index does not hold is NaN.
+  tenon_array **points;
+} tenon_distance_index_points_args;
+
 // The distance of every row of `x1` from every row of `x2`. Leading sizes broadcast.
 typedef struct tenon_distance_cdist_args {
   // `sizeof(tenon_distance_cdist_args)`.
   size_t struct_size;
-  // [..., P, M], of a float type.
+  // [..., P, M], of a float type, or uint8: for Hamming, and on the CPU for any metric. Its distances are float32.
   const tenon_tensor *x1;
   // [..., R, M], of the same type.
   const tenon_tensor *x2;
@@ -74,7 +190,8 @@ typedef struct tenon_distance_knn_args {
   const tenon_tensor *queries;
   // [..., R, M], of the same type.
   const tenon_tensor *points;
-  // Optional: one int32 on the same device, how many rows count. The others are not read.
+  // Optional: one int32 on the same device, how many rows count. The others are not read. On the CPU it may
+  // instead have the leading sizes of its rows, with a count for each entry.
   const tenon_tensor *query_count;
   const tenon_tensor *point_count;
   // Written: [..., P, k], of the rows' type, or float32 beside a half type.
@@ -124,6 +241,44 @@ typedef struct tenon_distance_match_args {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Makes an index. It takes no memory from `exec`.
+tenon_status tenon_distance_index_create(const tenon_exec *exec,
+                                         const struct tenon_distance_index_create_args *args,
+                                         tenon_error *error);
+
+// Adds points. If it fails, the index is as before.
+tenon_status tenon_distance_index_add(const tenon_exec *exec,
+                                      const struct tenon_distance_index_add_args *args,
+                                      tenon_error *error);
+
+// Removes the points in a box. The others keep their indices.
+tenon_status tenon_distance_index_remove(const tenon_exec *exec,
+                                         const struct tenon_distance_index_remove_args *args,
+                                         tenon_error *error);
+
+// Counts its points.
+tenon_status tenon_distance_index_size(const tenon_exec *exec,
+                                       const struct tenon_distance_index_size_args *args,
+                                       tenon_error *error);
+
+// Finds each query's k nearest points. It needs an allocator.
+tenon_status tenon_distance_index_knn(const tenon_exec *exec,
+                                      const struct tenon_distance_index_knn_args *args,
+                                      tenon_error *error);
+
+// Finds all the points within a radius of each query. It needs an allocator.
+tenon_status tenon_distance_index_within(const tenon_exec *exec,
+                                         const struct tenon_distance_index_within_args *args,
+                                         tenon_error *error);
+
+// Gives the coordinates of points by their indices. It needs an allocator.
+tenon_status tenon_distance_index_points(const tenon_exec *exec,
+                                         const struct tenon_distance_index_points_args *args,
+                                         tenon_error *error);
+
+// Its results live on. Null is ignored.
+void tenon_distance_index_destroy(struct tenon_distance_index *index);
 
 // The library's version, such as "0.1.0". The string is static.
 const char *tenon_distance_version(void);

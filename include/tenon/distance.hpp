@@ -4,6 +4,7 @@
 
 #include <tenon/detail/backend.hpp>
 #include <tenon/detail/distance_calls.hpp>
+#include <tenon/distance/index.hpp>
 
 namespace tenon {
 

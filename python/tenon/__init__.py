@@ -14,6 +14,7 @@ else:
     from tenon.deform import DeformConv2d, deform_conv2d
     from tenon.distance import Matches, Neighbors, cdist, knn, match
     from tenon.errors import Error, OutOfMemoryError, Status
+    from tenon.index import Index, Within
     from tenon.network import Network
     from tenon.sample import sample_patches, sample_points
     from tenon.voxels import Voxels, voxelize
@@ -22,12 +23,14 @@ __all__ = [
     "DeformConv2d",
     "Error",
     "ExportError",
+    "Index",
     "Matches",
     "Neighbors",
     "Network",
     "OutOfMemoryError",
     "Status",
     "Voxels",
+    "Within",
     "__version__",
     "build_info",
     "cdist",

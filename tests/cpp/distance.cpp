@@ -7,6 +7,24 @@ using namespace tenon;
 using Floats = std::vector<float>;
 using Indices = std::vector<int64_t>;
 
+static void check_index(const Context& context) {
+  const auto points = [&](const Floats& values) {
+    return context.upload(values, {static_cast<int64_t>(values.size() / 2), 2}, DType::float32);
+  };
+  const auto indices = [&](const Tensor& tensor) { return context.download<int64_t>(tensor); };
+  Index index(context, points({0, 0, 3, 4, 9, 9}));
+  const Tensor queries = points({0, 0, 8, 9});
+  index.add(points({0, 1}));
+  CHECK_THAT(indices(index.knn(queries, 2).indices) == Indices{0, 3, 2, 1});
+  CHECK_THAT(indices(index.on(Context()).knn(queries, 2, 1.0).indices) == Indices{0, 3, 2, -1});
+  const Index::Within near = index.within(queries, 5);
+  CHECK_THAT(indices(near.offsets) == Indices{0, 3, 4} && indices(near.indices) == Indices{0, 3, 1, 2} &&
+             context.download<float>(near.distances) == Floats{0, 1, 5, 1});
+  CHECK_THAT(index.remove({0, 0}, {1, 0}) == 1 && index.remove_outside({0, 0}, {5, 5}, 0) == 1 && index.size() == 2);
+  CHECK_THAT(context.download<float>(index.points(index.knn(queries, 1).indices)) == Floats{0, 1, 3, 4});
+  CHECK_THAT(throws<Error>("radius is -1", [&] { index.within(queries, -1); }));
+}
+
 int main(int argc, char** argv) {
   const Context context(wants_gpu(argc, argv, cuda_device_count() > 0) ? Device::cuda() : Device::cpu());
   const Tensor a = context.upload<float>({0, 0, 5, 5}, {2, 2}, DType::float16);
@@ -31,8 +49,10 @@ int main(int argc, char** argv) {
   const auto [grad_a, grad_b] = cdist_backward(context, a, b, cdist(context, a, b, 1, true), ones, 1);
   CHECK_THAT(context.download<float>(grad_a) == Floats{-2, -3, 2, 3} &&
              context.download<float>(grad_b) == Floats{0, 0, 1, 0, -1, 0});
-  CHECK_THAT(throws<Error>("k is 129; it must be from 0 to 128", [&] { knn(context, a, b, 129); }));
-  CHECK_THAT(throws<Error>("it must be from 0 to 128", [&] { knn(context, a, b, int64_t{1} << 40); }));
+  if (context.device().is_cuda())
+    CHECK_THAT(throws<Error>("k is 129; it must be from 0 to 128", [&] { knn(context, a, b, 129); }));
+  else check_index(context);
+  CHECK_THAT(throws<Error>("it must be from 0 to", [&] { knn(context, a, b, int64_t{1} << 40); }));
   static_assert(!std::is_convertible_v<bool, Metric> && std::is_convertible_v<int, Metric>);
   CHECK_THAT(throws<Error>("undefined", [&] { context.clone({}); }));
   CHECK_THAT(throws<Error>("undefined", [&] { context.upload(Floats{1}, Tensor()); }));

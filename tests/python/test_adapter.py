@@ -77,3 +77,12 @@ def test_the_operators_that_make_sites_agree(operator):
         "torch.set_printoptions(threshold=10**6); print(r)",
     )
     assert python("import tenon", *lines) == python("extension.register_ops()", *lines)
+
+
+def test_the_adapters_knn_has_the_same_gradient():
+    lines = (
+        "torch.manual_seed(0); a, b = (torch.randn(s, requires_grad=True) for s in [(2, 1, 4, 3), (3, 5, 3)])",
+        "distances = torch.ops.tenon.knn(a, b, 6)[0]",
+        "print([x.tolist() for x in torch.autograd.grad(distances, (a, b), torch.randn(2, 3, 4, 6))])",
+    )
+    assert python("extension.register_ops()", *lines) == python("import tenon", *lines)

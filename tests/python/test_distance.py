@@ -105,6 +105,33 @@ def test_knn_broadcasts_and_agrees_with_the_matrix(device, dtype, metric, p):
     assert torch.equal(distances, expected.values[..., :100]) and torch.equal(indices, expected.indices[..., :100])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("metric", "p"), [("minkowski", 2), ("minkowski", math.inf), ("sqeuclidean", 2), ("cosine", 2)]
+)
+def test_knn_has_the_gradient_of_the_sorted_matrix(device, dtype, metric, p):
+    a, b = (torch.randn(shape).to(device, dtype) for shape in [(2, 1, 9, 3), (3, 7, 3)])
+    a[..., 8, :] = b[..., 5:, :] = math.nan
+    counts = {name: torch.tensor([n], device=device) for name, n in [("query_count", 8), ("point_count", 5)]}
+    a, b, incoming = a.requires_grad_(), b.requires_grad_(), torch.randn(2, 3, 9, 6).to(device, dtype)
+    found = tenon.knn(a, b, 6, p, metric=metric, **counts)
+    matrix = tenon.cdist(a[..., :8, :].double(), b[..., :5, :].double(), p, metric=metric)
+    expected = torch.autograd.grad(
+        matrix.gather(-1, found.indices[..., :8, :5]), (a, b), incoming[..., :8, :5].double()
+    )
+    for gradient, reference in zip(torch.autograd.grad(found.distances, (a, b), incoming), expected, strict=True):
+        assert_close(gradient, reference.double())
+
+
+@pytest.mark.parametrize("p", POWERS)
+@pytest.mark.parametrize(("rows", "columns", "width"), [(1, 16, 64), (4, 4, 3), (3, 5, 0), (2, 300, 1030)])
+def test_many_small_matrices(device, p, rows, columns, width):
+    a, b = torch.randn(70, 1, rows, width, device=device), torch.randn(2, width, columns, device=device).mT
+    a[3, 0, 0], a[4] = b[0, 0], 1e25 * a[4]
+    got, expected = tenon.cdist(a, b, p), exact(a, b, p)
+    torch.testing.assert_close(got.cpu().double(), expected, rtol=2e-5, atol=0)
+
+
 def test_a_window_counts_and_p_limit_the_candidates(device):
     a, b, positions_a, positions_b = (torch.rand(shape) for shape in [(40, 6), (50, 6), (40, 2), (50, 2)])
     counts = [torch.tensor([count], dtype=torch.int32, device=device) for count in (30, 45)]

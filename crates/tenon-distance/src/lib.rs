@@ -6,6 +6,7 @@ pub mod check;
 mod cpu;
 mod cuda;
 pub mod ffi;
+mod index;
 mod pack;
 mod params;
 mod plan;

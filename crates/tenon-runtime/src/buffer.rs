@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
-use tenon_core::{DType, Device, Exec, Result};
+use tenon_core::tensor::MAX_BYTES;
+use tenon_core::{DType, Device, Exec, Result, supported};
 
 use crate::Array;
 
@@ -17,8 +18,10 @@ pub struct Buffer<T = f32> {
 impl<T: Pod> Buffer<T> {
     /// Of as many values as the product of `factors`, with arbitrary contents.
     pub fn new(exec: &Exec, factors: &[usize]) -> Result<Self> {
-        let length = factors.iter().fold(1usize, |product, &factor| product.saturating_mul(factor));
-        let array = Array::new(exec, Device::Cpu, DType::U8, &[length, size_of::<T>()])?;
+        let most = factors.iter().fold(size_of::<T>(), |bytes, &factor| bytes.saturating_mul(factor.max(1)));
+        supported!(most < MAX_BYTES, "a result of shape {factors:?} would pass the limit of 2^48 bytes");
+        let length = factors.iter().product();
+        let array = Array::new(exec, Device::Cpu, DType::U8, &[length * size_of::<T>()])?;
         Ok(Self { array, length, element: PhantomData })
     }
 

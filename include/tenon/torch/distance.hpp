@@ -138,12 +138,33 @@ inline at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, const Metric
   return differentiable("cdist", distances, {a, b}, {a, b, distances}, rule).to(a.scalar_type());
 }
 
+// The distances are differentiable once.
 inline Neighbors knn(const at::Tensor& queries, const at::Tensor& points, int64_t k, const Metric& metric = {},
                      const at::Tensor& query_count = {}, const at::Tensor& point_count = {}) {
   using namespace detail;
   const auto [distances, indices] = call_kernel<KnnForward>(queries, points, k, int64_t{metric.kind}, metric.p,
                                                             if_defined(query_count), if_defined(point_count));
-  return {without_gradient("knn", distances, {queries, points}), indices};
+  if (!needs_gradient(queries, points)) return {distances, indices};
+  // The gradient of the matrix between each query and its own neighbours. Rows that are missing or do not count are
+  // zeros.
+  const at::Tensor found = indices >= 0, rows = (indices + 1).flatten(-2).unsqueeze(-1);
+  auto shape = rows.sym_sizes().vec();
+  shape.back() = points.sym_size(-1);
+  const at::Tensor wide_rows = rows.expand_symint(shape);
+  shape.end()[-2] = points.sym_size(-2) + 1;
+  const at::Tensor gathered = at::constant_pad_nd(points, {0, 0, 1, 0}).expand_symint(shape).gather(-2, wide_rows);
+  shape.end()[-2] = indices.sym_size(-2), shape.insert(shape.end() - 1, k);
+  const at::Tensor near = gathered.view_symint(shape), own = at::where(found.any(-1, true), queries, 0).unsqueeze(-2);
+  const Rule rule = [metric](const at::Tensor& incoming, const Tensors& saved, const std::vector<bool>& wanted) {
+    const int64_t kind = metric.kind;
+    const at::Tensor lengths = saved[2].element_size() == 2
+                                   ? call_kernel<CdistForward>(saved[0], saved[1], kind, metric.p, true)
+                                   : saved[2].unsqueeze(-2);
+    const at::Tensor kept = at::where(saved[3], incoming, 0).unsqueeze(-2).to(lengths.scalar_type());
+    return listed(call_kernel<CdistBackward>(kept, saved[0], saved[1], lengths, kind, metric.p,
+                                             std::array<bool, 2>{wanted[0], wanted[1]}));
+  };
+  return {differentiable("knn", distances, {own, near}, {own, near, distances, found}, rule), indices};
 }
 
 inline Matches match(const at::Tensor& a, const at::Tensor& b, const MatchOptions& options = MatchOptions()) {

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tenon._autograd import Optional, cast_to, differentiable, needs_gradient, region_type, without_gradient
 from tenon._dispatch import gradients_like, kernel, operator, sizes
@@ -130,11 +131,35 @@ def knn(
     query_count: Optional = None,
     point_count: Optional = None,
 ) -> tuple[Tensor, Tensor]:
-    # Here, because the results of a huge k could not be allocated.
-    if not 0 <= k <= constants.DISTANCE_MAX_K:
-        raise Error(f"knn: k is {k}; it must be from 0 to {constants.DISTANCE_MAX_K}")
-    distances, indices = _knn(queries, points, k, _metric(metric, p), p, query_count, point_count)
-    return without_gradient("knn", distances, queries, points), indices
+    if k < 0 or (queries.is_cuda and k > constants.DISTANCE_MAX_K):
+        raise Error(f"knn: k is {k}; it must be 0 or more, and on a GPU at most {constants.DISTANCE_MAX_K}")
+    kind = _metric(metric, p)
+    distances, indices = _knn(queries, points, k, kind, p, as_counts(query_count), as_counts(point_count))
+    return _with_gradient(distances, indices, queries, points, kind, p), indices
+
+
+def as_counts(counts: Optional) -> Optional:
+    """Lengths are usually int64."""
+    return counts.clamp(0, 2**31 - 1).int() if counts is not None and counts.dtype == torch.int64 else counts
+
+
+def _with_gradient(distances: Tensor, indices: Tensor, queries: Tensor, points: Tensor, kind: int, p: float) -> Tensor:
+    """That of the matrix between each query and its own neighbours. Rows that are missing or do not count are zeros."""
+    if not needs_gradient(queries, points):
+        return distances
+    found, width = indices >= 0, points.shape[-1]
+    padded = functional.pad(points, (0, 0, 1, 0)).expand(*indices.shape[:-2], -1, -1)
+    rows = (indices + 1).flatten(-2).unsqueeze(-1)
+    near = padded.gather(-2, rows.expand(*rows.shape[:-1], width)).view(*indices.shape, width)
+    own = queries.where(found.any(-1, keepdim=True), 0).unsqueeze(-2)
+
+    def rule(incoming: Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Optional]:
+        own, near, lengths, found = saved
+        lengths = _cdist(own, near, kind, p, True) if lengths.dtype.itemsize == 2 else lengths.unsqueeze(-2)
+        incoming = incoming.where(found, 0).unsqueeze(-2).to(lengths.dtype)
+        return _cdist_backward(incoming, own, near, lengths, kind, p, wanted)
+
+    return differentiable("knn", distances, (own, near), (own, near, distances, found), rule)
 
 
 def _matches(a: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:

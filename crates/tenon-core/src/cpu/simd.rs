@@ -113,6 +113,8 @@ pub trait Real:
     fn largest<S: Simd>(simd: S, a: Self::Vector<S>) -> Self;
     fn total<S: Simd>(simd: S, a: Self::Vector<S>) -> Self;
     fn sqrt(self) -> Self;
+    /// `self * b + c`, rounded as in [`Self::mul_add`].
+    fn mul_add_one<S: Simd>(self, b: Self, c: Self) -> Self;
     /// `a * b + c`.
     fn mul_add<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, c: Self::Vector<S>) -> Self::Vector<S>;
 
@@ -203,6 +205,10 @@ macro_rules! real {
             #[inline(always)]
             fn sqrt(self) -> Self {
                 self.sqrt()
+            }
+            #[inline(always)]
+            fn mul_add_one<S: Simd>(self, b: Self, c: Self) -> Self {
+                if Self::lanes::<S>() > 1 { self.mul_add(b, c) } else { self * b + c }
             }
             #[inline(always)]
             fn mul_add<S: Simd>(simd: S, a: S::$vector, b: S::$vector, c: S::$vector) -> S::$vector {

@@ -1,8 +1,8 @@
 //! Parallel loops, on the caller's threads or on Tenon's own.
 
 use std::ffi::c_void;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use super::pool;
 use crate::abi::tenon_parallel_for;
@@ -40,6 +40,17 @@ impl Threads {
     /// Calls `work` on every item.
     pub fn for_each<I: ExactSizeIterator + Send>(&self, items: I, work: impl Fn(I::Item) + Sync) -> Result<()> {
         self.for_each_with(std::iter::repeat(()), items, |(), item| work(item))
+    }
+
+    /// The same for work that can fail. Every item still has its turn.
+    pub fn try_for_each<I: ExactSizeIterator + Send>(
+        &self,
+        items: I,
+        work: impl Fn(I::Item) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let failure = OnceLock::new();
+        self.for_each(items, |item| _ = work(item).map_err(|error| failure.set(error)))?;
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// Calls `work` on every item. Each thread first takes a value of its own from `scratch`, which has at

@@ -8,7 +8,7 @@ use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Result, Tensor, require, supported};
 
 use crate::ffi::*;
-pub use pairs::{Axes, Metric, Pairs, Rows};
+pub use pairs::{Axes, MAX_ROWS, Metric, Pairs, Rows};
 
 fn expect_indices(indices: &Tensor) -> Result<()> {
     require!(
@@ -94,6 +94,7 @@ impl Problem for Backward {
         let (args, read) = unsafe { (read_struct("args", args)?, |name, raw| Tensor::read(name, raw).map(Rows::all)) };
         let pairs = Pairs::new([read("x1", args.x1)?, read("x2", args.x2)?], args.metric, args.p, args.reserved)?;
         require!(pairs.metric != Metric::Hamming, "metric is Hamming, which has no gradient");
+        pairs.sides[0].tensor.expect_float()?;
         let (distances, incoming) = (read("distances", args.distances)?, read("grad_distances", args.grad_distances)?);
         for matrix in [&distances, &incoming] {
             pairs.expect_result(&matrix.tensor, pairs.sides[1].rows())?;
@@ -179,8 +180,8 @@ impl Problem for Knn {
                 indices.shape().last().copied().unwrap_or(0),
             );
             supported!(
-                k <= TENON_DISTANCE_MAX_K as usize,
-                "indices asks for k = {k} neighbours; the limit is {TENON_DISTANCE_MAX_K}"
+                k <= TENON_DISTANCE_MAX_K as usize || indices.device == Device::Cpu,
+                "indices asks for k = {k} neighbours; a GPU's limit is {TENON_DISTANCE_MAX_K}"
             );
             Self { pairs, k, window: None, distances: Some(Rows::all(distances)), indices: Some(Rows::all(indices)) }
                 .checked()

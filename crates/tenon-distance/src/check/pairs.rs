@@ -1,11 +1,12 @@
 //! Two sets of rows, their metric and their broadcast.
 
-use tenon_core::{DType, Error, Result, Tensor, require, supported};
+use tenon_core::cpu::Cells;
+use tenon_core::{DType, Device, Error, Result, Tensor, require, supported};
 
 use crate::ffi::*;
 
 /// Keeps row indices, rounded up to a tile, inside int32.
-const MAX_ROWS: usize = (1 << 31) - 256;
+pub const MAX_ROWS: usize = (1 << 31) - 256;
 /// Float32 counts exactly up to 2^24.
 const MAX_BINARY_BYTES: usize = 1 << 21;
 
@@ -62,7 +63,11 @@ impl Axes {
     }
 
     /// Where the `index`-th batch entry, in row-major order, is in each array.
+    #[inline]
     pub fn offsets(&self, mut index: usize) -> [isize; 3] {
+        if let [(_, strides)] = self.0[..] {
+            return strides.map(|stride| index as isize * stride);
+        }
         self.0.iter().rev().fold([0; 3], |offsets, &(size, strides)| {
             let along = (index % size) as isize;
             index /= size;
@@ -75,7 +80,7 @@ impl Axes {
 #[derive(Clone, Copy, Debug)]
 pub struct Rows {
     pub tensor: Tensor,
-    /// How many rows count.
+    /// How many rows count: one number, or one for each batch entry.
     pub count: Option<Tensor>,
 }
 
@@ -94,6 +99,32 @@ impl Rows {
 
     pub fn rows(&self) -> usize {
         self.tensor.shape()[self.batch_shape().len()]
+    }
+
+    /// The rows that count in one batch entry, on the CPU.
+    pub fn count_of(&self, entry: usize) -> usize {
+        let Some(count) = &self.count else { return self.rows() };
+        let axes = count.shape().iter().zip(count.strides()).rev();
+        let (_, at) =
+            axes.fold((entry, 0), |(rest, at), (size, stride)| (rest / size, at + (rest % size) as isize * stride));
+        (Cells::<i32>::new(count).get(at).max(0) as usize).min(self.rows())
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { tensor, count } = self;
+        require!(
+            tensor.shape().len() >= 2,
+            "{} has shape {:?}; it must be [..., rows, width]",
+            tensor.name,
+            tensor.shape()
+        );
+        let Some(count) = count else { return Ok(()) };
+        if count.count() != 1 {
+            count.expect_shape(self.batch_shape(), "a count for each batch entry, or one number")?;
+            supported!(tensor.device == Device::Cpu, "{} has several counts; a GPU takes only one", count.name);
+        }
+        count.expect_dtype(DType::I32)?;
+        count.expect_on_device_of(tensor)
     }
 
     pub fn columns(&self) -> usize {
@@ -136,16 +167,18 @@ impl Pairs {
     pub(super) fn new(sides: [Rows; 2], metric: i32, p: f64, reserved: i32) -> Result<Self> {
         require!(reserved == 0, "args.reserved is {reserved}; it must be 0");
         let (metric, [a, b]) = (Metric::from_abi(metric, p)?, &sides);
-        for Rows { tensor, count } in &sides {
-            require!(
-                tensor.shape().len() >= 2,
-                "{} has shape {:?}; it must be [..., rows, width]",
-                tensor.name,
-                tensor.shape()
-            );
-            count.iter().try_for_each(|count| count.expect_count_beside(tensor))?;
+        sides.iter().try_for_each(Rows::check)?;
+        match (metric, a.tensor.dtype) {
+            (Metric::Hamming, _) => a.tensor.expect_dtype(DType::U8)?,
+            (_, DType::U8) => {
+                supported!(
+                    a.tensor.device == Device::Cpu,
+                    "{} is uint8, for which a GPU has only the Hamming metric",
+                    a.tensor.name
+                );
+            }
+            _ => a.tensor.expect_float()?,
         }
-        if metric == Metric::Hamming { a.tensor.expect_dtype(DType::U8) } else { a.tensor.expect_float() }?;
         b.tensor.expect_like(&a.tensor)?;
         let shapes = || {
             format!("{} has shape {:?} and {} {:?}", a.tensor.name, a.tensor.shape(), b.tensor.name, b.tensor.shape())
@@ -207,7 +240,7 @@ impl Pairs {
 
     pub(super) fn expect_distances(&self, distances: &Tensor, columns: usize) -> Result<()> {
         self.expect_result(distances, columns)?;
-        if self.metric == Metric::Hamming {
+        if self.sides[0].tensor.dtype == DType::U8 {
             distances.expect_dtype(DType::F32)
         } else {
             distances.expect_like_or_float32(&self.sides[0].tensor)

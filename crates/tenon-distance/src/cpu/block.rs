@@ -5,12 +5,13 @@ use std::slice::ChunksExactMut;
 
 use pulp::{Simd, WithSimd};
 
-use tenon_core::cpu::{Isa, Real, Threads, clamped_count};
+use tenon_core::cpu::{Isa, Real, Threads};
 use tenon_core::workspace::Slices;
 use tenon_core::{Exec, Layout, Region, Result};
 
+use super::pair::{carefully, is_doubtful};
 use crate::check::{Metric, Pairs};
-use crate::pack::cpu::{Packed, largest, length, packed_width, reserve};
+use crate::pack::cpu::{Packed, packed_width, reserve};
 
 pub const ROWS: usize = 64;
 pub const COLUMNS: usize = 256;
@@ -47,8 +48,6 @@ impl BlockPlan {
 
 #[derive(Clone, Copy)]
 pub struct Blocks<'a, R> {
-    /// The rows of each side that count.
-    pub counts: [usize; 2],
     pub sides: [Packed<'a, R>; 2],
     pub pairs: &'a Pairs,
     pub plan: &'a BlockPlan,
@@ -66,9 +65,8 @@ impl<'a, R: Real> Blocks<'a, R> {
     ) -> Result<(Self, ChunksExactMut<'a, R>)> {
         let mut side =
             |side: usize, panel| Packed::new(pairs, side, panel, &plan.threads, slices.take(plan.sides[side]));
-        let (sides, counts) =
-            ([side(0, 1)?, side(1, plan.panel)?], pairs.sides.map(|side| clamped_count(&side.count, side.rows())));
-        let blocks = Self { counts, sides, pairs, plan, width: packed_width(pairs), isa: exec.isa };
+        let sides = [side(0, 1)?, side(1, plan.panel)?];
+        let blocks = Self { sides, pairs, plan, width: packed_width(pairs), isa: exec.isa };
         let scratch = slices.take(plan.scratch);
         Ok((blocks, scratch.chunks_exact_mut(scratch.len() / plan.threads.count())))
     }
@@ -99,8 +97,6 @@ impl<R: Real> WithSimd for Block<'_, R> {
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
         let (metric, extreme) = (self.blocks.pairs.metric, self.blocks.sides.iter().any(|side| side.extreme));
-        let unsafe_range =
-            |sum: R| !(R::from_f64(if size_of::<R>() == 4 { 1e-25 } else { 1e-280 }) < sum && sum.to_f64().is_finite());
         match metric {
             Metric::Hamming => self.count_bits(),
             Metric::NonZero | Metric::Power(_) => self.finish(|_| true, |sum| sum),
@@ -111,7 +107,7 @@ impl<R: Real> WithSimd for Block<'_, R> {
                     (false, Metric::Euclidean) => self.finish(|_| false, R::sqrt),
                     (false, _) => {}
                     (true, _) => {
-                        self.finish(unsafe_range, |sum| if metric == Metric::Euclidean { sum.sqrt() } else { sum })
+                        self.finish(is_doubtful, |sum| if metric == Metric::Euclidean { sum.sqrt() } else { sum })
                     }
                 }
             }
@@ -221,23 +217,5 @@ impl<R: Real> Block<'_, R> {
                     .for_each(|(value, other)| *value = differing(own, other));
             }
         }
-    }
-}
-
-/// Scaling by the largest difference keeps every power in range.
-fn carefully(metric: Metric, differences: impl Iterator<Item = f64> + Clone) -> f64 {
-    let largest = || largest(differences.clone());
-    match metric {
-        Metric::NonZero => {
-            differences.map(|t| if t.is_nan() { t } else { f64::from(t != 0.0) }).fold(0.0, |a, b| a + b)
-        }
-        Metric::Euclidean => length(differences),
-        Metric::Squared => length(differences).powi(2),
-        Metric::Power(p) => match largest() {
-            largest if largest == 0.0 || !largest.is_finite() => largest,
-            _ if p < 1.0 => differences.map(|t| t.abs().powf(p)).sum::<f64>().powf(p.recip()),
-            largest => largest * differences.map(|t| (t.abs() / largest).powf(p)).sum::<f64>().powf(p.recip()),
-        },
-        _ => largest(),
     }
 }

@@ -1,66 +1,84 @@
-//! Nearest neighbours and matching. Each task keeps sorted lists for some queries over one share of the points.
+//! Nearest neighbours and matching. Each task keeps lists for some queries over one share of the points.
 
 use std::ops::Range;
 
-use tenon_core::OnCpu;
-use tenon_core::cpu::{Cells, Floats, Real};
+use tenon_core::cpu::{Cells, Floats, Threads};
 use tenon_core::workspace::Slices;
-use tenon_core::{DType, Exec, Layout, Region, Result, Tensor, Workspace};
+use tenon_core::{DType, Exec, Layout, OnCpu, Region, Result, Workspace};
 
 use super::block::{BlockPlan, Blocks, COLUMNS, ROWS};
-use super::screen::Screen;
-use crate::check::{Knn, Match, Metric, Window};
+use super::keys::Place;
+use super::lists::{self, Entry, NONE, distance, offer};
+use super::scan::scan;
+use super::spatial::{InSpace, InWindow, Search};
+use super::tree::{self, Tree};
+use crate::check::{Axes, Knn, Match};
+use crate::pack::cpu::{RowMajor, reserve_row_major};
 
-/// The bits of a distance, which order like the distance with NaN last, and the point's index.
-type Entry = [u64; 2];
-const NONE: Entry = [u64::MAX; 2];
-
-fn distance(entry: &Entry) -> f64 {
-    if *entry == NONE { f64::INFINITY } else { f64::from_bits(entry[0]) }
-}
-
-/// Entries arrive in the order of their indices, so an equal one stays behind.
-#[inline(always)]
-fn offer(list: &mut [Entry], entry: Entry) {
-    if list.last().is_some_and(|last| entry[0] < last[0]) {
-        let place = list.partition_point(|held| held[0] <= entry[0]);
-        list[place..].rotate_right(1);
-        list[place] = entry;
-    }
-}
-
-fn store_index(tensor: &Tensor, at: isize, index: u64) {
-    if tensor.dtype == DType::I64 {
-        Cells::new(tensor).set(at, index)
-    } else {
-        Cells::new(tensor).set(at, index as u32)
-    }
-}
-
-impl Window {
-    fn holds(&self, query: usize, point: usize) -> bool {
-        let at = |side: usize, row, axis| {
-            Floats::new(&self.positions[side]).get::<f32>(self.positions[side].offset([row, axis]))
-        };
-        (0..2).all(|axis| (at(0, query, axis) - at(1, point, axis)).abs() <= self.radius)
-    }
+#[derive(Debug)]
+enum Route {
+    Blocks(BlockPlan),
+    Trees { sides: [Region; 2], trees: Region },
 }
 
 #[derive(Debug)]
 pub struct SearchPlan {
-    blocks: BlockPlan,
+    route: Route,
+    threads: Threads,
     /// With few queries, threads share out the points instead.
     shares: usize,
-    /// [share][batch][query, padded to whole tasks][k].
+    /// Whether `lists` is [share][task][query][k], or only each thread's [query][k].
+    keeps_lists: bool,
     lists: Region,
 }
 
+/// Offers the points in `columns` to a list of `k` for each query in `rows`.
+pub struct Task<'a> {
+    /// The two sides' batch entries.
+    pub entries: [isize; 2],
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    pub lists: &'a mut [Entry],
+    pub k: usize,
+}
+
 impl Knn {
-    fn padded_rows(&self) -> usize {
-        self.pairs.sides[0].rows().next_multiple_of(ROWS)
+    /// A task's queries, and the length of a list. That needs no more entries than there are points, except for a match.
+    fn task_shape(&self) -> [usize; 2] {
+        [self.pairs.sides[0].rows().clamp(1, ROWS), self.k.min(self.pairs.sides[1].rows().max(2))]
     }
 
-    /// Stores the results that were asked for, and returns the lists as [batch][padded query][k].
+    fn tasks_down(&self) -> usize {
+        self.pairs.sides[0].rows().div_ceil(ROWS)
+    }
+
+    fn plan_on_cpu(&self, exec: &Exec, layout: &mut Layout, keeps_lists: bool) -> Result<SearchPlan> {
+        let ([_, points], tasks) = (&self.pairs.sides, self.pairs.batch() * self.tasks_down());
+        let (route, threads, shares) = if self.window.is_some() || self.suits_a_tree() {
+            let size = if self.window.is_some() { size_of::<f32>() } else { self.pairs.real().size() };
+            let sides = reserve_row_major(&self.pairs, layout)?;
+            let trees = layout.reserve(&[points.batch(), tree::size(points.rows()), size])?;
+            (
+                Route::Trees { sides, trees },
+                exec.threads.for_work((self.queries() + points.rows()).saturating_mul(256)),
+                1,
+            )
+        } else {
+            let blocks = BlockPlan::new(&self.pairs, exec, layout)?;
+            let threads = blocks.threads;
+            (Route::Blocks(blocks), threads, threads.count().div_ceil(tasks.max(1)))
+        };
+        let (keeps_lists, [rows, k]) = (keeps_lists || shares > 1, self.task_shape());
+        let lists = layout.reserve(&[
+            if keeps_lists { shares * tasks } else { threads.count() },
+            rows,
+            k,
+            size_of::<Entry>(),
+        ])?;
+        Ok(SearchPlan { route, threads, shares, keeps_lists, lists })
+    }
+
+    /// Stores the results that were asked for, and returns the lists.
     fn search<'a>(&self, exec: &Exec, plan: &SearchPlan, slices: &mut Slices<'a>) -> Result<&'a [Entry]> {
         match self.pairs.real() {
             _ if self.queries() * self.k == 0 => Ok(&[]),
@@ -69,112 +87,104 @@ impl Knn {
         }
     }
 
-    fn search_as<'a, R: Real>(&self, exec: &Exec, plan: &SearchPlan, slices: &mut Slices<'a>) -> Result<&'a [Entry]> {
-        let (blocks, scratch) = Blocks::<R>::pack(&self.pairs, exec, &plan.blocks, slices)?;
-        let (lists, axes, k, [queries, points]) =
-            (slices.take::<Entry>(plan.lists), self.pairs.axes(None), self.k, blocks.counts);
-        let (down, share) = (self.padded_rows() / ROWS, points.div_ceil(plan.shares).next_multiple_of(COLUMNS));
-        plan.blocks.threads.for_each_with(
-            scratch,
-            lists.chunks_exact_mut(ROWS * k).enumerate(),
-            |values, (task, lists)| {
-                let ([a, b, _], row, start) =
-                    (axes.offsets(task / down % axes.count()), task % down * ROWS, task / down / axes.count() * share);
-                lists.fill(NONE);
-                if row < queries {
-                    self.scan(
-                        &blocks,
-                        [a, b],
-                        row..queries.min(row + ROWS),
-                        start..points.min(start + share),
-                        values,
-                        lists,
-                    );
-                }
-            },
-        )?;
-        let (merged, rest) = lists.split_at_mut(lists.len() / plan.shares);
-        for share in rest.chunks_exact(merged.len()) {
-            merged
-                .chunks_exact_mut(k)
-                .zip(share.chunks_exact(k))
-                .for_each(|(list, more)| more.iter().for_each(|&entry| offer(list, entry)));
+    fn search_as<'a, R: Place>(&self, exec: &Exec, plan: &SearchPlan, slices: &mut Slices<'a>) -> Result<&'a [Entry]> {
+        let (sides, trees) = match &plan.route {
+            Route::Trees { sides, trees } => (RowMajor::<R>::both(&self.pairs, &plan.threads, sides, slices)?, *trees),
+            Route::Blocks(blocks) => {
+                let (blocks, scratch) = Blocks::<R>::pack(&self.pairs, exec, blocks, slices)?;
+                return self.fill_lists(plan, slices, scratch, |scratch, task| scan(&blocks, task, scratch));
+            }
+        };
+        let (sides, metric, points) =
+            (sides.each_ref().map(RowMajor::get), self.pairs.metric, self.pairs.sides[1].rows());
+        if let Some(window) = &self.window {
+            let memory = slices.take(trees);
+            self.build_window_tree(plan.threads, window, memory)?;
+            let tree = Tree::new(memory, points);
+            return self.fill_lists(plan, slices, std::iter::repeat(()), |(), task| {
+                exec.isa.run(InWindow(Search { metric, sides, tree, task }, window))
+            });
         }
-        self.store(merged);
+        let (memory, size) = (slices.take(trees), tree::size(points));
+        self.build_trees(plan.threads, sides[1], memory)?;
+        self.fill_lists(plan, slices, std::iter::repeat(()), |(), task| {
+            let tree = Tree::new(&memory[task.entries[1] as usize * size..][..size], points);
+            exec.isa.run(InSpace(Search { metric, sides, tree, task }))
+        })
+    }
+
+    fn fill_lists<'a, S: Iterator + Send>(
+        &self,
+        plan: &SearchPlan,
+        slices: &mut Slices<'a>,
+        scratch: S,
+        fill: impl Fn(&mut S::Item, Task) + Sync,
+    ) -> Result<&'a [Entry]> {
+        let (lists, axes, [height, k]) = (slices.take::<Entry>(plan.lists), self.pairs.axes(None), self.task_shape());
+        let (down, tasks) = (self.tasks_down(), axes.count() * self.tasks_down());
+        let results = [&self.distances, &self.indices].map(|result| result.map(|it| it.axes()).unwrap_or_default());
+        let run = |own: &mut S::Item, task: usize, lists: &mut [Entry]| {
+            let ([a, b, _], row) = (axes.offsets(task % tasks / down), task % down * ROWS);
+            let (queries, points) =
+                (self.pairs.sides[0].count_of(a as usize), self.pairs.sides[1].count_of(b as usize));
+            let share = points.div_ceil(plan.shares).next_multiple_of(COLUMNS);
+            let (rows, start) = (row..queries.min(row + ROWS), task / tasks * share);
+            lists.fill(NONE);
+            if !rows.is_empty() {
+                fill(own, Task { entries: [a, b], rows, columns: start..points.min(start + share), lists, k });
+            }
+            if plan.shares == 1 {
+                self.store(&results, task, lists);
+            }
+        };
+        let blocks = lists.chunks_exact_mut(height * k);
+        if plan.keeps_lists {
+            plan.threads.for_each_with(scratch, blocks.enumerate(), |own, (task, lists)| run(own, task, lists))?;
+        } else {
+            plan.threads.for_each_with(scratch.zip(blocks), 0..tasks, |(own, lists), task| run(own, task, lists))?;
+        }
+        let (merged, rest) = lists.split_at_mut(lists.len() / plan.shares);
+        if plan.shares > 1 {
+            for (list, more) in rest.chunks_exact(k).enumerate() {
+                more.iter().for_each(|&entry| offer(&mut merged[list % (tasks * height) * k..][..k], entry));
+            }
+            merged.chunks_exact_mut(height * k).enumerate().for_each(|(task, lists)| self.store(&results, task, lists));
+        }
         Ok(merged)
     }
 
-    /// Offers the points in `columns` to the lists of the queries in `rows`.
-    fn scan<R: Real>(
+    /// `axes` are those of the distances and of the indices.
+    fn store(&self, axes: &[Axes; 2], task: usize, lists: &mut [Entry]) {
+        let ([_, k], batch, first) = (self.task_shape(), task / self.tasks_down(), task % self.tasks_down() * ROWS);
+        lists.chunks_exact_mut(k).for_each(lists::finish);
+        for (result, axes) in [&self.distances, &self.indices].into_iter().zip(axes) {
+            let Some(result) = result else { continue };
+            let (start, [row_stride, stride]) = (axes.offsets(batch)[0], result.strides());
+            let rows = (first..result.rows()).map(|row| start + row as isize * row_stride).zip(lists.chunks_exact(k));
+            match result.tensor.dtype {
+                DType::I64 => {
+                    self.write(rows, stride, Cells::new(&result.tensor), |cells, at, entry| cells.set(at, entry[1]))
+                }
+                DType::I32 => self
+                    .write(rows, stride, Cells::new(&result.tensor), |cells, at, entry| cells.set(at, entry[1] as u32)),
+                _ => self.write(rows, stride, Floats::new(&result.tensor), |floats, at, entry| {
+                    floats.set(at, distance(entry))
+                }),
+            }
+        }
+    }
+
+    /// `rows` are each list with its place in the result.
+    fn write<'a, T>(
         &self,
-        blocks: &Blocks<R>,
-        entries: [isize; 2],
-        rows: Range<usize>,
-        columns: Range<usize>,
-        scratch: &mut [R],
-        lists: &mut [Entry],
+        rows: impl Iterator<Item = (isize, &'a [Entry])>,
+        stride: isize,
+        target: T,
+        set: impl Fn(&T, isize, &Entry),
     ) {
-        let (k, panel, mut next) = (self.k, blocks.plan.panel, columns.start);
-        while next < columns.end && self.window.is_none() && Screen::serves(blocks, k) {
-            let span = next..columns.end.min(next + COLUMNS * panel);
-            let (values, estimates) = scratch.split_at_mut(ROWS * COLUMNS);
-            let (screen, mut computed) = (Screen::new(blocks, entries, rows.clone(), span.clone(), estimates), 0);
-            for (query, list) in rows.clone().zip(lists.chunks_exact_mut(k)) {
-                let known = distance(&list[k - 1]).powi(if self.pairs.metric == Metric::Euclidean { 2 } else { 1 });
-                for first in screen.panels(query - rows.start, estimates, k, known).map(|index| next + index * panel) {
-                    let columns = first..span.end.min(first + panel);
-                    blocks.compute(entries, query..query + 1, columns.clone(), values);
-                    self.offer_row(list, query, first, &values[..columns.len()]);
-                    computed += panel;
-                }
-            }
-            next = span.end;
-            // Far from the origin, products rule out too little.
-            if 8 * computed > rows.len() * span.len() {
-                break;
-            }
-        }
-        for first in (next..columns.end).step_by(COLUMNS) {
-            let columns = first..columns.end.min(first + COLUMNS);
-            blocks.compute(entries, rows.clone(), columns.clone(), scratch);
-            for ((query, values), list) in
-                rows.clone().zip(scratch.chunks_exact(COLUMNS)).zip(lists.chunks_exact_mut(k))
-            {
-                self.offer_row(list, query, first, &values[..columns.len()]);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn offer_row<R: Real>(&self, list: &mut [Entry], query: usize, first: usize, values: &[R]) {
-        for (values, first) in values.chunks(32).zip((first..).step_by(32)) {
-            // Most runs hold nothing nearer, which a vectorised count shows. An unfilled list's bound is NaN.
-            let bound = R::from_f64(f64::from_bits(list[self.k - 1][0]));
-            if values.iter().map(|&value| u32::from(value >= bound)).sum::<u32>() as usize == values.len() {
-                continue;
-            }
-            for (point, value) in (first..).zip(values) {
-                let key = if value.to_f64().is_nan() { f64::NAN } else { value.to_f64() }.to_bits();
-                if key < list[self.k - 1][0] && self.window.as_ref().is_none_or(|window| window.holds(query, point)) {
-                    offer(list, [key, point as u64]);
-                }
-            }
-        }
-    }
-
-    fn store(&self, lists: &[Entry]) {
-        for result in self.distances.iter().chain(&self.indices) {
-            let (axes, [row_stride, stride]) = (result.axes(), result.strides());
-            for (batch, lists) in lists.chunks_exact(self.padded_rows() * self.k).enumerate() {
-                let start = axes.offsets(batch)[0];
-                for (i, entry) in lists[..result.rows() * self.k].iter().enumerate() {
-                    let at = start + (i / self.k) as isize * row_stride + (i % self.k) as isize * stride;
-                    match result.tensor.dtype {
-                        DType::I32 | DType::I64 => store_index(&result.tensor, at, entry[1]),
-                        _ => Floats::new(&result.tensor).set(at, distance(entry)),
-                    }
-                }
-            }
+        for (start, list) in rows {
+            (0..self.k)
+                .for_each(|place| set(&target, start + place as isize * stride, list.get(place).unwrap_or(&NONE)));
         }
     }
 }
@@ -183,9 +193,7 @@ impl OnCpu for Knn {
     type Plan = SearchPlan;
 
     fn plan(&self, exec: &Exec, layout: &mut Layout) -> Result<SearchPlan> {
-        let (blocks, rows) = (BlockPlan::new(&self.pairs, exec, layout)?, self.pairs.batch() * self.padded_rows());
-        let shares = blocks.threads.count().div_ceil((rows / ROWS).max(1));
-        Ok(SearchPlan { blocks, shares, lists: layout.reserve(&[shares, rows, self.k, size_of::<Entry>()])? })
+        self.plan_on_cpu(exec, layout, false)
     }
 
     fn run(&self, exec: &Exec, plan: &SearchPlan, workspace: &mut Workspace) -> Result<()> {
@@ -198,8 +206,8 @@ impl OnCpu for Match {
 
     fn plan(&self, exec: &Exec, layout: &mut Layout) -> Result<Self::Plan> {
         Ok((
-            self.forward.plan(exec, layout)?,
-            self.reverse.as_ref().map(|reverse| reverse.plan(exec, layout)).transpose()?,
+            self.forward.plan_on_cpu(exec, layout, true)?,
+            self.reverse.as_ref().map(|reverse| reverse.plan_on_cpu(exec, layout, true)).transpose()?,
         ))
     }
 
@@ -212,13 +220,21 @@ impl OnCpu for Match {
             .zip(plans.1.as_ref())
             .map(|(reverse, plan)| reverse.search(exec, plan, &mut slices))
             .transpose()?;
-        for (query, list) in forward.chunks_exact(2).take(self.matches.count()).enumerate() {
+        let partner = |(query, list): (usize, &[Entry])| {
             let (best, second) = (distance(&list[0]), distance(&list[1]));
             let passes = list[0] != NONE
                 && best <= self.max_distance
                 && (self.ratio == 0.0 || second.is_nan() || best < self.ratio * second)
                 && reverse.is_none_or(|reverse| reverse[list[0][1] as usize][1] == query as u64);
-            store_index(&self.matches, self.matches.offset([query]), if passes { list[0][1] } else { u64::MAX });
+            (self.matches.offset([query]), if passes { list[0][1] } else { u64::MAX })
+        };
+        let partners = forward.chunks_exact(2).take(self.matches.count()).enumerate().map(partner);
+        if self.matches.dtype == DType::I64 {
+            let cells = Cells::new(&self.matches);
+            partners.for_each(|(at, index)| cells.set(at, index));
+        } else {
+            let cells = Cells::new(&self.matches);
+            partners.for_each(|(at, index)| cells.set(at, index as u32));
         }
         Ok(())
     }

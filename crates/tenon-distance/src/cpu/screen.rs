@@ -24,7 +24,11 @@ impl Screen {
     pub fn serves<R: Real>(blocks: &Blocks<R>, k: usize) -> bool {
         let usual = !blocks.plan.streams && blocks.sides.iter().all(|side| !side.extreme);
         let euclidean = matches!(blocks.pairs.metric, Metric::Euclidean | Metric::Squared);
-        usual && euclidean && (32..=4096).contains(&blocks.width) && 16 * k * blocks.plan.panel <= blocks.counts[1]
+        usual
+            && euclidean
+            && (32..=4096).contains(&blocks.width)
+            && k <= COLUMNS
+            && 16 * k * blocks.plan.panel <= blocks.pairs.sides[1].rows()
     }
 
     /// Fills `estimates` as [row][`COLUMNS`].

@@ -13,7 +13,7 @@ pub const TENON_DISTANCE_COSINE: i32 = 3;
 /// The number of differing bits of uint8 rows. Distances are float32.
 pub const TENON_DISTANCE_HAMMING: i32 = 4;
 
-/// The most neighbours that one call finds.
+/// The most neighbours that one call finds on a GPU. The CPU has no limit.
 pub const TENON_DISTANCE_MAX_K: i64 = 128;
 
 /// A match must also be the best in the other direction.
@@ -27,7 +27,7 @@ pub const TENON_DISTANCE_MATCH_MAX_DISTANCE: u32 = 2;
 pub struct tenon_distance_cdist_args {
     /// `sizeof(tenon_distance_cdist_args)`.
     pub struct_size: usize,
-    /// [..., P, M], of a float type.
+    /// [..., P, M], of a float type, or uint8: for Hamming, and on the CPU for any metric. Its distances are float32.
     pub x1: *const tenon_tensor,
     /// [..., R, M], of the same type.
     pub x2: *const tenon_tensor,
@@ -76,7 +76,8 @@ pub struct tenon_distance_knn_args {
     pub queries: *const tenon_tensor,
     /// [..., R, M], of the same type.
     pub points: *const tenon_tensor,
-    /// Optional: one int32 on the same device, how many rows count. The others are not read.
+    /// Optional: one int32 on the same device, how many rows count. The others are not read. On the CPU it may
+    /// instead have the leading sizes of its rows, with a count for each entry.
     pub query_count: *const tenon_tensor,
     pub point_count: *const tenon_tensor,
     /// Written: [..., P, k], of the rows' type, or float32 beside a half type.

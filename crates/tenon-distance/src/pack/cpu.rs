@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tenon_core::cpu::{Cells, Floats, Real, Threads, clamped_count};
-use tenon_core::{Layout, Region, Result};
+use tenon_core::cpu::{Cells, Floats, Real, Threads};
+use tenon_core::workspace::Slices;
+use tenon_core::{DType, Layout, Region, Result};
 
 use crate::check::{Metric, Pairs, Rows};
 
@@ -29,6 +30,39 @@ pub fn packed_width(pairs: &Pairs) -> usize {
 pub fn reserve(pairs: &Pairs, side: usize, panel: usize, layout: &mut Layout) -> Result<Region> {
     let rows = &pairs.sides[side];
     layout.reserve(&[rows.batch(), rows.rows().next_multiple_of(panel), packed_width(pairs), pairs.real().size()])
+}
+
+/// Whether a side, in panels of one row, would be the same as its tensor.
+fn is_packed(pairs: &Pairs, side: usize) -> bool {
+    let Rows { tensor, count } = &pairs.sides[side];
+    tensor.dtype == pairs.real() && tensor.is_row_major() && count.is_none() && pairs.metric != Metric::Cosine
+}
+
+/// A side in panels of one row, for calls that do not ask whether it is extreme. It is a copy only if it must be.
+pub struct RowMajor<'a, R> {
+    tensor: Option<(Floats, usize)>,
+    copy: Packed<'a, R>,
+}
+
+pub fn reserve_row_major(pairs: &Pairs, layout: &mut Layout) -> Result<[Region; 2]> {
+    let mut side = |side| if is_packed(pairs, side) { layout.reserve(&[0]) } else { reserve(pairs, side, 1, layout) };
+    Ok([side(0)?, side(1)?])
+}
+
+impl<'a, R: Real> RowMajor<'a, R> {
+    pub fn both(pairs: &Pairs, threads: &Threads, regions: &[Region; 2], slices: &mut Slices<'a>) -> Result<[Self; 2]> {
+        let mut side = |side: usize| {
+            let source = &pairs.sides[side].tensor;
+            let tensor = is_packed(pairs, side).then(|| (Floats::new(source), source.count()));
+            Packed::new(pairs, side, 1, threads, slices.take(regions[side])).map(|copy| Self { tensor, copy })
+        };
+        Ok([side(0)?, side(1)?])
+    }
+
+    pub fn get(&self) -> Packed<'_, R> {
+        let values = self.tensor.as_ref().and_then(|(floats, count)| floats.slice(0, *count));
+        Packed { values: values.unwrap_or(self.copy.values), ..self.copy }
+    }
 }
 
 /// The largest magnitude, or NaN if there is one.
@@ -62,24 +96,30 @@ impl<'a, R: Real> Packed<'a, R> {
     /// Packs as many rows as `values` holds, from the start of a panel on.
     pub fn part(pairs: &Pairs, side: usize, panel: usize, first: usize, values: &'a mut [R]) -> Self {
         let (source, width) = (&pairs.sides[side], packed_width(pairs));
-        let (padded_rows, count, axes) =
-            (source.rows().next_multiple_of(panel), clamped_count(&source.count, source.rows()), source.axes());
+        let (padded_rows, axes) = (source.rows().next_multiple_of(panel), source.axes());
         values.fill(R::ZERO);
-        for index in 0..values.len() / width.max(1) {
-            let (entry, row) = ((first + index) / padded_rows, (first + index) % padded_rows);
-            if row < count {
-                let target =
-                    values[index / panel * panel * width + index % panel..].iter_mut().step_by(panel).take(width);
-                read_row(source, pairs.metric, axes.offsets(entry)[0] + row as isize * source.strides()[0], target);
+        let (reader, rows, mut index) = (Reader::new(source, pairs.metric), values.len() / width.max(1), 0);
+        while index < rows {
+            let (entry, top) = ((first + index) / padded_rows, (first + index) % padded_rows);
+            let start = axes.offsets(entry)[0];
+            for (index, row) in (index..rows).zip(top..source.count_of(entry)) {
+                // Panels are a power of two.
+                let target = &mut values[(index & !(panel - 1)) * width + (index & (panel - 1))..];
+                reader.read(start + row as isize * source.strides()[0], &mut target[..(width - 1) * panel + 1], panel);
             }
+            index += padded_rows - top;
         }
         // Counting, unlike searching, vectorises.
         let [tiny, huge] =
             if size_of::<R>() == 4 { [2f64.powi(-38), 2f64.powi(46)] } else { [1e-130, 1e140] }.map(R::from_f64);
         let is_usual = |value: &R| (*value == R::ZERO) | ((value.abs() >= tiny) & (value.abs() < huge));
-        let extreme =
-            values.chunks(1 << 16).any(|run| run.iter().map(|value| u32::from(!is_usual(value))).sum::<u32>() > 0);
+        let extreme = pairs.metric != Metric::Hamming
+            && values.chunks(1 << 16).any(|run| run.iter().map(|value| u32::from(!is_usual(value))).sum::<u32>() > 0);
         Self { values, panel, padded_rows, width, first, extreme }
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
     }
 
     /// The panel that holds a row.
@@ -96,31 +136,72 @@ impl<'a, R: Real> Packed<'a, R> {
             [..rows.len() * self.width]
     }
 
+    /// One row, in panels of one.
+    #[inline(always)]
+    pub fn plain_row(&self, entry: isize, row: usize) -> &'a [R] {
+        self.rows(entry, &(row..row + 1))
+    }
+
     pub fn row(&self, entry: isize, row: usize) -> impl Iterator<Item = f64> + Clone + use<'a, R> {
         self.panel(entry, row).iter().skip(row % self.panel).step_by(self.panel).map(|value| value.to_f64())
     }
 }
 
-fn read_row<'t, R: Real>(source: &Rows, metric: Metric, start: isize, target: impl Iterator<Item = &'t mut R>) {
-    let at = |column: usize| start + column as isize * source.strides()[1];
-    if metric == Metric::Hamming {
-        let bytes = Cells::<u8>::new(&source.tensor);
-        for (word, value) in target.enumerate() {
-            let columns = 4 * word..source.columns();
-            bytemuck::bytes_of_mut(value)
-                .iter_mut()
-                .zip(columns)
-                .for_each(|(byte, column)| *byte = bytes.get(at(column)));
+enum Values {
+    Bytes(Cells<u8>),
+    Floats(Floats),
+}
+
+struct Reader {
+    values: Values,
+    metric: Metric,
+    columns: usize,
+    stride: isize,
+}
+
+impl Reader {
+    fn new(source: &Rows, metric: Metric) -> Self {
+        let tensor = &source.tensor;
+        let values = if tensor.dtype == DType::U8 {
+            Values::Bytes(Cells::new(tensor))
+        } else {
+            Values::Floats(Floats::new(tensor))
+        };
+        Self { values, metric, columns: source.columns(), stride: source.strides()[1] }
+    }
+
+    /// One row, into every `panel`-th place of `target`.
+    #[inline(always)]
+    fn read<R: Real>(&self, start: isize, target: &mut [R], panel: usize) {
+        let Self { metric, columns, stride, .. } = *self;
+        let places = 0..columns as isize;
+        match &self.values {
+            Values::Bytes(bytes) if metric == Metric::Hamming => {
+                bytes.read(start, stride, &mut bytemuck::cast_slice_mut(target)[..columns], |byte| byte)
+            }
+            Values::Bytes(bytes) => convert(
+                metric,
+                places.map(|at| bytes.get(start + at * stride).into()),
+                target.iter_mut().step_by(panel),
+            ),
+            Values::Floats(floats) => match (stride == 1 && metric != Metric::Cosine)
+                .then(|| floats.slice(start, columns))
+                .flatten()
+            {
+                Some(row) => target.iter_mut().step_by(panel).zip(row).for_each(|(target, value)| *target = *value),
+                None => {
+                    convert(metric, places.map(|at| floats.get(start + at * stride)), target.iter_mut().step_by(panel))
+                }
+            },
         }
-        return;
     }
-    let floats = Floats::new(&source.tensor);
-    if let Some(row) =
-        (source.strides()[1] == 1 && metric != Metric::Cosine).then(|| floats.slice(start, source.columns())).flatten()
-    {
-        return target.zip(row).for_each(|(target, value)| *target = *value);
-    }
-    let row = (0..source.columns()).map(|column| floats.get::<f64>(at(column)));
+}
+
+fn convert<'t, R: Real>(
+    metric: Metric,
+    row: impl Iterator<Item = f64> + Clone,
+    target: impl Iterator<Item = &'t mut R>,
+) {
     match (metric == Metric::Cosine).then(|| length(row.clone())).filter(|&length| length != 0.0) {
         Some(length) => target.zip(row).for_each(|(target, value)| *target = R::from_f64(value / length)),
         None => target.zip(row).for_each(|(target, value)| *target = R::from_f64(value)),

@@ -49,7 +49,14 @@ pub unsafe fn voxelize(
     let ([rows, columns], queue) = (points.sizes("[N, F]")?, Queue::new(exec, points.device)?);
     let batch_size = offsets.map_or(1, |offsets| offsets.count().max(2) - 1);
     let limit = usize::try_from(settings.max_voxels).ok().filter(|&limit| limit > 0);
-    let room = frame.next_room(limit.map_or(rows, |limit| rows.min(limit.saturating_mul(batch_size))))?;
+    let mut room = frame.next_room(limit.map_or(rows, |limit| rows.min(limit.saturating_mul(batch_size))))?;
+    if wanted.voxels && limit.is_none() && frame.report().is_none() {
+        // Room for a voxel's points for every point would be many times the result, so the voxels are counted first.
+        let nothing = VoxelOutputs { features: None, voxels: false, point_counts: false, point_voxels: false };
+        // SAFETY: the caller's promise.
+        let counted = unsafe { voxelize(Arc::default(), exec, settings, dimensions, spatial_shape, nothing) }?;
+        room.capacity = counted.sites.list.rows().max(1).min(rows);
+    }
     let watch = Watch::new(&frame, &queue, 1)?;
     let mut list = List::with_room(&queue, &room, &watch, (dimensions, batch_size as i64, spatial_shape))?;
 

@@ -40,6 +40,8 @@ fn backward(s: &Scene) -> tenon_distance_cdist_backward_args {
 
 fn knn(s: &Scene) -> tenon_distance_knn_args {
     let (dtype, [b, p, r, m], k) = (s.float_type(), sizes(s), s.size(3));
+    // On the CPU, the other shapes are searched through a tree.
+    let [p, r, m] = s.choice([p, r, m], &[[100, 130, 3], [130, 300, 2]]);
     tenon_distance_knn_args {
         queries: s.input(dtype, &[b, p, m]),
         points: s.input(dtype, &[b, r, m]),

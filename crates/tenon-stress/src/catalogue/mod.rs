@@ -4,6 +4,7 @@ mod deform;
 mod distance;
 mod features;
 mod handles;
+mod index;
 mod library;
 mod network;
 mod runtime;
@@ -91,7 +92,8 @@ pub fn on(device: Device) -> Vec<Entry> {
         network::entries,
         library::entries,
     ];
-    let cpu_only: &[fn() -> Vec<Entry>] = if device == Device::Cpu { &[features::entries] } else { &[] };
+    let cpu_only: &[fn() -> Vec<Entry>] =
+        if device == Device::Cpu { &[features::entries, index::entries] } else { &[] };
     anywhere.iter().chain(cpu_only).flat_map(|entries| entries()).collect()
 }
 
