@@ -39,7 +39,7 @@ reported = ($(2) > build/$(1).log 2>&1; status=$$?; tail -n 60 build/$(1).log; e
 PYTEST := OMP_WAIT_POLICY=passive PYTHONPATH=$(SITE) pytest -p no:cacheprovider
 FUZZ_AND_PACKAGES = $(call beside,$(call reported,fuzz,$(MAKE) fuzz),$(call reported,package,$(PYTEST) tests/package))
 
-.PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench gpu-bundle fuzz aarch64 dist clean
+.PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench frameworks gpu-bundle fuzz aarch64 dist clean
 
 demo: examples
 	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
@@ -116,6 +116,11 @@ python: prefix .deps/test.installed
 
 bench: python cpp-tests examples $(call conda,nanoflann)
 	PYTHONPATH=$(SITE) python bench/report.py cpu
+
+# CHECKOUTS is a folder with the frameworks that no registry has.
+frameworks: python
+	pip install -q --no-deps --upgrade --target .deps/frameworks -r tools/requirements-frameworks.txt
+	PYTHONPATH=$(SITE):.deps/frameworks python tools/frameworks/compare.py $(CHECKOUTS)
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle

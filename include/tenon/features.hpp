@@ -4,6 +4,7 @@
 #include <tenon/features.h>
 
 #include <array>
+#include <cstdlib>
 #include <tenon/detail/backend.hpp>
 
 namespace tenon {
@@ -27,7 +28,11 @@ enum class Colours { rgb, bgr };
 
 // A view of 8-bit pixels in host memory, whose rows start `pitch` bytes apart; 0 means without gaps.
 inline Tensor image_view(const void* pixels, int64_t height, int64_t width, int64_t channels, int64_t pitch = 0) {
-  return {pixels, DType::uint8, {height, width, channels}, Device::cpu(), {pitch ? pitch : width * channels, channels, 1}};
+  if (pitch != 0 && std::abs(pitch) < width * channels) {
+    detail::refuse("pitch is " + std::to_string(pitch) + " bytes; a row has " + std::to_string(width * channels));
+  }
+  return {
+      pixels, DType::uint8, {height, width, channels}, Device::cpu(), {pitch ? pitch : width * channels, channels, 1}};
 }
 
 // Which keypoints to keep. The defaults are the authors'.
@@ -68,7 +73,10 @@ Tensor view_of_mat(const Mat& mat) {
   if (mat.dims > 2 || (mat.depth() != kBytes && mat.depth() != kFloats))
     refuse("a cv::Mat must have two dimensions, of 8-bit or 32-bit float values");
   const int64_t channels = mat.channels(), pitch = static_cast<int64_t>(mat.step1());
-  return {mat.data, mat.depth() == kBytes ? DType::uint8 : DType::float32, {mat.rows, mat.cols, channels}, Device::cpu(),
+  return {mat.data,
+          mat.depth() == kBytes ? DType::uint8 : DType::float32,
+          {mat.rows, mat.cols, channels},
+          Device::cpu(),
           {pitch, channels, 1}};
 }
 
@@ -160,7 +168,8 @@ class LightGlue {
     const detail::Argument given[2][4] = {{a.keypoints, a.descriptors, a.scales, a.orientations},
                                           {b.keypoints, b.descriptors, b.scales, b.orientations}};
     const auto points = [](const detail::Argument* tensors, const std::array<double, 2>& size) {
-      return tenon_features_points{sizeof(tenon_features_points), tensors[0], tensors[1], tensors[2], tensors[3], {size[0], size[1]}};
+      return tenon_features_points{
+          sizeof(tenon_features_points), tensors[0], tensors[1], tensors[2], tensors[3], {size[0], size[1]}};
     };
     const tenon_features_points sides[] = {points(given[0], a.image_size), points(given[1], b.image_size)};
     tenon_array *pairs = nullptr, *scores = nullptr;

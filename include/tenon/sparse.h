@@ -25,7 +25,7 @@
 // Linear along each axis between the centres of cells, divided by the weights of those that are sites.
 #define TENON_SPARSE_INTERPOLATE_LINEAR 2
 
-// The output sites are the input sites. Kernel sizes are odd; stride and padding are ignored.
+// The output sites are the input sites. The window starts kernel / 2 taps before a site; stride and padding are ignored.
 #define TENON_SPARSE_SUBMANIFOLD 1
 
 // Through tap k, output o reads input `o * stride - padding + k * dilation`.

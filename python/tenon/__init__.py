@@ -11,6 +11,7 @@ except (ImportError, OSError):
 else:
     from tenon import features
     from tenon._export import ExportError, export
+    from tenon._provide import provide
     from tenon.deform import DeformConv2d, deform_conv2d
     from tenon.distance import Matches, Neighbors, cdist, knn, match
     from tenon.errors import Error, OutOfMemoryError, Status
@@ -39,6 +40,7 @@ __all__ = [
     "features",
     "knn",
     "match",
+    "provide",
     "sample_patches",
     "sample_points",
     "voxelize",

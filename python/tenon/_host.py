@@ -2,9 +2,9 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
@@ -20,7 +20,33 @@ if torch.__version__ < (2, 1):  # type: ignore[operator]
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+under_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
 below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def outside_graphs(function: Function) -> Function:
+    """``torch.compile`` breaks its graph at this function, whose results' sizes depend on the data.
+
+    ``torch.compiler.disable`` alone would import the compiler with Tenon, and slow every call.
+    """
+
+    @wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        if is_compiling():
+            return torch.compiler.disable(function)(*arguments, **named)
+        return function(*arguments, **named)
+
+    return cast(Function, call)
+
+
+def as_tensor(values: Any) -> torch.Tensor:
+    """PyTorch's own refuses NumPy's negative strides, as in ``image[..., ::-1]``, and warns of read-only arrays."""
+    if isinstance(values, torch.Tensor):
+        return values
+    return torch.as_tensor(values.copy() if hasattr(values, "copy") else values)
 
 
 def autocast_type(device: str) -> torch.dtype | None:
@@ -58,7 +84,7 @@ def lend_to_bridge(tf32_flag: int, deterministic_flag: int) -> None:
         torch.Tensor,
         torch.nn.Parameter,
         (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8, torch.int32, torch.int64),
-        (_C._get_tracing_state, _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active),
+        (_C._get_tracing_state, _C._len_torch_dispatch_stack, under_transforms),
         any_autocast,
         torch.is_grad_enabled,
         partial(getattr, forward_ad, "_current_level"),

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Optional
+from typing import Optional, cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
+from tenon import _onnx
+from tenon._autograd import activated, activation_code
 from tenon._bridge import deform_plainly
 from tenon._host import is_compiling
 from tenon._native import address
@@ -42,12 +45,51 @@ def deform_conv2d(
     "silu". Beside half features, ``offset``, ``mask``, ``scale`` and ``bias`` may be float32. The result has the
     input's memory format.
     """
+    if isinstance(input, Proxy):
+        arguments = input, offset, weight, bias, stride, padding, dilation, mask
+        finish = {"scale": scale, "residual": residual, "activation": activation, "negative_slope": negative_slope}
+        return cast(Tensor, input.tracer.create_proxy("call_function", deform_conv2d, arguments, finish))
     if scale is None and residual is None and activation == "none" and not is_compiling():
         output = deform_plainly(input, offset, weight, mask, bias, stride, padding, dilation, _FORWARD)
         if output is not None:
             return output
     window = _sizes(stride), _sizes(padding), _sizes(dilation)
-    return ops.deform_conv2d(input, offset, weight, bias, *window, mask, scale, residual, activation, negative_slope)
+    if not _onnx.is_exporting():
+        return ops.deform_conv2d(
+            input, offset, weight, bias, *window, mask, scale, residual, activation, negative_slope
+        )
+
+    def compute(input: Tensor, weight: Tensor, offset: Tensor, bias: Tensor, mask: Tensor | None = None) -> Tensor:
+        return ops.deform_conv2d(input, offset, weight, bias, *window, mask)
+
+    activation_code(activation)
+    weight = weight if scale is None else weight * scale[:, None, None, None]
+    sums = _onnx.deform_conv(compute, (input, weight, offset, bias, ops.real_mask(mask)), window)
+    return activated(sums if residual is None else sums + residual, activation, negative_slope)
+
+
+# TorchScript reads no `|` in PyTorch 2.1, and no keyword-only defaults.
+def _scripted(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor] = None,  # noqa: UP045
+    stride: tuple[int, int] = (1, 1),
+    padding: tuple[int, int] = (0, 0),
+    dilation: tuple[int, int] = (1, 1),
+    mask: Optional[Tensor] = None,  # noqa: UP045
+    scale: Optional[Tensor] = None,  # noqa: UP045
+    residual: Optional[Tensor] = None,  # noqa: UP045
+    activation: str = "none",
+    negative_slope: float = 0.01,
+) -> Tensor:
+    result: Tensor = torch.ops.tenon.deform_conv2d(
+        input, offset, weight, bias, stride, padding, dilation, mask, scale, residual, activation, negative_slope
+    )
+    return result
+
+
+vars(deform_conv2d)["__prepare_scriptable__"] = lambda: _scripted
 
 
 class DeformConv2d(nn.Module):
@@ -81,7 +123,6 @@ class DeformConv2d(nn.Module):
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
-    # TorchScript reads no `|` in PyTorch 2.1.
     def forward(self, input: Tensor, offset: Tensor, mask: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             result: Tensor = torch.ops.tenon.deform_conv2d(

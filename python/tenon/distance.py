@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tenon import _transforms
+from tenon._host import is_compiling, under_transforms
 from tenon._ops import distance as ops
 
 _COMPUTE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
@@ -19,6 +21,8 @@ def cdist(
     """``torch.cdist``, accurate in every ``compute_mode``. Under autocast, half types are widened to float32."""
     if compute_mode not in _COMPUTE_MODES:
         raise ValueError(f"compute_mode is '{compute_mode}'; it must be one of {_COMPUTE_MODES}")
+    if not is_compiling() and under_transforms():
+        return _transforms.cdist(x1, x2, float(p), metric)
     return ops.cdist(x1, x2, float(p), metric)
 
 

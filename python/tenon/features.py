@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tenon import _files
+from tenon._host import as_tensor
 from tenon._native import bind, constants
 from tenon.errors import Error
 
@@ -51,13 +52,6 @@ def _load(name: str, file: _files.File, device: _files.Device) -> Any:
     )
 
 
-def _tensor(values: Any) -> Tensor:
-    # PyTorch refuses NumPy's negative strides, as in `image[..., ::-1]`, and warns of read-only arrays.
-    return (
-        values if isinstance(values, Tensor) else torch.as_tensor(values.copy() if hasattr(values, "copy") else values)
-    )
-
-
 class Aliked:
     """Finds and describes keypoints, from the authors' ``.pth`` file or safetensors.
 
@@ -84,12 +78,12 @@ class Aliked:
         """
         if self.max_keypoints < 1 or (self.top_k is not None and self.top_k < 1):
             raise Error(f"max_keypoints is {self.max_keypoints} and top_k is {self.top_k}; a limit must be positive")
-        image = _tensor(image)
+        image = as_tensor(image)
         keypoints, descriptors, scores = _EXTRACT(
             -1,
             model=self._model,
             image=image,
-            mask=None if mask is None else _tensor(mask).bool().view(torch.uint8),
+            mask=None if mask is None else as_tensor(mask).bool().view(torch.uint8),
             threshold=self.threshold or -1,
             max_keypoints=self.max_keypoints,
             top_k=self.top_k,
@@ -107,7 +101,7 @@ def _points(features: Any) -> dict[str, Any]:
 
     given = {name: field(name) for name in ("keypoints", "descriptors", "scales", "orientations", "image_size")}
     given["orientations"] = field("oris") if given["orientations"] is None else given["orientations"]
-    points: dict[str, Any] = {name: _tensor(value) for name, value in given.items() if value is not None}
+    points: dict[str, Any] = {name: as_tensor(value) for name, value in given.items() if value is not None}
     if "keypoints" in points and points["keypoints"].dim() == 3:
         # The authors' extractors give a batch of one.
         points = {name: value.squeeze(0) for name, value in points.items()}

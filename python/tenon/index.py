@@ -1,5 +1,6 @@
 """A spatial index for the neighbours of points."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tenon._autograd import without_gradient
+from tenon._host import as_tensor
 from tenon._native import bind, constants
 from tenon._ops.distance import as_counts
 from tenon.distance import Neighbors
@@ -29,10 +31,10 @@ class Within(NamedTuple):
 
 def _padded(points: Points, count: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if not isinstance(points, list | tuple):
-        return torch.as_tensor(points), as_counts(count)
+        return as_tensor(points), None if count is None else as_counts(as_tensor(count))
     if count is not None or not points:
         raise Error("a list of clouds must not be empty, and takes no count")
-    clouds = [torch.as_tensor(cloud) for cloud in points]
+    clouds = [as_tensor(cloud) for cloud in points]
     if any(
         cloud.dim() != 2 or (cloud.shape[1], cloud.dtype) != (clouds[0].shape[1], clouds[0].dtype) for cloud in clouds
     ):
@@ -79,17 +81,20 @@ class Index:
         """Each query's ``k`` nearest points within ``radius``, in the order and the form of ``tenon.knn``."""
         queries, count = _padded(queries, count)
         limit = {} if radius is None else {"radius": radius, "flags": constants.DISTANCE_INDEX_RADIUS}
-        distances, indices = self._call("knn", queries=queries, count=count, k=k, distances=True, indices=True, **limit)
+        wanted = dict.fromkeys(Neighbors._fields, True)
+        distances, indices = self._call("knn", queries=queries, count=count, k=operator.index(k), **wanted, **limit)
         return Neighbors(without_gradient("Index.knn", distances, queries), indices)
 
     def within(self, queries: Points, radius: float, *, count: Tensor | None = None) -> Within:
         """All the points up to ``radius`` from each query, nearest first. Padded queries have their offsets too."""
         queries, count = _padded(queries, count)
         wanted = dict.fromkeys(Within._fields, True)
-        offsets, indices, distances = self._call("within", queries=queries, count=count, radius=radius, **wanted)
+        offsets, indices, distances = self._call("within", queries=queries, count=count, radius=float(radius), **wanted)
         return Within(offsets, indices, without_gradient("Index.within", distances, queries))
 
     def points(self, indices: Tensor) -> Tensor:
         """The coordinates [..., D] of points by their indices, or NaN for one that it does not hold."""
+        indices = as_tensor(indices)
+        indices = indices.long() if indices.dtype == torch.int32 else indices
         found: Tensor = self._call("points", indices=indices.contiguous(), points=True)[0]
         return found

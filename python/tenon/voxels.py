@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tenon._host import outside_graphs
 from tenon._ops import sites as ops
 
 
@@ -24,6 +25,7 @@ class Voxels(NamedTuple):
     """(z, y, x); empty for an unbounded grid."""
 
 
+@outside_graphs
 def voxelize(
     points: Tensor,
     voxel_size: Sequence[float],

@@ -22,6 +22,7 @@ static void check_index(const Context& context) {
              context.download<float>(near.distances) == Floats{0, 1, 5, 1});
   CHECK_THAT(index.remove({0, 0}, {1, 0}) == 1 && index.remove_outside({0, 0}, {5, 5}, 0) == 1 && index.size() == 2);
   CHECK_THAT(context.download<float>(index.points(index.knn(queries, 1).indices)) == Floats{0, 1, 3, 4});
+  CHECK_THAT(throws<Error>("must each have 2 coordinates", [&] { index.remove_outside({0}, {9}); }));
   CHECK_THAT(throws<Error>("radius is -1", [&] { index.within(queries, -1); }));
 }
 

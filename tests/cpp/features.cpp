@@ -63,6 +63,7 @@ int main(int argc, char** argv) {
   extract.options.top_k = 7;
   CHECK_THAT(extract(image).descriptors.size(0) == 7);
   CHECK_THAT(throws<Error>("8-bit or 32-bit", [&] { extract(Mat{bgr.data(), 2, 1, 1, 1, 2, 1}); }));
+  CHECK_THAT(throws<Error>("a row has", [&] { image_view(rgb.data(), kRows, kColumns, 3, kColumns); }));
   CHECK_THAT(throws<Error>("with a pixel", [&] { extract(Mat{}); }));
   CHECK_THAT(throws<Error>("b.keypoints is null", [&] { match(a, {}); }));
   CHECK_THAT(throws<Error>("missing.pth: it cannot be read", [&] { Aliked(context, "missing.pth"); }));

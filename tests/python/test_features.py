@@ -76,7 +76,7 @@ def small_lightglue(**settings):
 
 
 def points(count, width=64):
-    return Features(torch.rand(count, 2) * 90, torch.randn(count, width), (120, 90))
+    return Features(torch.rand(count, 2) * 90, torch.nn.functional.normalize(torch.randn(count, width)), (120, 90))
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_no_keypoints_give_no_matches_and_bad_points_are_named():
     spoiled[4, 1] = torch.nan
     for change, message in [
         ({"descriptors": spoiled}, "b.descriptors has a value that is not finite in row 4"),
-        ({"descriptors": good.descriptors * 1e30}, "overflow"),
+        ({"descriptors": good.descriptors * 512}, "b.descriptors has rows of length 5.12e2; normalise"),
         ({"descriptors": good.descriptors.T}, r"b.descriptors has shape \[64, 9\]; it must be \[9, 64\]"),
         ({"image_size": (0, 5)}, "image_size"),
     ]:
@@ -310,3 +310,15 @@ def test_the_example_draws_the_same_matches_without_libtorch(trained, photograph
     a, b = (Aliked(files[0])(image, bgr=True) for image in photographs)
     assert f"keypoints: {len(a.scores)} {len(b.scores)}\nmatches: {len(LightGlue(files[1])(a, b).pairs)}\n" in printed
     assert cv2.imread(tmp_path / "matches.png").shape == (230, 590, 3)
+
+
+def test_a_layer_of_which_one_tensor_is_left_is_named():
+    lost = ("log_assignment.2.", "token_confidence.1.", "transformers.2.self_attn.")
+    state = {name: x for name, x in small_lightglue().state_dict().items() if not name.startswith(lost)}
+    with pytest.raises(tenon.Error, match=r"lacks LightGlue's tensor 'token_confidence\.1"):
+        LightGlue(save(state))
+
+
+def test_a_training_checkpoint_gets_a_hint():
+    with pytest.raises(tenon.Error, match="save the model's part"):
+        LightGlue(pth({"model": small_lightglue().state_dict(), "loss": 0.25}))

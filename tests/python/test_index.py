@@ -211,3 +211,33 @@ def test_the_example_aligns_a_scan(tmp_path):
     printed = subprocess.check_output(["scan_match"], cwd=tmp_path, text=True)
     error = float(printed.split("points are within ")[1].split()[0])
     assert error < 1e-3 and (tmp_path / "scan_match.png").stat().st_size > 10_000
+
+
+def test_a_limit_includes_the_float32_that_it_rounds_to():
+    points, origin = torch.tensor([[0.1, 0.0]]), torch.zeros(1, 2)
+    index = tenon.Index(points)
+    assert index.within(origin, 0.1).indices.tolist() == index.knn(origin, 1, 0.1).indices[0].tolist() == [0]
+    assert tenon.match(origin, points, max_distance=0.1).matches.tolist() == [0]
+    assert index.remove([0, 0], [0.1, 0.1]) == 1
+
+
+@pytest.mark.parametrize("k", [3, 70])
+@pytest.mark.parametrize("finite", [0, 2, 300])
+def test_the_tree_ranks_what_is_not_finite_as_a_scan_does(k, finite):
+    values = torch.tensor([math.nan, math.nan, math.inf, -math.inf, 1.0, 3e38])
+    points, queries = values[torch.randint(4, (400, 3))], torch.rand(300, 3)
+    points[torch.randperm(400)[:finite]] = torch.rand(finite, 3)
+    queries[::3] = values[torch.randint(6, (100, 3))]
+    assert torch.equal(tenon.knn(queries, points, k).indices, brute(queries, points, k).indices)
+
+
+def test_numpys_views_and_plain_counts_serve_and_none_does_not():
+    records = numpy.zeros(50, [("xyz", "f4", 3), ("ring", "u2")])
+    records["xyz"] = torch.rand(50, 3).numpy()
+    index = tenon.Index(records["xyz"][::-1], 40)
+    found = index.knn(records["xyz"][::-1][:40], 1).indices[:, 0]
+    assert len(index) == 40 and found.tolist() == list(range(40))
+    assert index.points(found.int().numpy()).tolist() == records["xyz"][::-1][:40].tolist()
+    for search in (index.knn, index.within):
+        with pytest.raises(TypeError, match="NoneType"):
+            search(torch.rand(2, 3), None)

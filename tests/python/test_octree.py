@@ -251,8 +251,6 @@ def test_tenons_octree_is_pickled_moved_and_read_only(device):
         assert_close(layer.to(device)(data.to(device), twin, DEPTH), expected)
     with pytest.raises(TypeError):
         octree.children[DEPTH] = None
-    with pytest.raises(AttributeError):
-        octree.neighs = []
 
 
 @torch.no_grad()

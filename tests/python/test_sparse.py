@@ -195,8 +195,6 @@ def test_misuse_is_named(device):
         own.AddTable()([x, x.select_by_index([0])])
     with pytest.raises(ValueError, match="the features have 6 channels; this layer takes 3"):
         own.SubMConv3d(3, 6, 3).to(device)(x)
-    with pytest.raises(RuntimeError, match="must not be duplicated"):
-        own.SparseConv3d(6, 6, 3, 2).to(device)(x.select_by_index([0, 1, 0]))
     x.spatial_shape = [9, 10, 5]
     with pytest.raises(RuntimeError, match=r"outside spatial_shape \[9, 10, 5\]"):
         own.SubMConv3d(6, 6, 3).to(device)(x)

@@ -31,9 +31,9 @@ def test_a_change_that_no_version_counter_shows_is_followed(device, key, made_by
     before = layer(x).features
     x.indices.data[:, 1] = x.spatial_shape[0] - 1 - x.indices[:, 1]
     assert torch.equal(layer(x).features, layer(fresh(x)).features) and not torch.allclose(layer(x).features, before)
-    x.indices.data[0] = x.indices[1]
+    x.indices.data[0, 1] = -1
     for each in (layer, own.SparseConv3d(6, 4, 3, 2).to(device)):
-        with pytest.raises(tenon.Error, match="must not be duplicated"):
+        with pytest.raises(tenon.Error, match="outside spatial_shape"):
             each(x)
 
 

@@ -35,7 +35,9 @@ pub fn open<T>(
     build: impl FnOnce(&Checkpoint) -> Result<T>,
 ) -> Result<T> {
     let refusal = |error: AnamnesisError| {
-        Error::Invalid(format!("it is cut, or neither safetensors nor a state_dict from torch.save: {error}"))
+        Error::Invalid(format!(
+            "it is cut, or neither safetensors nor a state_dict from torch.save (of a training checkpoint, save the model's part): {error}"
+        ))
     };
     let limits = ParseLimits::unbounded().with_max_total_bytes(2 * file.len() as u64 + SLACK_BYTES);
     let archive;
@@ -77,6 +79,15 @@ impl Checkpoint<'_> {
 
     pub fn has(&self, name: &str) -> bool {
         self.stored(name).is_ok()
+    }
+
+    /// The highest number that directly follows the first part of a name, as in `transformers.8.ffn.0.bias`.
+    pub fn last_layer(&self) -> Option<usize> {
+        self.tensors
+            .keys()
+            .filter_map(|name| name.strip_prefix(&self.prefix)?.split('.').nth(1)?.parse::<u16>().ok())
+            .max()
+            .map(usize::from)
     }
 
     /// Of a tensor that decides a model's widths.

@@ -1,9 +1,10 @@
 // A spatial index. It is part of <tenon/distance.hpp>.
 #pragma once
 
-#include <array>
+#include <string>
 #include <tenon/detail/backend.hpp>
 #include <tenon/detail/distance_calls.hpp>
+#include <vector>
 
 namespace tenon {
 
@@ -17,8 +18,8 @@ class Index {
     Tensor offsets, indices, distances;
   };
 
-  // A corner of a box. Points of two coordinates ignore the third.
-  using Corner = std::array<double, 3>;
+  // A corner of a box, with as many coordinates as the points.
+  using Corner = std::vector<double>;
 
   // It keeps its own copy of the points.
   Index(const Context& context, const Tensor& points, const Tensor& count = {}) : context_(context) {
@@ -26,6 +27,7 @@ class Index {
     tenon_distance_index* made = nullptr;
     run(tenon_distance_index_create, given[0], given[1], &made);
     handle_ = {made, tenon_distance_index_destroy};
+    dimensions_ = static_cast<size_t>(points.size(points.dim() - 1));
   }
 
   // The same index on another thread's context.
@@ -106,6 +108,9 @@ class Index {
   }
 
   int64_t remove_where(uint64_t flags, const Corner& lower, const Corner& upper, std::optional<int64_t> cloud) {
+    if (lower.size() != dimensions_ || upper.size() != dimensions_) {
+      detail::refuse("lower and upper must each have " + std::to_string(dimensions_) + " coordinates, like the points");
+    }
     int64_t removed = 0;
     auto args = detail::sized<tenon_distance_index_remove_args>();
     std::copy(lower.begin(), lower.end(), args.lower), std::copy(upper.begin(), upper.end(), args.upper);
@@ -116,6 +121,7 @@ class Index {
   }
 
   Context context_;
+  size_t dimensions_ = 0;
   std::shared_ptr<tenon_distance_index> handle_;
 };
 

@@ -114,6 +114,11 @@ def _backward(
     return results
 
 
+def real_mask(mask: Optional) -> Optional:
+    """None for torchvision's placeholder."""
+    return None if mask is not None and mask.dim() == 2 and mask.shape[1] <= 1 else mask
+
+
 def _scaled(weight: Tensor, scale: Tensor) -> Tensor:
     """In at least float32: its gradient may not fit a half type where those of its factors do."""
     return weight.to(torch.promote_types(weight.dtype, torch.float32)) * scale[:, None, None, None]
@@ -138,9 +143,7 @@ def deform_conv2d(
     activation: str = "none",
     negative_slope: float = 0.01,
 ) -> Tensor:
-    code, master = activation_code(activation), weight
-    if mask is not None and mask.dim() == 2 and mask.shape[1] <= 1:
-        mask = None
+    code, master, mask = activation_code(activation), weight, real_mask(mask)
     if any_autocast() and region_type(input):
         # As in torchvision, the result keeps the input's type.
         offset, master, mask, scale, bias = (either(input.dtype, x) for x in (offset, weight, mask, scale, bias))

@@ -25,7 +25,7 @@ _METRICS: dict[str, int] = {
 }
 
 
-def _metric(name: str, p: float) -> int:
+def metric_code(name: str, p: float) -> int:
     if p != 2 and name != "minkowski":
         raise Error(f"p is {p:g}, but only the minkowski metric takes one, not {name}")
     if name not in _METRICS:
@@ -47,7 +47,7 @@ def _matrix(x1: Tensor, x2: Tensor, _kind: int, _p: float, wide: bool) -> Tensor
 
 
 @kernel("_cdist(Tensor x1, Tensor x2, int kind, float p, bool wide) -> Tensor", _matrix)
-def _cdist(x1: Tensor, x2: Tensor, kind: int, p: float, wide: bool) -> Tensor:
+def cdist_forward(x1: Tensor, x2: Tensor, kind: int, p: float, wide: bool) -> Tensor:
     output = _matrix(x1, x2, kind, p, wide)
     _CDIST(x1.get_device(), x1=x1, x2=x2, output=output, metric=kind, p=p)
     return output
@@ -58,7 +58,7 @@ def _cdist(x1: Tensor, x2: Tensor, kind: int, p: float, wide: bool) -> Tensor:
     "(Tensor, Tensor)",
     lambda _, x1, x2, *rest: gradients_like(rest[-1], x1, x2),
 )
-def _cdist_backward(
+def cdist_backward(
     grad: Tensor, x1: Tensor, x2: Tensor, distances: Tensor, kind: int, p: float, wanted: Sequence[bool]
 ) -> tuple[Any, ...]:
     first, second = gradients_like(wanted, x1, x2)
@@ -76,18 +76,21 @@ def _cdist_backward(
     return first, second
 
 
+def under_autocast(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    return (cast_to(torch.float32, x1), cast_to(torch.float32, x2)) if any_autocast() and region_type(x1) else (x1, x2)
+
+
 @operator('cdist(Tensor x1, Tensor x2, float p=2., str metric="minkowski") -> Tensor')
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, metric: str = "minkowski") -> Tensor:
-    kind = _metric(metric, p)
-    if any_autocast() and region_type(x1):
-        x1, x2 = cast_to(torch.float32, x1), cast_to(torch.float32, x2)
+    kind = metric_code(metric, p)
+    x1, x2 = under_autocast(x1, x2)
     if not needs_gradient(x1, x2):
-        return _cdist(x1, x2, kind, p, False)
+        return cdist_forward(x1, x2, kind, p, False)
 
     def rule(incoming: Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Optional]:
-        return _cdist_backward(incoming, saved[0], saved[1], saved[2], kind, p, wanted)
+        return cdist_backward(incoming, saved[0], saved[1], saved[2], kind, p, wanted)
 
-    distances = _cdist(x1, x2, kind, p, True)
+    distances = cdist_forward(x1, x2, kind, p, True)
     return differentiable("cdist", distances, (x1, x2), (x1, x2, distances), rule).to(x1.dtype)
 
 
@@ -133,7 +136,7 @@ def knn(
 ) -> tuple[Tensor, Tensor]:
     if k < 0 or (queries.is_cuda and k > constants.DISTANCE_MAX_K):
         raise Error(f"knn: k is {k}; it must be 0 or more, and on a GPU at most {constants.DISTANCE_MAX_K}")
-    kind = _metric(metric, p)
+    kind = metric_code(metric, p)
     distances, indices = _knn(queries, points, k, kind, p, as_counts(query_count), as_counts(point_count))
     return _with_gradient(distances, indices, queries, points, kind, p), indices
 
@@ -155,9 +158,9 @@ def _with_gradient(distances: Tensor, indices: Tensor, queries: Tensor, points: 
 
     def rule(incoming: Tensor, saved: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Optional]:
         own, near, lengths, found = saved
-        lengths = _cdist(own, near, kind, p, True) if lengths.dtype.itemsize == 2 else lengths.unsqueeze(-2)
+        lengths = cdist_forward(own, near, kind, p, True) if lengths.dtype.itemsize == 2 else lengths.unsqueeze(-2)
         incoming = incoming.where(found, 0).unsqueeze(-2).to(lengths.dtype)
-        return _cdist_backward(incoming, own, near, lengths, kind, p, wanted)
+        return cdist_backward(incoming, own, near, lengths, kind, p, wanted)
 
     return differentiable("knn", distances, (own, near), (own, near, distances, found), rule)
 
@@ -188,5 +191,5 @@ def _match(
 
 @operator("match(Tensor a, Tensor b, float p, str metric, " + _TESTS)
 def match(a: Tensor, b: Tensor, p: float, metric: str, *tests: Any) -> tuple[Tensor, Tensor, Tensor]:
-    matches, distances, indices = _match(a, b, _metric(metric, p), p, *tests)
+    matches, distances, indices = _match(a, b, metric_code(metric, p), p, *tests)
     return matches, without_gradient("match", distances, a, b), indices

@@ -3,7 +3,7 @@
 from tenon.ocnn import dwconv
 from tenon.ocnn._convert import convert
 from tenon.ocnn.conv import OctreeConv, OctreeDeconv, OctreeDWConv, OctreeGroupConv
-from tenon.ocnn.octree import Octree, Points
+from tenon.ocnn.octree import Octree, Points, init_octree, merge_octrees
 from tenon.ocnn.pool import (
     OctreeAvgPool,
     OctreeGlobalPool,
@@ -30,6 +30,8 @@ __all__ = [
     "Points",
     "convert",
     "dwconv",
+    "init_octree",
+    "merge_octrees",
     "octree_depad",
     "octree_pad",
 ]

@@ -1,7 +1,7 @@
 """The library's tree behind an octree, which keeps its sites and kernel maps."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from tenon._native import constants
 from tenon._ops import sites, sparse
 from tenon.errors import Error
+from tenon.ocnn._nodes import Tree, own_nodes, tree_from_keys
 
 # Tenon's Octree or ocnn's.
 AnyOctree = Any
@@ -44,23 +45,6 @@ def longest_side(bbmin: Tensor | float, bbmax: Tensor | float) -> float:
     return longest
 
 
-class Tree(NamedTuple):
-    handle: sites.Handle
-    device: int
-    batch_size: int
-    sources: dict[tuple[int, bool], list[Tensor]]
-    """For one of ocnn's: a copy of what each level was made from."""
-
-
-def tree_from_keys(device: int, batch_size: int, **fields: Any) -> Tree:
-    return Tree(
-        sites.tree_from_keys(device, device=device, batch_size=batch_size, tree=True, **fields)[0],
-        device,
-        batch_size,
-        {},
-    )
-
-
 _TWINS: WeakKeyDictionary[AnyOctree, Tree] = WeakKeyDictionary()
 
 
@@ -89,7 +73,8 @@ def _tree_with(octree: AnyOctree, *levels: tuple[int, bool]) -> Tree:
     for depth, nempty in levels:
         if not 0 <= depth <= octree.depth:
             raise ValueError(f"depth is {depth}; this octree has depths 0 to {octree.depth}")
-        tree: Tree = octree._built() if hasattr(octree, "_built") else _twin_of(octree, depth, bool(nempty))
+        nodes = own_nodes(octree)
+        tree = _twin_of(octree, depth, bool(nempty)) if nodes is None else nodes.tree()
     return tree
 
 

@@ -1,6 +1,6 @@
 """A replacement for ``spconv.pytorch``: ``import tenon.spconv as spconv``."""
 
-from tenon.spconv import modules, utils
+from tenon.spconv import constants, conv, core, functional, modules, pool, utils
 from tenon.spconv._checkpoints import convert_state_dict
 from tenon.spconv.conv import (
     SparseConv1d,
@@ -24,6 +24,7 @@ from tenon.spconv.conv import (
 from tenon.spconv.core import ConvAlgo, SparseConvTensor
 from tenon.spconv.modules import (
     AddTable,
+    AddTableMisaligned,
     ConcatTable,
     Identity,
     JoinTable,
@@ -33,6 +34,7 @@ from tenon.spconv.modules import (
     SparseModule,
     SparseReLU,
     SparseSequential,
+    SparseSyncBatchNorm,
     ToDense,
 )
 from tenon.spconv.pool import (
@@ -48,8 +50,12 @@ from tenon.spconv.pool import (
     SparseMaxPool4d,
 )
 
+# The release whose interface and checkpoints this follows.
+__version__ = "2.3.8"
+
 __all__ = [
     "AddTable",
+    "AddTableMisaligned",
     "ConcatTable",
     "ConvAlgo",
     "Identity",
@@ -84,12 +90,18 @@ __all__ = [
     "SparseModule",
     "SparseReLU",
     "SparseSequential",
+    "SparseSyncBatchNorm",
     "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",
     "SubMConv4d",
     "ToDense",
+    "constants",
+    "conv",
     "convert_state_dict",
+    "core",
+    "functional",
     "modules",
+    "pool",
     "utils",
 ]

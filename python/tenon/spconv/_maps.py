@@ -113,6 +113,19 @@ class Level:
     def has_sites_of(self, other: "Level") -> bool:
         return self._sites is other._sites or torch.equal(self.peek(), other.peek())
 
+    def revision(self) -> int:
+        return 0 if isinstance(self._sites, SiteSet) or self._sites.is_inference() else self._sites._version
+
+    def repeats(self) -> "Repeats | None":
+        """If some rows share a site. It costs a sort, so it is asked only once the library has refused the sites."""
+        indices = self._sites
+        if isinstance(indices, SiteSet) or indices.dtype != torch.int32 or _is_capturing(indices.get_device()):
+            return None
+        distinct, owners = distinct_rows(indices)
+        if len(distinct) == len(indices):
+            return None
+        return Repeats(self, self.revision(), Level(distinct, self.spatial_shape, self.batch_size), owners)
+
     def site_set(self, axes: int, asked_for: SiteSet | None = None) -> SiteSet:
         """``asked_for`` is the copy that an ``indice_key`` names, which serves unless it is plainly out of date."""
         indices = self._sites
@@ -120,7 +133,7 @@ class Level:
             raise ValueError(f"indices has {columns} columns; this layer needs {1 + axes}")
         if isinstance(indices, SiteSet):
             return indices
-        device, revision = indices.get_device(), 0 if indices.is_inference() else indices._version
+        device, revision = indices.get_device(), self.revision()
         captured, frame, report = _is_capturing(device), None, None
         if asked_for is not None and asked_for.revision == revision and (asked_for.report is not None) == captured:
             return asked_for
@@ -132,6 +145,34 @@ class Level:
         return SiteSet(ops.create_set(device, frame=frame, sites=sites, set=True)[0], device, axes, revision, report)
 
 
+def distinct_rows(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """In ascending order, and each row's place among them. ``torch.unique`` is many times slower along an axis."""
+    order = torch.arange(len(indices), device=indices.device)
+    for column in reversed(indices.unbind(1)):
+        order = order[column[order].argsort(stable=True)]
+    rows = indices[order]
+    is_first = (rows != rows.roll(1, 0)).any(1)
+    is_first[:1] = True
+    return rows[is_first], torch.empty_like(order).scatter_(0, order, is_first.cumsum(0) - 1)
+
+
+def summed(features: Tensor, owners: Tensor, count: int) -> Tensor:
+    wide = features.to(torch.promote_types(features.dtype, torch.float32))
+    return wide.new_zeros(count, *features.shape[1:]).index_add(0, owners, wide).to(features.dtype)
+
+
+class Repeats(NamedTuple):
+    """A level whose rows share sites, and its distinct sites."""
+
+    source: Level
+    revision: int
+    distinct: Level
+    owners: Tensor
+
+    def describes(self, level: Level) -> bool:
+        return self.source.is_like(level) and self.revision == level.revision()
+
+
 class Step(NamedTuple):
     """What an ``indice_key`` stands for."""
 
@@ -139,6 +180,8 @@ class Step(NamedTuple):
     input: Level
     output: Level
     sites: SiteSet | None = None
+    repeats: Repeats | None = None
+    """Of the layer's real input, if ``input`` is only its distinct sites."""
 
     def undone(self, level: Level, key: str | None) -> Window:
         """The window that leads back, from a ``level`` that must be like this step's output."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tenon._bridge import is_plain
-from tenon._host import is_compiling
+from tenon._host import outside_graphs
 from tenon._ops import sparse
 from tenon.spconv import _checkpoints
 from tenon.spconv._maps import Kind, Sizes, Window, per_axis
@@ -133,30 +133,33 @@ class SparseConvolution(SparseModule):
             return Kind.SUBMANIFOLD
         return Kind.INVERSE if self.inverse else Kind.TRANSPOSED if self.transposed else Kind.REGULAR
 
+    @outside_graphs
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if self._refusal is not None:
             raise RuntimeError(f"this layer's checkpoint was not loaded: {self._refusal}")
-        features, weight, bias, key = input.features, self.weight, self.bias, self.indice_key
+        features, weight, bias, key = input.features, self._weight_by_taps(), self.bias, self.indice_key
+        if features.dim() != 2:
+            raise ValueError(f"the features have shape {list(features.shape)}; a layer takes [N, C]")
         if features.shape[1] != self.in_channels:
             raise ValueError(f"the features have {features.shape[1]} channels; this layer takes {self.in_channels}")
         kind = self._kind()
-        if self.conv1x1:
-            if kind == Kind.SUBMANIFOLD:
-                # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
-                key = None
-                if self._is_a_plain_product(features):
-                    product = self._multiply(features, None if add_input is None else input._rows_of(add_input))
-                    return input.replace_feature(self._activated(product))
-            weight = self._weight_by_taps()
+        if self.conv1x1 and kind == Kind.SUBMANIFOLD:
+            # spconv ignores the key of a one-tap layer, and models give it the key of their 3x3 layers.
+            key = None
+            if self._is_a_plain_product(features):
+                product = self._multiply(features, None if add_input is None else input._rows_of(add_input))
+                return input.replace_feature(self._activated(product))
         residual = None if add_input is None else add_input.features
         window = Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding)
-        plain = not is_compiling() and is_plain(features, weight, bias, residual)
+        plain = is_plain(features, weight, bias, residual)
         convolve: Any = sparse.conv_plainly if plain else sparse.conv
 
-        def layer(map: Any, rows: Any) -> Tensor:
-            return self._activated(convolve(features, weight, map, rows, bias, residual))
+        def layer(features: Tensor, residual: Any, map: Any, rows: Any) -> Any:
+            return convolve(features, weight, map, rows, bias, residual)
 
-        return input._through(window, key, layer, add_input, plain)
+        result = input._through(window, key, layer, add_input, plain)
+        result.features = self._activated(result.features)
+        return result
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "indice_key")

@@ -5,12 +5,17 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tenon._host import outside_graphs
 from tenon._native import constants
 from tenon._ops import at_sites, sites
 from tenon.errors import Error
-from tenon.spconv._maps import Kind, Level, SiteSet, Step, Window
+from tenon.spconv._maps import Kind, Level, Repeats, SiteSet, Step, Window, summed
+
+# From the features, the residual and the two parts of a map.
+Layer = Callable[[Tensor, Tensor | None, Any, Any], Tensor]
 
 
 class ConvAlgo(Enum):
@@ -25,8 +30,12 @@ class SparseConvTensor:
     """Features [N, C] at int32 ``indices`` [N, 1 + D], batch index first.
 
     With ``spatial_shape=None`` the grid is unbounded and indices may be negative. spconv's tuning arguments are
-    accepted and ignored.
+    accepted and ignored. Rows at one site are summed as a layer's input, and each gets the site's output.
     """
+
+    # Programs copy spconv's bookkeeping from one tensor to another.
+    benchmark_record = thrust_allocator = _timer = force_algo = int8_scale = None
+    is_quantized = False
 
     def __init__(
         self,
@@ -46,7 +55,7 @@ class SparseConvTensor:
         self.spatial_shape = [] if spatial_shape is None else [int(size) for size in spatial_shape]
         self.grid, self.voxel_num, self.benchmark = grid, voxel_num, benchmark
         self.indice_dict = {} if indice_dict is None else indice_dict
-        if features.dim() != 2 or indices.dim() != 2 or features.shape[0] != indices.shape[0]:
+        if features.dim() < 1 or indices.dim() != 2 or features.shape[0] != indices.shape[0]:
             raise ValueError(
                 f"features is {list(features.shape)} and indices {list(indices.shape)}, not [N, C] and [N, 1 + D]"
             )
@@ -109,11 +118,21 @@ class SparseConvTensor:
     def find_indice_pair(self, key: str | None) -> Step | None:
         return None if key is None else self.indice_dict.get(key)
 
+    @outside_graphs
     def dense(self, channels_first: bool = True) -> Tensor:
         """[batch, C, *spatial_shape], or with the channels last."""
-        dense = at_sites.to_dense(
-            self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first
-        )
+        if self.features.dim() != 2:
+            flat = self.replace_feature(self.features.reshape(len(self.features), math.prod(self.features.shape[1:])))
+            dense = flat.dense(channels_first)
+            return dense.unflatten(1 if channels_first else -1, self.features.shape[1:] or (1,))
+        try:
+            dense = at_sites.to_dense(
+                self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first
+            )
+        except Error:
+            if (repeats := self._current_level().repeats()) is None:
+                raise
+            return self._merged(repeats).dense(channels_first)
         return dense if channels_first else dense.movedim(1, -1)
 
     @classmethod
@@ -134,15 +153,50 @@ class SparseConvTensor:
             self._level = Level(level.indices, [int(size) for size in self.spatial_shape], int(self.batch_size))
         return self._level
 
+    def _on(self, level: Level, features: Tensor) -> "SparseConvTensor":
+        result = self.replace_feature(features)
+        result._level, result.spatial_shape = level, list(level.spatial_shape)
+        return result
+
+    def _merged(self, repeats: Repeats) -> "SparseConvTensor":
+        return self._on(repeats.distinct, summed(self.features, repeats.owners, len(repeats.distinct.peek())))
+
     def _through(
         self,
         window: Window,
         key: str | None,
-        layer: Callable[[Any, Any], Tensor],
+        layer: Layer,
         residual: "SparseConvTensor | None" = None,
         as_capsule: bool = False,
     ) -> "SparseConvTensor":
-        """The result of a ``layer``, which is given the window's map in two parts, on the sites of any ``residual``."""
+        """The result of a ``layer``, on the sites of any ``residual``."""
+        earlier, returns = self.find_indice_pair(key), window.kind == Kind.INVERSE
+        repeats = None if earlier is None else earlier.repeats
+        if repeats is None or not (returns or repeats.describes(self._current_level())):
+            try:
+                return self._through_distinct(window, key, layer, residual, as_capsule)
+            except Error:
+                if returns or (repeats := self._level.repeats()) is None:
+                    raise
+        if window.kind == Kind.SUBMANIFOLD and math.prod(window.kernel) == 1:
+            # A one-tap layer takes each row for itself, as it does at inference, where it reads no sites.
+            result = self._on(_in_a_line(self._level), self.features)._through_distinct(
+                window, None, layer, None, as_capsule
+            )
+            result = self.replace_feature(result.features)
+        else:
+            result = (self if returns else self._merged(repeats))._through_distinct(
+                window, key, layer, None, as_capsule
+            )
+            if key is not None and result.indice_dict[key] is not earlier:
+                result.indice_dict = {**result.indice_dict, key: result.indice_dict[key]._replace(repeats=repeats)}
+            if result._level is repeats.distinct:
+                result = result._on(repeats.source, result.features.index_select(0, repeats.owners))
+        return result if residual is None else result + residual
+
+    def _through_distinct(
+        self, window: Window, key: str | None, layer: Layer, residual: "SparseConvTensor | None", as_capsule: bool
+    ) -> "SparseConvTensor":
         earlier, level, axes = self.find_indice_pair(key), self._current_level(), len(window.kernel)
         if earlier is not None and earlier.window.kernel != window.kernel:
             raise ValueError(f"indice_key '{key}' belongs to a kernel of {earlier.window.kernel}, not {window.kernel}")
@@ -173,8 +227,8 @@ class SparseConvTensor:
             output = Level(SiteSet(made, input.device, axes), sites.without_zeros(shape), level.batch_size)
         if residual is not None:
             _expect_same_sites(output, residual._level)
-        result = self.replace_feature(input.spoiled_by_faults(layer(*kernel_map)))
-        result._level, result.spatial_shape = output, list(output.spatial_shape)
+        features = layer(self.features, None if residual is None else residual.features, *kernel_map)
+        result = self._on(output, input.spoiled_by_faults(features))
         is_new = (
             earlier is None
             or makes_sites
@@ -183,6 +237,13 @@ class SparseConvTensor:
         if key is not None and is_new:
             result.indice_dict = {**self.indice_dict, key: Step(window, level, output, input if keeps_sites else None)}
         return result
+
+
+def _in_a_line(level: Level) -> Level:
+    """As many sites, all distinct."""
+    indices = torch.zeros_like(level.peek())
+    indices[:, -1] = torch.arange(len(indices), device=indices.device)
+    return Level(indices, [1] * (indices.shape[1] - 2) + [len(indices)], 1)
 
 
 def _expect_same_sites(first: Level, second: Level) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tenon.spconv.core import SparseConvTensor
+from tenon.spconv.functional import expect_same_grid, sparse_add
 
 
 class SparseModule(nn.Module):
@@ -61,25 +62,26 @@ class RemoveGrid(SparseModule):
         return x
 
 
-def _expect_same_grid(tensors: list[SparseConvTensor]) -> None:
-    grids = [f"{x.batch_size} of {list(x.spatial_shape)}" for x in tensors]
-    if len(set(grids)) != 1:
-        raise ValueError(f"the tensors must have the same sites, but their grids are {grids}")
-
-
 class AddTable(SparseModule):
     """Adds tensors that have the same sites."""
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
-        _expect_same_grid(input)
+        expect_same_grid(input)
         return sum(input[1:], input[0])
+
+
+class AddTableMisaligned(SparseModule):
+    """Adds tensors that have any sites on one grid."""
+
+    def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
+        return sparse_add(*input)
 
 
 class JoinTable(SparseModule):
     """Concatenates the channels of tensors that have the same sites."""
 
     def forward(self, input: list[SparseConvTensor]) -> SparseConvTensor:
-        _expect_same_grid(input)
+        expect_same_grid(input)
         return input[0].replace_feature(torch.cat([input[0]._rows_of(x) for x in input], 1))
 
 
@@ -96,8 +98,22 @@ class _OnFeatures(nn.Module):
         return input.replace_feature(forward(input.features)) if isinstance(input, SparseConvTensor) else forward(input)
 
 
+class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
+    """``nn.SyncBatchNorm`` on a sparse tensor's features."""
+
+
 class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
-    pass
+    """``nn.BatchNorm1d`` on a sparse tensor's features."""
+
+
+def _keep_sparse(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """``convert_sync_batchnorm`` puts a plain norm, which cannot take a sparse tensor, in the place of any other."""
+    old = parent._modules.get(name)
+    if isinstance(old, SparseBatchNorm | SparseSyncBatchNorm) and type(new) is nn.SyncBatchNorm:
+        new.__class__ = SparseSyncBatchNorm
+
+
+nn.modules.module.register_module_module_registration_hook(_keep_sparse)
 
 
 class SparseReLU(_OnFeatures, nn.ReLU):

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tenon._host import outside_graphs
 from tenon._ops import at_sites, sparse
 from tenon.spconv._maps import Kind, Sizes, Window, per_axis
 from tenon.spconv.core import ConvAlgo, SparseConvTensor
@@ -37,11 +38,14 @@ class _Pool(SparseModule):
         kind = Kind.SUBMANIFOLD if self.subm else Kind.REGULAR
         return Window(kind, self.kernel_size, self.stride, self.padding, self.dilation, [0] * self.ndim)
 
+    @outside_graphs
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         return input._through(
             self._window(),
             self.indice_key,
-            lambda map, descriptor: sparse.pool(input.features, map, descriptor, self._reduction, self._activation),
+            lambda features, _, map, descriptor: sparse.pool(
+                features, map, descriptor, self._reduction, self._activation
+            ),
         )
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
@@ -67,6 +71,7 @@ class _AvgPool(_Pool):
 class _GlobalPool(SparseModule):
     _reduction: str
 
+    @outside_graphs
     def forward(self, input: SparseConvTensor) -> Tensor:
         """[batch_size, C], with zeros for an empty sample."""
         return at_sites.global_pool(

@@ -241,6 +241,8 @@ impl Problem for Match {
         let max_distance =
             if flags & TENON_DISTANCE_MATCH_MAX_DISTANCE != 0 { args.max_distance } else { f64::INFINITY };
         require!(max_distance >= 0.0, "max_distance is {max_distance}; it cannot be negative");
+        // A distance of 0.1 in float32 is within a limit of 0.1.
+        let max_distance = if pairs.real() == DType::F32 { f64::from(max_distance as f32) } else { max_distance };
         let mut window = None;
         if !args.positions_a.is_null() || !args.positions_b.is_null() {
             require!(radius >= 0.0, "radius is {radius}; it cannot be negative");

@@ -6,7 +6,7 @@ use tenon_core::{Result, Tensor};
 
 use super::descend::{Ball, Nearest, Square, descend};
 use super::keys::{Keys, Place};
-use super::lists::{NONE, distance, entry, offer};
+use super::lists::{Entry, NONE, distance, entry, offer};
 use super::nearest::Task;
 use super::pair::between;
 use super::tree::{self, Tree, is_finite};
@@ -73,22 +73,37 @@ impl<R: Place> WithSimd for InSpace<'_, R> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Search { metric, sides, tree, task: Task { entries, rows, columns, lists, k } } = self.0;
-        let levels = &mut [Keys::EMPTY; _];
+        let (levels, point) = (&mut [Keys::EMPTY; _], |index: usize| sides[1].plain_row(entries[1], index));
+        // The list of an earlier finite query that the tree could not fill.
+        let mut filled: Option<&[Entry]> = None;
         for (row, list) in rows.zip(lists.chunks_exact_mut(k)) {
             let query = sides[0].plain_row(entries[0], row);
-            if is_finite(&padded(query)) {
+            let is_in_space = is_finite(&padded(query));
+            if is_in_space {
                 let ball = Ball::new(padded(query), metric, f64::INFINITY);
                 descend(simd, &tree, ball.query, levels, &mut Nearest { ball, list, index: u64::from });
             }
-            // What is not finite is in no tree, and comes last. All are equally far from NaN.
-            if !distance(&list[k - 1]).is_finite() {
-                list.fill(NONE);
-                let needed = if query.iter().any(|place| place.to_f64().is_nan()) { k } else { usize::MAX };
-                for point in columns.clone().take(needed) {
-                    let found = between(simd, metric, query, sides[1].plain_row(entries[1], point));
-                    offer(list, entry(found.to_f64(), point as u64));
+            if distance(&list[k - 1]).is_finite() {
+                continue;
+            }
+            // What is not finite is in no tree, comes last, and is as far from one finite query as from another.
+            let overflows = list.iter().any(|found| *found != NONE && !distance(found).is_finite());
+            if let Some(filled) = filled.filter(|_| is_in_space && !overflows) {
+                let outside =
+                    filled.iter().filter(|found| **found != NONE && !is_finite(&padded(point(found[1] as usize))));
+                outside.for_each(|&found| offer(list, found));
+                continue;
+            }
+            list.fill(NONE);
+            let is_nan = query.iter().any(|place| place.to_f64().is_nan());
+            for index in columns.clone() {
+                offer(list, entry(between(simd, metric, query, point(index)).to_f64(), index as u64));
+                // Nothing is nearer to such a query, and ties go to the lowest index.
+                if !is_in_space && list[k - 1] != NONE && (is_nan || distance(&list[k - 1]) == f64::INFINITY) {
+                    break;
                 }
             }
+            filled = filled.or(is_in_space.then_some(list));
         }
     }
 }

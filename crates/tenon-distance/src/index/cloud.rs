@@ -6,6 +6,7 @@ use tenon_core::cpu::Threads;
 use tenon_core::memory::room_for;
 use tenon_core::{Result, supported};
 
+use super::rounded;
 use crate::check::{MAX_ROWS, Metric};
 use crate::cpu::descend::{Ball, Levels, Nearest, Within, descend};
 use crate::cpu::keys::{Keys, Place};
@@ -112,7 +113,7 @@ pub struct Trees<'a, R> {
 impl<R: Place> Trees<'_, R> {
     #[inline(always)]
     pub fn nearest<S: Simd>(&mut self, simd: S, query: [R; 3], radius: f64, list: &mut [Entry]) {
-        let mut ball = Ball::new(query, Metric::Euclidean, radius);
+        let mut ball = Ball::new(query, Metric::Euclidean, rounded::<R>(radius));
         for (tree, indices) in self.trees.iter().filter(|_| is_finite(&query)) {
             let mut nearest = Nearest { ball, list, index: |number: u32| indices[number as usize] };
             descend(simd, tree, query, &mut self.levels, &mut nearest);
@@ -122,7 +123,7 @@ impl<R: Place> Trees<'_, R> {
 
     #[inline(always)]
     pub fn within<S: Simd>(&mut self, simd: S, query: [R; 3], radius: f64, mut found: impl FnMut(Entry)) {
-        let ball = Ball::new(query, Metric::Euclidean, radius);
+        let ball = Ball::new(query, Metric::Euclidean, rounded::<R>(radius));
         for (tree, indices) in self.trees.iter().filter(|_| is_finite(&query)) {
             let visit = |distance, number: u32| found(entry(distance, indices[number as usize]));
             descend(simd, tree, query, &mut self.levels, &mut Within(ball, visit));

@@ -81,7 +81,13 @@ fn add<R: Place>(exec: &Exec, clouds: &mut [Cloud<R>], points: &Rows) -> Result<
 }
 
 fn holds<R: Place>([lower, upper]: [[f64; 3]; 2], point: &[R]) -> bool {
-    point.iter().enumerate().all(|(axis, place)| (lower[axis]..=upper[axis]).contains(&place.to_f64()))
+    let between = |axis: usize| rounded::<R>(lower[axis])..=rounded::<R>(upper[axis]);
+    point.iter().enumerate().all(|(axis, place)| between(axis).contains(&place.to_f64()))
+}
+
+/// So that 0.1 in float32 is within a limit of 0.1.
+fn rounded<R: Place>(limit: f64) -> f64 {
+    R::from_f64(limit).to_f64()
 }
 
 impl Index {

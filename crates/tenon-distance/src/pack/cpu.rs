@@ -112,6 +112,9 @@ impl<'a, R: Real> Packed<'a, R> {
         // Counting, unlike searching, vectorises.
         let [tiny, huge] =
             if size_of::<R>() == 4 { [2f64.powi(-38), 2f64.powi(46)] } else { [1e-130, 1e140] }.map(R::from_f64);
+        // The largest difference squares nothing.
+        let [tiny, huge] =
+            if pairs.metric == Metric::Chebyshev { [R::ZERO, R::from_f32(f32::INFINITY)] } else { [tiny, huge] };
         let is_usual = |value: &R| (*value == R::ZERO) | ((value.abs() >= tiny) & (value.abs() < huge));
         let extreme = pairs.metric != Metric::Hamming
             && values.chunks(1 << 16).any(|run| run.iter().map(|value| u32::from(!is_usual(value))).sum::<u32>() > 0);

@@ -82,11 +82,7 @@ impl LightGlue {
             );
             let heads = [width / (2 * angles), 2 * angles];
             // Any trace of a layer counts, so that a lost tensor is named and never makes a shallower model.
-            let has_layer = |index: usize| {
-                file.has(&format!("log_assignment.{index}.final_proj.weight"))
-                    || file.has(&format!("token_confidence.{}.token.0.weight", index - 1))
-            };
-            let depth = 1 + (1..).take_while(|&index| has_layer(index)).count();
+            let depth = 1 + file.last_layer().unwrap_or(0);
             let layer = |index: usize| {
                 let confidence = || Classifier::new(file, isa, &format!("token_confidence.{index}.token.0"), width);
                 Ok(Layer {
@@ -115,7 +111,7 @@ impl LightGlue {
             depth += 1;
             if self.adapt(exec, depth - 1, &mut sides, points, rules)? {
                 let finite = sides.iter().all(|side| side.states().iter().all(|value| value.is_finite()));
-                require!(finite, "the descriptors overflow inside the network; they should have a length of about 1");
+                require!(finite, "the network overflows with these weights");
                 return Ok((layer.assignment.assign(exec, &sides, rules.threshold)?, depth));
             }
         }

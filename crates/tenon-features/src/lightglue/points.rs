@@ -80,6 +80,16 @@ fn finite_values(exec: &Exec, tensor: &Tensor, columns: usize) -> Result<Buffer>
     Ok(values)
 }
 
+/// The network was trained on such descriptors, and finds few matches among others. Rows of zeros are padding.
+fn expect_unit_length(name: &str, descriptors: &[f32], width: usize) -> Result<()> {
+    let squares = descriptors.chunks_exact(width).map(|row| row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>());
+    let (rows, total) =
+        squares.filter(|&sum| sum > 0.0).fold((0.0, 0.0), |(rows, total), sum| (rows + 1.0, total + sum));
+    let length = if rows > 0.0 { (total / rows).sqrt() } else { 1.0 };
+    require!((0.5..=2.0).contains(&length), "{name} has rows of length {length:.2e}; normalise each to length 1");
+    Ok(())
+}
+
 impl Embedding {
     pub fn new(file: &Checkpoint, isa: Isa, width: usize, [angles, coordinates]: [usize; 2]) -> Result<Self> {
         let projection = || linear(file, isa, "input_proj", [width, file.sizes::<2>("input_proj.weight")?[1]], 1.0);
@@ -127,6 +137,7 @@ impl Embedding {
     pub fn embed(&self, exec: &Exec, points: &Points) -> Result<Tokens> {
         let (count, inputs) = (points.count, self.descriptor_width());
         let mut states = finite_values(exec, &points.descriptors, inputs)?;
+        expect_unit_length(points.descriptors.name, &states, inputs)?;
         if let Some(projection) = &self.projection {
             let descriptors = std::mem::replace(&mut states, Buffer::new(exec, &[count, self.width])?);
             let tasks = descriptors.chunks(ROW_BLOCK * inputs).zip(states.chunks_mut(ROW_BLOCK * self.width));

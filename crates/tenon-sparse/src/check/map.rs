@@ -189,7 +189,7 @@ impl FindSites {
 
 pub struct MapBuild {
     pub input: Sites,
-    /// None in a submanifold map.
+    /// None in a symmetric map.
     pub output: Option<Sites>,
     pub geometry: Geometry,
     pub map: Map,
@@ -221,6 +221,7 @@ impl Problem for MapBuild {
             "args.flags is {:#x}, which has unknown bits",
             args.flags
         );
+        let output = output.or((!geometry.is_symmetric()).then_some(input));
         let (rows, device) = (output.as_ref().unwrap_or(&input), input.coordinates.device);
         rows.expect_beside(&input)?;
         let reused = args.flags & TENON_SPARSE_MAP_SINGLE_USE == 0;

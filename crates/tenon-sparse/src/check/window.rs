@@ -53,10 +53,6 @@ impl Geometry {
             &raw.dilation[..dimensions]
         );
         let (stride, padding) = if kind == TENON_SPARSE_SUBMANIFOLD {
-            require!(
-                sizes.iter().all(|size| size % 2 == 1),
-                "window.kernel is {sizes:?}; a submanifold layer needs odd sizes"
-            );
             ([1; AXES], from_fn(|axis| kernel[axis] / 2 * dilation[axis]))
         } else {
             (axes("stride", raw.stride, 1)?, axes("padding", raw.padding, 0)?)
@@ -75,6 +71,11 @@ impl Geometry {
             transposed,
         };
         Ok(Self { kind, window, output_padding: axes("output_padding", raw.output_padding, 0)? })
+    }
+
+    /// Whether the reverse of each tap is the mirrored one, which a kernel of even size lacks.
+    pub fn is_symmetric(&self) -> bool {
+        self.kind == TENON_SPARSE_SUBMANIFOLD && self.window.kernel.iter().all(|size| size.value % 2 == 1)
     }
 
     pub fn makes_sites(&self) -> bool {

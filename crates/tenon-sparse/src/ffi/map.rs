@@ -31,7 +31,7 @@ pub struct tenon_sparse_sites {
     pub expected_count: i64,
 }
 
-/// The output sites are the input sites. Kernel sizes are odd; stride and padding are ignored.
+/// The output sites are the input sites. The window starts kernel / 2 taps before a site; stride and padding are ignored.
 pub const TENON_SPARSE_SUBMANIFOLD: i32 = 1;
 /// Through tap k, output o reads input `o * stride - padding + k * dilation`.
 pub const TENON_SPARSE_REGULAR: i32 = 2;

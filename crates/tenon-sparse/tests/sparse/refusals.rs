@@ -17,13 +17,8 @@ fn sites(bench: &Bench) -> Sites {
 
 fn a_bad_map_is_named(device: Device) {
     type Refusal = (fn(&mut Sites, &mut tenon_sparse_window), tenon_status, &'static str);
-    let refusals: [Refusal; 14] = [
-        (
-            |_, w| w.kernel[1] = 2,
-            INVALID,
-            "sparse_map_build: window.kernel is [3, 2, 3]; a submanifold layer needs odd sizes",
-        ),
-        (|_, w| w.kernel[2] = 0, INVALID, "window.kernel is [3, 3, 0]; each must be at least 1"),
+    let refusals: [Refusal; 13] = [
+        (|_, w| w.kernel[2] = 0, INVALID, "sparse_map_build: window.kernel is [3, 3, 0]; each must be at least 1"),
         (|_, w| w.kernel = [21; 4], UNSUPPORTED, "the limit is 8192 taps"),
         (|_, w| w.dilation[0] = 1 << 28, UNSUPPORTED, "it may span 2^28 cells"),
         (|_, w| w.kind = 0, UNSUPPORTED, "window.kind is 0"),

@@ -74,6 +74,7 @@ pub const TABLE: &[Case] = &[
     Case { name: "5x5x5", kernel: &[5, 5, 5], channels: 4, ..SUBMANIFOLD },
     Case { name: "7x7x7", kernel: &[7, 7, 7], batch: 1, channels: 5, ..DOWN },
     Case { name: "1-D", shape: &[300], kernel: &[41], ..DOWN },
+    Case { name: "even kernel", kernel: &[2, 3, 4], dilation: [1, 1, 2, 1], ..SUBMANIFOLD },
     Case { name: "2-D", shape: &[20, 23], kernel: &[3, 5], ..SUBMANIFOLD },
     Case { name: "4-D", shape: &[4, 5, 4, 6], kernel: &[3, 2, 3, 3], ..DOWN },
     Case { name: "no rows", density: 0.0, ..DOWN },

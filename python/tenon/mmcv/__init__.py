@@ -1,0 +1,55 @@
+"""The deformable and sparse operators of ``mmcv.ops``, with mmcv's signatures, conventions and checkpoints."""
+
+from tenon.mmcv.deform import (
+    DeformConv2d,
+    DeformConv2dPack,
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dPack,
+    deform_conv2d,
+    modulated_deform_conv2d,
+)
+from tenon.mmcv.sparse import (
+    SparseConv2d,
+    SparseConv3d,
+    SparseConv4d,
+    SparseConvolution,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SparseMaxPool2d,
+    SparseMaxPool3d,
+    SubMConv2d,
+    SubMConv3d,
+    SubMConv4d,
+    scatter_nd,
+)
+from tenon.spconv import RemoveGrid, SparseConvTensor, SparseModule, SparseSequential, ToDense
+
+__all__ = [
+    "DeformConv2d",
+    "DeformConv2dPack",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dPack",
+    "RemoveGrid",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTensor",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvolution",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseModule",
+    "SparseSequential",
+    "SubMConv2d",
+    "SubMConv3d",
+    "SubMConv4d",
+    "ToDense",
+    "deform_conv2d",
+    "modulated_deform_conv2d",
+    "scatter_nd",
+]
