@@ -39,7 +39,7 @@ reported = ($(2) > build/$(1).log 2>&1; status=$$?; tail -n 60 build/$(1).log; e
 PYTEST := OMP_WAIT_POLICY=passive PYTHONPATH=$(SITE) pytest -p no:cacheprovider
 FUZZ_AND_PACKAGES = $(call beside,$(call reported,fuzz,$(MAKE) fuzz),$(call reported,package,$(PYTEST) tests/package))
 
-.PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench frameworks gpu-bundle fuzz aarch64 dist clean
+.PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench frameworks gpu-bundle fuzz jetson aarch64 dist packages reference clean
 
 demo: examples
 	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
@@ -74,10 +74,19 @@ fuzz:
 
 # The CPU tests as on a Jetson, under emulation. qemu itself aborts when a forked child starts a thread.
 ARM := $(CURDIR)/.deps/aarch64
-aarch64: .deps/aarch64.conda
+ARM_CC := $(ARM)/bin/aarch64-conda-linux-gnu-gcc
+EMULATED = $(ARM)/bin/qemu-execve-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot -E LD_LIBRARY_PATH=$$(echo $(ARM)/lib/gcc/aarch64*/*/)
+jetson: .deps/build.installed .deps/aarch64.conda .deps/release.conda
 	rustup target add aarch64-unknown-linux-gnu
-	TENON_NVCC=none CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$(ARM)/bin/aarch64-conda-linux-gnu-gcc \
-		CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(ARM)/bin/qemu-execve-aarch64 -L $(ARM)/aarch64-conda-linux-gnu/sysroot -E LD_LIBRARY_PATH=$$(echo $(ARM)/lib/gcc/aarch64*/*/)" \
+	cmake -S . -B build/jetson -DCMAKE_TOOLCHAIN_FILE=cmake/jetson.cmake -DCMAKE_C_COMPILER=$(ARM_CC) \
+		-DTENON_NVCC=$(CURDIR)/.deps/release/bin/nvcc -DCMAKE_INSTALL_MESSAGE=NEVER
+	cmake --build build/jetson
+	cmake --install build/jetson --prefix build/jetson/prefix
+	$(EMULATED) build/jetson/prefix/bin/tenon-doctor > build/jetson/report
+	grep 'sm_87' build/jetson/report && grep 'sparse on the CPU passed' build/jetson/report
+
+aarch64: jetson
+	TENON_NVCC=none CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$(ARM_CC) CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(EMULATED)" \
 		cargo test --release --locked --workspace --exclude tenon-build --exclude tenon-stress --tests \
 		--target aarch64-unknown-linux-gnu --target-dir target/without-nvcc -- --skip a_forked_child
 

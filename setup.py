@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -25,12 +26,27 @@ OPTIMISATION = [] if re.search(r"(^|\s)-O", os.environ.get("CXXFLAGS", "")) else
 CARGO_TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 
 
+def nvcc() -> str | None:
+    """The one named, a toolkit's, or the one that pip has fetched."""
+    if named := os.environ.get("TENON_NVCC"):
+        return named
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    candidates = [os.environ.get("CUDACXX", ""), *(f"{home}/bin/nvcc" for home in homes if home), "nvcc"]
+    candidates += ["/usr/local/cuda/bin/nvcc", *(f"{folder}/nvidia/cu13/bin/nvcc" for folder in sys.path)]
+    for program in filter(None, map(shutil.which, candidates)):
+        found = re.search(r"release (\d+)", subprocess.run([program, "--version"], capture_output=True, text=True).stdout)
+        if found and int(found[1]) >= 12:
+            return program
+    return None
+
+
 class BuildWithCargo(build_ext):  # type: ignore[misc, unused-ignore]
     def build_extension(self, ext: Extension) -> None:
         if shutil.which("cargo") is None:
             raise RuntimeError("building Tenon needs Rust's cargo on the PATH")
         packages = [f"--package=tenon-{library}-capi" for library in LIBRARIES]
-        subprocess.run(["cargo", "build", "--release", "--locked", *packages], cwd=ROOT, check=True)
+        environment = os.environ | {"TENON_NVCC": nvcc() or ""}
+        subprocess.run(["cargo", "build", "--release", "--locked", *packages], cwd=ROOT, env=environment, check=True)
         self.copy_libraries()
         super().build_extension(ext)
 
@@ -62,6 +78,7 @@ bridge = Extension(
 
 setup(
     version=setting("Cargo.toml", r'^version = "(.+)"'),
+    setup_requires=[] if nvcc() else (ROOT / "tools/requirements-nvcc.txt").read_text().split(),
     ext_modules=[bridge],
     cmdclass={"build_ext": BuildWithCargo},
     options={"build": {"build_base": "build/setuptools"}, "bdist_wheel": {"py_limited_api": "cp310"}},

@@ -13,7 +13,7 @@ import launches
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".deps/release/bin"
-ARCHS = "61,75,80,90a,80-ptx"
+ARCHS = "61,75,80,86,87,89,90a,100,120,80-ptx"
 CARGO_FOLDER = ROOT / "target/dist"
 NEWEST_GLIBC = (2, 28)
 LARGEST_FILE = 20_000_000
@@ -76,7 +76,8 @@ def check_launches() -> None:
     run(*cargo, "--target-dir", CARGO_FOLDER, "-p", "tenon-stress", **settings)
     for architecture in sorted(set(map(int, re.findall(r"\d+", ARCHS)))):
         kernels = launches.static_shared_bytes(CARGO_FOLDER / "release", architecture)
-        print(launches.check(CARGO_FOLDER / "release", architecture, kernels, 200))
+        image = 80 if architecture >= 100 else architecture
+        print(launches.check(CARGO_FOLDER / "release", architecture, kernels, 200, image))
 
 
 def try_out(archive: str, folder: Path) -> None:

@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -141,7 +142,7 @@ def git_url(tmp_path_factory):
     ],
     ids=["add_subdirectory", "FetchContent"],
 )
-def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url, cargo_target, how):
+def test_a_source_build_for_the_cpu_only_runs_beside_a_gpu(tmp_path, git_url, cargo_target, how):
     how = how.replace("URL", git_url)
     source = tmp_path / "main.cpp"
     ask_for_a_gpu = (
@@ -151,7 +152,7 @@ def test_a_source_build_without_nvcc_warns_and_runs_on_the_cpu(tmp_path, git_url
     source.write_text(FIRST_CALL.read_text().replace("auto input", ask_for_a_gpu))
     how += '\nif(NOT TARGET Tenon::torch_deform)\nmessage(FATAL_ERROR "no adapter target")\nendif()'
     options = "-DTENON_NVCC=none", f"-DTENON_CARGO_TARGET_DIR={cargo_target}"
-    assert "building for the CPU only" in build_consumer(tmp_path, how, *options, source=source)
+    build_consumer(tmp_path, how, *options, source=source)
     # A GPU that the build cannot use must not keep the program from the CPU.
     run("cc", "-shared", "-fPIC", ROOT / "tests/stand_in/driver.c", "-o", tmp_path / "libcuda.so.1")
     refusal, result = run(tmp_path / "build/app", LD_LIBRARY_PATH=str(tmp_path)).splitlines()
@@ -164,7 +165,7 @@ def test_pip_makes_a_working_wheel_from_a_git_url(tmp_path, git_url, cargo_targe
         {"TENON_NVCC": "none", "CARGO_TARGET_DIR": str(cargo_target)},
     )
     run(*pip, "wheel", "--no-deps", "-w", tmp_path, f"git+{git_url}", **settings)
-    run(*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("tenon-*-cp310-abi3-*.whl"))
+    run(*pip, "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("tenon_ops-*-cp310-abi3-*.whl"))
     call = "import tenon, torch; print(tenon.__file__, tenon.cdist(torch.zeros(1, 2), torch.tensor([[3.0, 4]])).item())"
     assert run(sys.executable, "-c", call, PYTHONPATH=f"{tmp_path}/site").split() == [
         f"{tmp_path}/site/tenon/__init__.py",
@@ -173,6 +174,26 @@ def test_pip_makes_a_working_wheel_from_a_git_url(tmp_path, git_url, cargo_targe
     assert "self-test: sparse on the CPU passed" in run(
         sys.executable, "-m", "tenon", "doctor", PYTHONPATH=f"{tmp_path}/site"
     )
+
+
+def test_a_missing_nvcc_that_cannot_be_fetched_stops_the_build(tmp_path, cargo_target):
+    if shutil.which("nvcc") or Path("/usr/local/cuda/bin/nvcc").exists():
+        pytest.skip("needs a machine without a CUDA toolkit")
+    unset = dict.fromkeys(["TENON_NVCC", "CUDACXX", "CUDA_HOME", "CUDA_PATH"], "")
+    with pytest.raises(AssertionError, match=r"could\s+not\s+fetch\s+one"):
+        run("cmake", "-S", ROOT, "-B", tmp_path, PIP_NO_INDEX="1", **unset)
+    build = "cargo", "build", "--release", "--locked", "-p", "tenon-cuda", "--manifest-path", ROOT / "Cargo.toml"
+    with pytest.raises(AssertionError, match="or to 'none' for the CPU only"):
+        run(*build, CARGO_TARGET_DIR=str(cargo_target), **unset)
+
+
+def test_the_source_package_has_all_that_a_build_reads(tmp_path, git_url):
+    run("git", "clone", "-q", git_url, tmp_path)
+    run("sh", "-c", f"cd {tmp_path} && {sys.executable} -c 'from setuptools import build_meta as b; b.build_sdist(\".\")'")
+    with tarfile.open(*tmp_path.glob("tenon_ops-*.tar.gz")) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    read = run("git", "-C", tmp_path, "ls-files", "Cargo.*", "crates", "include", "kernels", "python")
+    assert set(read.splitlines()) <= packed
 
 
 def test_the_moved_doctor_finds_its_libraries(prefix):

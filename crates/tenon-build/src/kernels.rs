@@ -13,7 +13,7 @@ const COMMON_PARAMS: &str = "crates/tenon-cuda/src/params.rs";
 /// Makes one image of each `kernels/<folder>/*.cu`, and `$OUT_DIR/kernels.rs` with a typed static for each kernel,
 /// named like it without the folder. The kernels see the structs of the crate's `src/params.rs` as `<folder>_params.h`.
 ///
-/// Without nvcc the images are empty. A failure ends the build script.
+/// In a build for the CPU only, the images are empty. A failure ends the build script.
 pub fn embed_kernels(folder: &str) {
     let params = if folder == "common" { COMMON_PARAMS.into() } else { format!("crates/tenon-{folder}/src/params.rs") };
     exit_on_failure(try_embed(folder, &params));
@@ -36,22 +36,16 @@ fn try_embed(folder: &str, params: &str) -> Result<()> {
     let image_of = |source: &Path| out.join(source.file_name().unwrap_or_default()).with_extension("fatbin");
 
     let nvcc = Nvcc::find()?;
-    let mut archs = Arch::parse_list(&setting("TENON_CUDA_ARCHS").unwrap_or(arch::DEFAULT.into()))?;
+    let archs = nvcc.as_ref().map(architectures).transpose()?.unwrap_or_default();
     let includes = [root.join("kernels"), root.join("include"), out.clone()];
     let kernels = match &nvcc {
         Some(nvcc) => in_parallel(&sources, |source| {
             nvcc.compile(source, &image_of(source), &archs, &includes.each_ref().map(PathBuf::as_path))
         })?,
-        None => {
-            println!(
-                "cargo::warning=no nvcc of CUDA 12 or later: building for the CPU only. Set TENON_NVCC to add the GPU."
-            );
-            archs.clear();
-            sources
-                .iter()
-                .map(|source| std::fs::write(image_of(source), []).map(|()| Vec::new()))
-                .collect::<std::io::Result<_>>()?
-        }
+        None => sources
+            .iter()
+            .map(|source| std::fs::write(image_of(source), []).map(|()| Vec::new()))
+            .collect::<std::io::Result<_>>()?,
     };
 
     let (major, minor) = nvcc.map_or((0, 0), |nvcc| nvcc.version);
@@ -82,6 +76,15 @@ fn try_embed(folder: &str, params: &str) -> Result<()> {
         );
     }
     Ok(std::fs::write(out.join("kernels.rs"), code)?)
+}
+
+fn architectures(nvcc: &Nvcc) -> Result<Vec<Arch>> {
+    let is_arm = std::env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|name| name == "aarch64");
+    Arch::parse_list(&match setting("TENON_CUDA_ARCHS") {
+        None => arch::default_list(nvcc.version, is_arm),
+        Some(list) if list == "native" => arch::native_list()?,
+        Some(list) => list,
+    })
 }
 
 fn in_parallel<T: Send>(sources: &[PathBuf], work: impl Fn(&Path) -> Result<T> + Sync) -> Result<Vec<T>> {

@@ -20,13 +20,13 @@ pub struct Nvcc {
 }
 
 impl Nvcc {
-    /// `None` when there is no usable nvcc, or `TENON_NVCC` is `none`.
+    /// `None` when `TENON_NVCC` is `none`.
     pub fn find() -> Result<Option<Self>> {
-        let found = match setting("TENON_NVCC").as_deref() {
-            Some("none") => None,
-            Some(named) => Some(with_version(named.into()).ok_or_else(|| {
+        let (program, version) = match setting("TENON_NVCC").as_deref() {
+            Some("none") => return Ok(None),
+            Some(named) => with_version(named.into()).ok_or_else(|| {
                 BuildError::Message(format!("TENON_NVCC is '{named}', which is not an nvcc of CUDA 12 or later"))
-            })?),
+            })?,
             None => {
                 let homes =
                     ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(setting).map(|home| format!("{home}/bin/nvcc"));
@@ -34,10 +34,14 @@ impl Nvcc {
                     .into_iter()
                     .chain(homes)
                     .chain(["nvcc".into(), "/usr/local/cuda/bin/nvcc".into()]);
-                candidates.map(PathBuf::from).find_map(with_version)
+                let missing =
+                    "there is no nvcc of CUDA 12 or later; set TENON_NVCC to one, or to 'none' for the CPU only";
+                candidates
+                    .map(PathBuf::from)
+                    .find_map(with_version)
+                    .ok_or_else(|| BuildError::Message(missing.into()))?
             }
         };
-        let Some((program, version)) = found else { return Ok(None) };
         // Only device code is kept, so the build machine's compiler serves when cross-compiling too.
         let host_compiler = match setting("CUDAHOSTCXX") {
             Some(named) => named.into(),
