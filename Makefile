@@ -39,15 +39,20 @@ reported = ($(2) > build/$(1).log 2>&1; status=$$?; tail -n 60 build/$(1).log; e
 PYTEST := OMP_WAIT_POLICY=passive PYTHONPATH=$(SITE) pytest -p no:cacheprovider
 FUZZ_AND_PACKAGES = $(call beside,$(call reported,fuzz,$(MAKE) fuzz),$(call reported,package,$(PYTEST) tests/package))
 
-.PHONY: demo test lint lint-rust headers prefix examples cpp-tests python bench frameworks gpu-bundle fuzz jetson aarch64 dist packages reference clean
+.PHONY: demo run-examples test lint lint-rust headers prefix examples cpp-tests python bench frameworks gpu-bundle fuzz jetson aarch64 dist packages reference clean
 
-demo: examples
+demo: prefix $(call conda,images)
+	$(call consumer,examples-cpp,demo,-DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$(PREFIX);$(CURDIR)/.deps/images" \
+		--log-level=ERROR)
+	python tools/demo.py build/demo $(WEIGHTS)
+
+run-examples: examples
 	@for example in build/examples/bin/*; do echo "== $${example##*/}"; (cd build/examples && $(CURDIR)/$$example) || exit; done
 
 # With tenon-build among them, cargo would merge its dependencies' features and compile the libraries again.
 OPTIMISED := --release --locked --workspace --exclude tenon-build
-test: demo $(call conda,libtorch-oldest libtorch-current)
-	$(call beside,$(MAKE) -o prefix python,$(MAKE) -o prefix cpp-tests)
+test: run-examples $(call conda,libtorch-oldest libtorch-current doxygen)
+	$(call beside,$(MAKE) -o prefix reference,$(MAKE) -o prefix cpp-tests)
 	cargo test $(OPTIMISED)
 	cargo build $(OPTIMISED)
 	cargo test --locked -p tenon-build $(if $(filter none,$(TENON_NVCC)),,-- --include-ignored)
@@ -136,6 +141,19 @@ gpu-bundle: examples cpp-tests python
 
 dist: .deps/build.installed .deps/release.conda
 	python tools/dist.py
+
+packages: dist .deps/test.installed
+	python tools/packages.py
+
+# It fails on a public name without a comment.
+reference: python $(call conda,doxygen)
+	PYTHONPATH=$(SITE) pdoc --no-show-source -o build/reference/python tenon tenon.features tenon.spconv tenon.ocnn tenon.mmcv
+ifeq ($(call conda,doxygen),)
+	@echo "skipped: the C and C++ reference and the check for comments need micromamba"
+else
+	.deps/doxygen/bin/doxygen tools/reference/Doxyfile
+	PYTHONPATH=$(SITE) python tools/reference/undocumented.py build/reference/xml
+endif
 
 clean:
 	rm -rf build target

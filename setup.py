@@ -34,7 +34,9 @@ def nvcc() -> str | None:
     candidates = [os.environ.get("CUDACXX", ""), *(f"{home}/bin/nvcc" for home in homes if home), "nvcc"]
     candidates += ["/usr/local/cuda/bin/nvcc", *(f"{folder}/nvidia/cu13/bin/nvcc" for folder in sys.path)]
     for program in filter(None, map(shutil.which, candidates)):
-        found = re.search(r"release (\d+)", subprocess.run([program, "--version"], capture_output=True, text=True).stdout)
+        found = re.search(
+            r"release (\d+)", subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        )
         if found and int(found[1]) >= 12:
             return program
     return None

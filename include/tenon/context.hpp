@@ -33,6 +33,7 @@ class Graph {
   std::shared_ptr<tenon_runtime_graph> handle_;
 };
 
+// A device with its stream and its memory, on which calls run.
 class Context {
  public:
   // TENON_FLAG_* bits.

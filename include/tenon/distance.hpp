@@ -8,8 +8,11 @@
 
 namespace tenon {
 
+// What knn finds.
 using Neighbors = BasicNeighbors<Tensor>;
+// The tests that a match must pass.
 using MatchOptions = BasicMatchOptions<Tensor>;
+// What match finds.
 using Matches = BasicMatches<Tensor>;
 
 // The result has the rows' type; with `wide`, float32 beside a half type, as cdist_backward needs.
@@ -29,11 +32,13 @@ inline std::pair<Tensor, Tensor> cdist_backward(const Context& context, const Te
   return gradients;
 }
 
+// Each query's k nearest points, nearest first.
 inline Neighbors knn(const Context& context, const Tensor& queries, const Tensor& points, int64_t k,
                      const Metric& metric = {}, const Tensor& query_count = {}, const Tensor& point_count = {}) {
   return detail::find_neighbors(detail::Backend(context), queries, points, k, metric, query_count, point_count);
 }
 
+// Matches each row of `a` to its nearest in `b`, if that passes the tests in `options`.
 inline Matches match(const Context& context, const Tensor& a, const Tensor& b,
                      const MatchOptions& options = MatchOptions()) {
   return detail::find_matches(detail::Backend(context), a, b, options);

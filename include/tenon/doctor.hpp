@@ -7,6 +7,7 @@
 
 namespace tenon {
 
+// The doctor's report, and how many problems it found.
 struct Diagnosis {
   std::string report;
   int32_t problems = 0;

@@ -5,6 +5,7 @@
 
 namespace tenon {
 
+// The last step of an epilogue.
 enum class Activation : int32_t {
   none = TENON_ACTIVATION_NONE,
   relu = TENON_ACTIVATION_RELU,
@@ -21,6 +22,7 @@ struct BasicEpilogue {
   double negative_slope = 0.01;
 };
 
+// What a layer does to its sums before it stores them.
 using Epilogue = BasicEpilogue<Tensor>;
 
 namespace detail {

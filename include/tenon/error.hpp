@@ -23,6 +23,7 @@ class Status {
   int driver_code_;
 };
 
+// What a failed call throws, with the C ABI's status and message.
 class Error : public std::runtime_error, public Status {
  public:
   Error(tenon_status status, const std::string& message, int driver_code = 0)

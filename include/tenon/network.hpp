@@ -8,6 +8,7 @@
 
 namespace tenon {
 
+// How a network file is loaded.
 struct NetworkOptions {
   // float32, float16 or bfloat16; by default the file's.
   std::optional<DType> dtype;
@@ -15,6 +16,7 @@ struct NetworkOptions {
   double margin = 1.25;
 };
 
+// One result of a network, dense or sparse.
 struct NetworkOutput {
   std::string name;
   // A row for each site, or a dense tensor with the batch first.

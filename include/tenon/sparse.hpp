@@ -16,11 +16,17 @@ struct ContextBackend : tenon::detail::Backend, ForwardOperators<ContextBackend,
 
 // Wherever these ask for a backend, pass a tenon::Context.
 using Frame = BasicFrame<detail::ContextBackend>;
+// Occupied cells and their grid.
 using Sites = BasicSites<Tensor>;
+// Features at sites, with the maps made so far.
 using SparseTensor = BasicSparseTensor<detail::ContextBackend>;
+// A sparse convolution with its weights.
 using Conv = BasicConv<detail::ContextBackend>;
+// What voxelize makes.
 using Voxels = BasicVoxels<detail::ContextBackend>;
+// An octree with ocnn's keys and row order.
 using Octree = BasicOctree<detail::ContextBackend>;
+// A convolution on an octree's nodes.
 using OctreeConv = BasicOctreeConv<detail::ContextBackend>;
 
 }  // namespace sparse

@@ -8,8 +8,10 @@
 
 namespace tenon {
 
+// The type of a tensor's elements.
 enum class DType { float32, float16, bfloat16, float64, uint8, int32, int64 };
 
+// The same type as the C ABI names it.
 inline tenon_dtype to_c(DType dtype) {
   constexpr tenon_dtype kTypes[] = {{TENON_DTYPE_FLOAT, 32, 1}, {TENON_DTYPE_FLOAT, 16, 1}, {TENON_DTYPE_BFLOAT, 16, 1},
                                     {TENON_DTYPE_FLOAT, 64, 1}, {TENON_DTYPE_UINT, 8, 1},   {TENON_DTYPE_INT, 32, 1},
@@ -17,8 +19,10 @@ inline tenon_dtype to_c(DType dtype) {
   return kTypes[static_cast<int>(dtype)];
 }
 
+// Of one element, in bytes.
 inline size_t size_of(DType dtype) { return to_c(dtype).bits / 8u; }
 
+// The CPU, or one GPU.
 class Device {
  public:
   static Device cpu() { return Device({TENON_DEVICE_CPU, 0}); }
@@ -37,11 +41,13 @@ class Device {
   tenon_device raw_;
 };
 
+// Sizes or strides, outermost axis first.
 using Shape = std::vector<int64_t>;
 
 // How a new tensor is stored. Its shape is in NCHW order either way.
 enum class Layout { contiguous, channels_last };
 
+// In elements, for a tensor without gaps.
 inline Shape dense_strides(const Shape& shape, Layout layout = Layout::contiguous) {
   Shape strides(shape.size());
   const bool channels_last = layout == Layout::channels_last && shape.size() > 2;

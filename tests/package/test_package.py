@@ -1,5 +1,6 @@
 """The installed prefix and the CMake project, as a consumer meets them. Run through `make test`."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -189,7 +190,11 @@ def test_a_missing_nvcc_that_cannot_be_fetched_stops_the_build(tmp_path, cargo_t
 
 def test_the_source_package_has_all_that_a_build_reads(tmp_path, git_url):
     run("git", "clone", "-q", git_url, tmp_path)
-    run("sh", "-c", f"cd {tmp_path} && {sys.executable} -c 'from setuptools import build_meta as b; b.build_sdist(\".\")'")
+    run(
+        "sh",
+        "-c",
+        f"cd {tmp_path} && {sys.executable} -c 'from setuptools import build_meta as b; b.build_sdist(\".\")'",
+    )
     with tarfile.open(*tmp_path.glob("tenon_ops-*.tar.gz")) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
     read = run("git", "-C", tmp_path, "ls-files", "Cargo.*", "crates", "include", "kernels", "python")
@@ -282,5 +287,40 @@ def test_a_launch_with_another_kernels_parameters_does_not_compile(tmp_path, git
         run(*build, TENON_NVCC="none", CARGO_TARGET_DIR=str(cargo_target))
 
 
-def test_the_readme_shows_the_first_example():
-    assert FIRST_CALL.read_text() in (ROOT / "README.md").read_text()
+def test_the_readmes_code_compiles(prefix, tmp_path):
+    blocks = re.findall(r"```(cpp|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert {language for language, _ in blocks} == {"cpp", "python"}
+    for language, code in blocks:
+        if language == "python":
+            compile(code, "README.md", "exec")
+        else:
+            (tmp_path / "block.cpp").write_text(code)
+            run("c++", "-std=c++17", "-fsyntax-only", "-I", prefix / "include", tmp_path / "block.cpp")
+
+
+def test_the_demo_keeps_only_a_file_with_the_right_checksum(tmp_path):
+    from demo import Published, download
+
+    source, cache = tmp_path / "scan", tmp_path / "cache"
+    file = Published(source.as_uri(), hashlib.sha256(b"points").hexdigest())
+    cache.mkdir()
+    assert download(file, cache) is None
+    source.write_bytes(b"point")
+    assert download(file, cache) is None and not list(cache.iterdir())
+    source.write_bytes(b"points")
+    assert download(file, cache).read_bytes() == b"points"
+
+
+def test_a_public_name_without_a_comment_is_found(tmp_path):
+    from reference.undocumented import in_headers
+
+    doxygen = ROOT / ".deps/doxygen/bin/doxygen"
+    if not doxygen.exists():
+        pytest.skip("needs micromamba, to fetch Doxygen")
+    for folder in ("include/tenon", "build"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "include/tenon/new.hpp").write_text(
+        "#pragma once\n// Why.\nint told();\nint bare();\nstruct Bare {};\n"
+    )
+    run("sh", "-c", f"cd {tmp_path} && {doxygen} {ROOT}/tools/reference/Doxyfile")
+    assert in_headers(tmp_path / "build/reference/xml") == {"bare", "Bare"}

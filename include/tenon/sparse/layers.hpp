@@ -52,6 +52,7 @@ class BasicSparseTensor {
   typename detail::SiteSet<B>::Shared sites_;
 };
 
+// A sparse convolution with its weights and its epilogue.
 template <class B>
 class BasicConv {
  public:

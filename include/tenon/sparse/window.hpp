@@ -9,6 +9,7 @@
 
 namespace tenon::sparse {
 
+// How a layer's output sites follow from its input's.
 enum class Kind : int32_t {
   submanifold = TENON_SPARSE_SUBMANIFOLD,
   regular = TENON_SPARSE_REGULAR,
@@ -16,6 +17,7 @@ enum class Kind : int32_t {
   inverse = TENON_SPARSE_INVERSE,
 };
 
+// How pooling and voxelisation combine values.
 enum class Reduction : int32_t {
   sum = TENON_SPARSE_REDUCE_SUM,
   mean = TENON_SPARSE_REDUCE_MEAN,
@@ -93,6 +95,7 @@ struct VoxelOptions {
   Shape grid_size{};
 };
 
+// An octree's depths and batch.
 struct OctreeOptions {
   int64_t depth;
   // Depths up to this one store every cell.
@@ -100,6 +103,7 @@ struct OctreeOptions {
   int64_t batch_size = 1;
 };
 
+// How features are read between the centres of cells.
 enum class Interpolation : int32_t {
   nearest = TENON_SPARSE_INTERPOLATE_NEAREST,
   linear = TENON_SPARSE_INTERPOLATE_LINEAR

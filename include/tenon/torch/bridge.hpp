@@ -20,6 +20,7 @@
 
 namespace tenon::ops {
 
+// What a layer does to its sums before it stores them.
 using Epilogue = BasicEpilogue<at::Tensor>;
 
 // The status of an exception from the adapter, or from libtorch beneath it. Others give TENON_ERROR_INTERNAL.

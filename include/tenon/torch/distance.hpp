@@ -11,8 +11,11 @@
 namespace tenon::ops {
 
 using tenon::Metric;
+// What knn finds.
 using Neighbors = BasicNeighbors<at::Tensor>;
+// The tests that a match must pass.
 using MatchOptions = BasicMatchOptions<at::Tensor>;
+// What match finds.
 using Matches = BasicMatches<at::Tensor>;
 
 namespace detail {
@@ -167,6 +170,7 @@ inline Neighbors knn(const at::Tensor& queries, const at::Tensor& points, int64_
   return {differentiable("knn", distances, {own, near}, {own, near, distances, found}, rule), indices};
 }
 
+// Matches each row of `a` to its nearest in `b`, if that passes the tests in `options`.
 inline Matches match(const at::Tensor& a, const at::Tensor& b, const MatchOptions& options = MatchOptions()) {
   using namespace detail;
   const auto limit = options.max_distance ? c10::optional<double>(*options.max_distance) : c10::nullopt;

@@ -170,12 +170,19 @@ using tenon::sparse::from_dense, tenon::sparse::global_pool, tenon::sparse::pool
 using tenon::sparse::interpolate, tenon::sparse::Interpolation, tenon::sparse::OctreeOptions, tenon::sparse::Sampling;
 using tenon::sparse::WeightLayout, tenon::sparse::Window;
 
+// One pass through a network.
 using Frame = ops::detail::SparseBackend::Frame;
+// Occupied cells and their grid.
 using Sites = ops::detail::SparseBackend::Sites;
+// Features at sites, with the maps made so far.
 using SparseTensor = tenon::sparse::BasicSparseTensor<ops::detail::SparseBackend>;
+// A sparse convolution that takes part in autograd.
 using Conv = tenon::sparse::BasicConv<ops::detail::SparseBackend>;
+// What voxelize makes.
 using Voxels = tenon::sparse::BasicVoxels<ops::detail::SparseBackend>;
+// An octree with ocnn's keys and row order.
 using Octree = tenon::sparse::BasicOctree<ops::detail::SparseBackend>;
+// A convolution on an octree's nodes.
 using OctreeConv = tenon::sparse::BasicOctreeConv<ops::detail::SparseBackend>;
 
 }  // namespace sparse

@@ -19,6 +19,7 @@ def octree_pad(data: Tensor, octree: AnyOctree, depth: int, val: float = 0.0) ->
 
 
 def octree_depad(data: Tensor, octree: AnyOctree, depth: int) -> Tensor:
+    """From a row for each stored node to one for each non-empty node."""
     if data.is_floating_point() and data.dim() == 2:
         return copy_rows(data, octree, depth, from_nempty=False)
     return data[octree.nempty_mask(depth)]

@@ -10,6 +10,7 @@ from tenon.spconv.core import SparseConvTensor
 
 
 def expect_same_grid(tensors: Sequence[SparseConvTensor]) -> None:
+    """Raises ValueError unless their shapes and batch sizes agree."""
     grids = [f"{x.batch_size} of {list(x.spatial_shape)}" for x in tensors]
     if len(set(grids)) != 1:
         raise ValueError(f"the tensors must have the same sites or grid, but their grids are {grids}")

@@ -117,7 +117,7 @@ nn.modules.module.register_module_module_registration_hook(_keep_sparse)
 
 
 class SparseReLU(_OnFeatures, nn.ReLU):
-    pass
+    """ReLU on a sparse tensor's features."""
 
 
 Identity = SparseIdentity = nn.Identity
