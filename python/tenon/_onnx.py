@@ -38,7 +38,7 @@ def deform_conv(
     """``inputs`` are the input, the weight, the offset, the bias and the mask, which ``compute`` takes too."""
     (input, weight, offset, bias, mask), (stride, padding, dilation) = inputs, window
     outputs, group_channels, height, width = map(int, weight.shape)
-    attributes = {
+    attributes: dict[str, Any] = {
         "strides": [*stride, *stride][:2],
         "pads": (list(padding) * 4)[:4],
         "dilations": [*dilation, *dilation][:2],

@@ -60,9 +60,11 @@ def _fill_missing_extension(module: ModuleType) -> None:
 
 
 def _replace_layers(module: ModuleType) -> None:
-    vars(module).update(
-        {name: getattr(ocnn, name) for name in ocnn.__all__ if name.startswith("Octree") and name != "Octree"}
-    )
+    layers = [name for name in ocnn.__all__ if name.startswith("Octree") and name != "Octree"]
+    vars(module).update({name: getattr(ocnn, name) for name in layers})
+    for name, part in list(sys.modules.items()):
+        if name.startswith("ocnn.nn.octree_"):
+            vars(part).update({layer: getattr(ocnn, layer) for layer in layers if layer in vars(part)})
 
 
 _MMCV_MODULES = (

@@ -60,3 +60,14 @@ def test_assigned_children_take_effect():
     children[DEPTH][children[DEPTH] >= 10] = -1
     octree.children = children
     assert torch.equal(octree.key(DEPTH, True), keys[:10])
+
+
+def test_only_a_split_that_changes_nodes_drops_what_is_below():
+    octree = built(own.Octree, cloud())
+    counts, points = octree.nnum.tolist(), octree.to_points().points
+    octree.octree_grow_full(1), octree.octree_split(octree.nempty_mask(3), 3)
+    assert octree.nnum.tolist() == counts and torch.equal(octree.to_points().points, points)
+    octree.octree_split(octree.nempty_mask(DEPTH).roll(1), DEPTH)
+    assert torch.equal(octree.to_points(False).points, torch.stack(octree.xyzb(DEPTH, True)[:3], 1) + 0.5)
+    octree.octree_split(octree.nempty_mask(3).roll(1), 3)
+    assert octree.nnum.tolist() == [*counts[:4], 0, 0]

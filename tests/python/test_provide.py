@@ -54,6 +54,8 @@ tenon.provide("ocnn")
 import dwconv, ocnn
 assert ocnn.nn.OctreeConv is tenon.ocnn.OctreeConv and dwconv.OctreeDWConv is tenon.ocnn.dwconv.OctreeDWConv
 assert type(ocnn.modules.OctreeConvBnRelu(2, 2).conv) is tenon.ocnn.OctreeConv
+from ocnn.nn.octree_conv import OctreeDeconv
+assert OctreeDeconv is tenon.ocnn.OctreeDeconv
 assert ocnn.octree.Octree.__module__ == "ocnn.octree.octree"
 tenon.provide("ocnn")
 sys.modules["spconv"] = types.ModuleType("spconv")

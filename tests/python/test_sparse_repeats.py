@@ -72,8 +72,24 @@ def test_a_one_tap_layer_is_the_same_in_training_and_at_inference(device):
         assert_close(trained, layer.eval()(x).features)
 
 
-def test_a_site_outside_the_grid_is_still_named(device):
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_row_outside_the_grid_is_named(device, kernel):
     x = with_repeats(device)[2]
-    x.spatial_shape = [9, 10, 5]
-    with pytest.raises(tenon.Error, match=r"outside spatial_shape \[9, 10, 5\]"):
-        own.SubMConv3d(6, 4, 3).to(device, torch.float64)(x)
+    x.indices[4, 1] = 9
+    with pytest.raises(tenon.Error, match=r"row 4 .* outside spatial_shape \[9, 10, 11\]"):
+        own.SubMConv3d(6, 4, kernel).to(device, torch.float64)(x)
+
+
+def test_an_inverse_layer_refuses_rows_that_moved(device):
+    x, (down, up) = with_repeats(device)[2], (layer.to(device, torch.float64) for layer in MODELS["inverse"]())
+    y = down(x)
+    x.indices[0, 1:] = 0
+    with pytest.raises(ValueError, match="have changed in place"):
+        up(y)
+
+
+def test_a_residual_is_added_to_each_row(device):
+    x, layer = with_repeats(device)[2], own.SubMConv3d(6, 6, 3).to(device, torch.float64)
+    assert_close(layer(x, x).features, layer(x).features + x.features)
+    with pytest.raises(ValueError, match="the residual is"):
+        layer(x, x.replace_feature(x.features[:, :1]))

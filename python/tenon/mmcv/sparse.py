@@ -36,7 +36,7 @@ class SparseConvolution(conv.SparseConvolution):
     def _weight_by_taps(self) -> Tensor:
         return self.weight.movedim(-1, 0)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *arguments: Any) -> None:
         nn.Module._load_from_state_dict(self, *arguments)
 
 

@@ -67,7 +67,7 @@ class Nodes:
     def neighs(self, depth: int) -> Tensor:
         tree = self.tree()
         (found,) = sites.tree_map(tree.device, tree=tree.handle, depth=depth, kernel=(3, 3, 3), stride=1, map=True)
-        return sparse.neighbors(*found, 27).long()
+        return sparse.neighbors(found[0], found[1], 27).long()
 
 
 class ByDepth(Sequence[Any]):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,6 +76,13 @@ class Octree:
         self._take(Nodes(occupied, self.full_depth, self.batch_size))
         self._count([0 if keys is None else len(keys) for keys in occupied], [keys is not None for keys in occupied])
 
+    def _change(self, occupied: Sequence[Tensor | None]) -> None:
+        """Unless the tree starts with these nodes already, the deeper ones and the leaves' values no longer fit."""
+        pairs = zip(occupied, self.occupied[: len(occupied)], strict=True)
+        if not all(new is not None and old is not None and torch.equal(new, old) for new, old in pairs):
+            self.points[-1] = self.normals[-1] = self.features[-1] = None
+            self._occupy(occupied)
+
     def _count(self, occupied: list[int], built: Sequence[bool]) -> None:
         cells = [self.batch_size * 8**depth for depth in range(self.full_depth + 1)]
         self.nnum = torch.tensor(cells + [8 * count for count in occupied[self.full_depth : -1]]) * torch.tensor(built)
@@ -133,7 +140,8 @@ class Octree:
             without_gradient("building an octree", leaves.to(dtype, copy=True), columns),
         )
         means = iter(leaves.split([part.shape[1] for part in parts], 1))
-        self.device, empty = columns.device, cast(list[Any], [None] * (self.depth + 1))
+        self.device = columns.device
+        empty: list[Any] = [None] * (self.depth + 1)
         self._take(Nodes(empty, self.full_depth, self.batch_size, Tree(tree, device, self.batch_size, {})))
         self._count(counts, [True] * len(counts))
         self.points, self.normals, self.features = (empty.copy() for _ in range(3))
@@ -156,7 +164,7 @@ class Octree:
         """Fills every cell down to ``depth``, which is at most ``full_depth``."""
         if not 0 <= depth <= self.full_depth:
             raise ValueError(f"depth is {depth}; only those from 0 to full_depth, {self.full_depth}, can be full")
-        self._occupy([all_keys(each, self.batch_size, self.device) for each in range(depth + 1)])
+        self._change([all_keys(each, self.batch_size, self.device) for each in range(depth + 1)])
 
     def octree_split(self, split: Tensor, depth: int) -> None:
         """Makes a depth's nodes non-empty where ``split`` is not 0, or its first node if that is nowhere."""
@@ -165,7 +173,7 @@ class Octree:
             raise ValueError(
                 f"split is {list(split.shape)}; depth {depth} has {len(keys)} nodes, and above full_depth all are split"
             )
-        self._occupy([*self.occupied[:depth], keys[chosen] if chosen.any() else keys[:1]])
+        self._change([*self.occupied[:depth], keys[chosen] if chosen.any() else keys[:1]])
 
     def octree_grow(self, depth: int, update_neigh: bool = True) -> None:
         """Gives the non-empty nodes above ``depth`` their children. ``depth`` may be one past the tree's own."""
@@ -175,7 +183,9 @@ class Octree:
         if depth > self.depth:
             self.depth = depth
             self.points, self.normals, self.features = ([*x, None] for x in (self.points, self.normals, self.features))
-        self._occupy(occupied)
+            self._occupy(occupied)
+        else:
+            self._change(occupied)
 
     def merge_octrees(self, octrees: Sequence[Any]) -> "Octree":
         """Becomes the batch of these trees, which have one sample each."""

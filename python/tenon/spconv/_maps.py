@@ -124,7 +124,18 @@ class Level:
         distinct, owners = distinct_rows(indices)
         if len(distinct) == len(indices):
             return None
+        self._expect_inside(indices)
         return Repeats(self, self.revision(), Level(distinct, self.spatial_shape, self.batch_size), owners)
+
+    def _expect_inside(self, indices: Tensor) -> None:
+        """The library would name a row of the distinct sites."""
+        limits = indices.new_tensor([self.batch_size, *self.spatial_shape][: indices.shape[1]])
+        bounded = indices[:, : len(limits)]
+        for row in ((bounded < 0) | (bounded >= limits)).any(1).nonzero()[:1, 0].tolist():
+            grid = f"spatial_shape {self.spatial_shape} or a batch of {self.batch_size}"
+            raise failure(
+                f"row {row} of the indices is {indices[row].tolist()}, outside {grid}", Status.INVALID_ARGUMENT
+            )
 
     def site_set(self, axes: int, asked_for: SiteSet | None = None) -> SiteSet:
         """``asked_for`` is the copy that an ``indice_key`` names, which serves unless it is plainly out of date."""

@@ -215,7 +215,7 @@ class _Inverse(SparseConvolution):
         in_channels: int,
         out_channels: int,
         kernel_size: Sizes,
-        indice_key: str,
+        indice_key: str | None = None,
         bias: bool = True,
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,

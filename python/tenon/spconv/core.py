@@ -91,6 +91,11 @@ class SparseConvTensor:
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
 
+    @property
+    def sparity(self) -> float:
+        """The share of cells that are sites, as mmcv spells it."""
+        return len(self.features) / (self.spatial_size * self.batch_size)
+
     def shadow_copy(self) -> "SparseConvTensor":
         return self.replace_feature(self.features)
 
@@ -123,8 +128,9 @@ class SparseConvTensor:
         """[batch, C, *spatial_shape], or with the channels last."""
         if self.features.dim() != 2:
             flat = self.replace_feature(self.features.reshape(len(self.features), math.prod(self.features.shape[1:])))
-            dense = flat.dense(channels_first)
-            return dense.unflatten(1 if channels_first else -1, self.features.shape[1:] or (1,))
+            return torch.unflatten(
+                flat.dense(channels_first), 1 if channels_first else -1, self.features.shape[1:] or (1,)
+            )
         try:
             dense = at_sites.to_dense(
                 self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first
@@ -172,6 +178,8 @@ class SparseConvTensor:
         """The result of a ``layer``, on the sites of any ``residual``."""
         earlier, returns = self.find_indice_pair(key), window.kind == Kind.INVERSE
         repeats = None if earlier is None else earlier.repeats
+        if returns and repeats is not None and repeats.revision != repeats.source.revision():
+            raise ValueError(f"the indices that the layer with indice_key '{key}' read have changed in place since")
         if repeats is None or not (returns or repeats.describes(self._current_level())):
             try:
                 return self._through_distinct(window, key, layer, residual, as_capsule)
@@ -192,7 +200,11 @@ class SparseConvTensor:
                 result.indice_dict = {**result.indice_dict, key: result.indice_dict[key]._replace(repeats=repeats)}
             if result._level is repeats.distinct:
                 result = result._on(repeats.source, result.features.index_select(0, repeats.owners))
-        return result if residual is None else result + residual
+        if residual is None:
+            return result
+        if (added := result._rows_of(residual)).shape != result.features.shape:
+            raise ValueError(f"the residual is {list(added.shape)}; the layer gives {list(result.features.shape)}")
+        return result + added.to(result.features.dtype)
 
     def _through_distinct(
         self, window: Window, key: str | None, layer: Layer, residual: "SparseConvTensor | None", as_capsule: bool
