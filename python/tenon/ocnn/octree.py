@@ -78,8 +78,11 @@ class Octree:
 
     def _change(self, occupied: Sequence[Tensor | None]) -> None:
         """Unless the tree starts with these nodes already, the deeper ones and the leaves' values no longer fit."""
-        pairs = zip(occupied, self.occupied[: len(occupied)], strict=True)
-        if not all(new is not None and old is not None and torch.equal(new, old) for new, old in pairs):
+        before = self.occupied
+        if not all(
+            old is not None and new is not None and (depth < self.full_depth or torch.equal(new, old))
+            for depth, (new, old) in enumerate(zip(occupied, before, strict=False))
+        ):
             self.points[-1] = self.normals[-1] = self.features[-1] = None
             self._occupy(occupied)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from tenon._native import constants
 from tenon._ops import sites as ops
 from tenon._ops.at_sites import sites_of
+from tenon.errors import Status, failure
 
 Sizes = int | Sequence[int]
 
