@@ -6,8 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Host memory.
 #define TENON_DEVICE_CPU 1
 
+// Memory of the GPU `device_id`.
 #define TENON_DEVICE_CUDA 2
 
 // Page-locked host memory, which Tenon treats as CPU memory.
@@ -16,12 +18,16 @@
 // Managed memory, which Tenon treats as memory of the GPU `device_id`.
 #define TENON_DEVICE_CUDA_MANAGED 13
 
+// Signed integers.
 #define TENON_DTYPE_INT 0
 
+// Unsigned integers.
 #define TENON_DTYPE_UINT 1
 
+// IEEE 754 floats.
 #define TENON_DTYPE_FLOAT 2
 
+// The upper 16 bits of a float32.
 #define TENON_DTYPE_BFLOAT 4
 
 // Lets float32 products round their operands to TF32 on a GPU.
@@ -39,14 +45,19 @@
 // The alignment of a workspace, in bytes.
 #define TENON_WORKSPACE_ALIGNMENT 256
 
+// x
 #define TENON_ACTIVATION_NONE 0
 
+// max(x, 0)
 #define TENON_ACTIVATION_RELU 1
 
+// x, times `negative_slope` below 0.
 #define TENON_ACTIVATION_LEAKY_RELU 2
 
+// The scaled exponential unit, with PyTorch's constants.
 #define TENON_ACTIVATION_SELU 3
 
+// x * sigmoid(x)
 #define TENON_ACTIVATION_SILU 4
 
 // The result of every call: `TENON_OK` or one of the `TENON_ERROR_*` values.
@@ -171,6 +182,7 @@ typedef struct tenon_epilogue {
   int32_t reserved;
 } tenon_epilogue;
 
+// The call worked.
 #define TENON_OK 0
 
 // An argument breaks a rule. Nothing was written, unless the fault is in the data, such as a duplicated coordinate.

@@ -17,6 +17,7 @@
 // `(sum of |t|^p)^(1/p)` over the difference t of two rows. p = 0 counts its non-zeros; infinity takes its largest.
 #define TENON_DISTANCE_MINKOWSKI 1
 
+// The sum of the squared differences.
 #define TENON_DISTANCE_SQUARED_EUCLIDEAN 2
 
 // One minus the cosine of the angle; 1 for a zero row.

@@ -5,8 +5,10 @@
 
 #include <tenon/common.h>
 
+// The sum of the values that are there.
 #define TENON_SPARSE_REDUCE_SUM 1
 
+// Their mean; empty cells do not count.
 #define TENON_SPARSE_REDUCE_MEAN 2
 
 // A true maximum, and NaN if any value is. Like the others it is 0 where there are no values.
@@ -40,8 +42,10 @@
 // The map will serve one convolution, so it is not worth arranging for faster ones.
 #define TENON_SPARSE_MAP_SINGLE_USE 1
 
+// A key has 48 bits for its cell.
 #define TENON_SPARSE_OCTREE_MAX_DEPTH 16
 
+// A key has 15 bits for its sample.
 #define TENON_SPARSE_OCTREE_MAX_BATCH 32768
 
 // A level has a row for each non-empty node, rather than for each stored one.

@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_void};
 /// The result of every call: `TENON_OK` or one of the `TENON_ERROR_*` values.
 pub type tenon_status = i32;
 
+/// The call worked.
 pub const TENON_OK: tenon_status = 0;
 /// An argument breaks a rule. Nothing was written, unless the fault is in the data, such as a duplicated coordinate.
 pub const TENON_ERROR_INVALID_ARGUMENT: tenon_status = 1;
@@ -37,7 +38,9 @@ pub struct tenon_error {
     pub message: [c_char; 1016],
 }
 
+/// Host memory.
 pub const TENON_DEVICE_CPU: i32 = 1;
+/// Memory of the GPU `device_id`.
 pub const TENON_DEVICE_CUDA: i32 = 2;
 /// Page-locked host memory, which Tenon treats as CPU memory.
 pub const TENON_DEVICE_CUDA_HOST: i32 = 3;
@@ -53,9 +56,13 @@ pub struct tenon_device {
     pub device_id: i32,
 }
 
+/// Signed integers.
 pub const TENON_DTYPE_INT: u8 = 0;
+/// Unsigned integers.
 pub const TENON_DTYPE_UINT: u8 = 1;
+/// IEEE 754 floats.
 pub const TENON_DTYPE_FLOAT: u8 = 2;
+/// The upper 16 bits of a float32.
 pub const TENON_DTYPE_BFLOAT: u8 = 4;
 
 /// Laid out like DLPack's `DLDataType`: float32 is `{TENON_DTYPE_FLOAT, 32, 1}`.
@@ -172,10 +179,15 @@ pub struct tenon_exec {
     pub allocator: *const tenon_allocator,
 }
 
+/// x
 pub const TENON_ACTIVATION_NONE: i32 = 0;
+/// max(x, 0)
 pub const TENON_ACTIVATION_RELU: i32 = 1;
+/// x, times `negative_slope` below 0.
 pub const TENON_ACTIVATION_LEAKY_RELU: i32 = 2;
+/// The scaled exponential unit, with PyTorch's constants.
 pub const TENON_ACTIVATION_SELU: i32 = 3;
+/// x * sigmoid(x)
 pub const TENON_ACTIVATION_SILU: i32 = 4;
 
 /// How a convolution finishes: `activation(scale * sum + bias + residual)`. Every part is optional.

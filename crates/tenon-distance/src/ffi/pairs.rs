@@ -7,6 +7,7 @@ use crate::check::{Backward, Cdist, Knn, Match};
 
 /// `(sum of |t|^p)^(1/p)` over the difference t of two rows. p = 0 counts its non-zeros; infinity takes its largest.
 pub const TENON_DISTANCE_MINKOWSKI: i32 = 1;
+/// The sum of the squared differences.
 pub const TENON_DISTANCE_SQUARED_EUCLIDEAN: i32 = 2;
 /// One minus the cosine of the angle; 1 for a zero row.
 pub const TENON_DISTANCE_COSINE: i32 = 3;

@@ -8,7 +8,9 @@ use super::{tenon_sparse_map, tenon_sparse_sites};
 use crate::check::{Conv, GlobalPool, Pool};
 use crate::handles::reporting;
 
+/// The sum of the values that are there.
 pub const TENON_SPARSE_REDUCE_SUM: i32 = 1;
+/// Their mean; empty cells do not count.
 pub const TENON_SPARSE_REDUCE_MEAN: i32 = 2;
 /// A true maximum, and NaN if any value is. Like the others it is 0 where there are no values.
 pub const TENON_SPARSE_REDUCE_MAX: i32 = 3;

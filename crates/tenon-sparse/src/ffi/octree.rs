@@ -7,7 +7,9 @@ use super::tenon_sparse_sites;
 use crate::check::{OctreeBuild, OctreeLevel};
 use crate::handles::reporting;
 
+/// A key has 48 bits for its cell.
 pub const TENON_SPARSE_OCTREE_MAX_DEPTH: i32 = 16;
+/// A key has 15 bits for its sample.
 pub const TENON_SPARSE_OCTREE_MAX_BATCH: i64 = 32768;
 
 /// Finds the occupied nodes of every depth. They are the same on every device, but the leaves' last bits may differ.
