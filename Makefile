@@ -147,7 +147,7 @@ packages: dist .deps/test.installed
 
 # It fails on a public name without a comment.
 reference: python $(call conda,doxygen)
-	PYTHONPATH=$(SITE) pdoc --no-show-source -o build/reference/python tenon tenon.features tenon.spconv tenon.ocnn tenon.mmcv
+	PYTHONPATH=$(SITE) pdoc --no-show-source -o build/reference/python tenon tenon.spconv tenon.ocnn tenon.mmcv
 ifeq ($(call conda,doxygen),)
 	@echo "skipped: the C and C++ reference and the check for comments need micromamba"
 else

@@ -11,6 +11,7 @@
 // Leaves out the self-tests, which make a context on every GPU, allocate and wait.
 #define TENON_DOCTOR_NO_SELF_TEST 2
 
+// For `tenon_doctor_report`.
 typedef struct tenon_doctor_args {
   // `sizeof(tenon_doctor_args)`.
   size_t struct_size;

@@ -13,6 +13,7 @@ pub const TENON_DOCTOR_JSON: u64 = 1;
 /// Leaves out the self-tests, which make a context on every GPU, allocate and wait.
 pub const TENON_DOCTOR_NO_SELF_TEST: u64 = 2;
 
+/// For `tenon_doctor_report`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct tenon_doctor_args {
