@@ -59,11 +59,11 @@ def check_archive(archive: Path, folder: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        check_archive(max(ROOT.glob("dist/tenon-*-linux-*.tar.gz"), key=os.path.getmtime), folder)
         run("git", "clone", "-q", ROOT, "clone", folder=folder)
         run(sys.executable, "-m", "build", "--sdist", "--wheel", "-o", "built", "clone", folder=folder)
         for package in [*sorted((folder / "built").iterdir()), f"git+{ROOT.as_uri()}"]:
             check_python(package, folder)
+        check_archive(max(ROOT.glob("dist/tenon-*-linux-*.tar.gz"), key=os.path.getmtime), folder)
         shutil.copytree(folder / "built", ROOT / "dist", dirs_exist_ok=True)
 
 
