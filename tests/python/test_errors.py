@@ -24,7 +24,7 @@ def test_an_error_keeps_its_status(device):
         status_of(lambda: tenon.deform_conv2d(**arguments | {"mask": arguments["mask"] > 0}))
         == tenon.Status.UNSUPPORTED
     )
-    found = tenon.knn(*[torch.ones(2, 2, device=device, requires_grad=True)] * 2, 1)
+    found = tenon.match(*[torch.ones(2, 2, device=device, requires_grad=True)] * 2)
     assert status_of(found.distances.sum().backward) == tenon.Status.UNSUPPORTED
 
 
