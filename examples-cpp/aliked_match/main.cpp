@@ -87,14 +87,8 @@ int run(int argc, char** argv) {
        {"--features", ""},
        {"--picture", ""},
        {"--repeats", "1"}});
-  std::vector<std::string> files{options["weights"], options["a"], options["b"]};
-  if (files[0].empty()) {
-    const auto folder = demo::data_folder() / "aliked";
-    files = {folder / "aliked-n16.safetensors", folder / "images/tum_a.png", folder / "images/tum_b.png"};
-    if (!std::filesystem::exists(files[0]))
-      return std::printf("skipped: TENON_DATA has no ALIKED weights\n%s\n", kUsage) < 0;
-  }
-  if (files[2].empty()) options.fail("give the weights and two images");
+  const std::vector<std::string> files = demo::weights_and_images(options, "weights");
+  if (files.empty()) return std::printf("skipped: TENON_DATA has no ALIKED weights\n%s\n", kUsage) < 0;
   const at::Device device = options.one_of("--device", {"cpu", "gpu"}) == "gpu" ? at::kCUDA : at::kCPU;
   if (device.is_cuda() && !at::hasCUDA()) throw std::runtime_error("libtorch has no GPU to use; try --device cpu");
   const int repeats = options.number("--repeats", 1, 10000);

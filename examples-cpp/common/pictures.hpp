@@ -7,8 +7,20 @@
 #include <cmath>
 
 #include "demo.hpp"
+#include "options.hpp"
 
 namespace demo {
+
+// The files that the options `weights`, "a" and "b" name, or else those in the data folder, or else none.
+inline std::vector<std::string> weights_and_images(const Options& options, const std::string& weights) {
+  if (!options[weights].empty()) {
+    if (options["b"].empty()) options.fail("give the weights and two images");
+    return {options[weights], options["a"], options["b"]};
+  }
+  const auto folder = data_folder() / "aliked";
+  if (!std::filesystem::exists(folder / "aliked-n16.safetensors")) return {};
+  return {folder / "aliked-n16.safetensors", folder / "images/tum_a.png", folder / "images/tum_b.png"};
+}
 
 // RGB, row by row.
 struct Picture {

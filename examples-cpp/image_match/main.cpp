@@ -38,14 +38,8 @@ int run(int argc, char** argv) {
   const demo::Options options(
       argc, argv, kUsage, {"aliked", "a", "b"},
       {{"aliked", ""}, {"a", ""}, {"b", ""}, {"--lightglue", ""}, {"--picture", "matches.png"}});
-  std::vector<std::string> files{options["aliked"], options["a"], options["b"]};
-  if (files[0].empty()) {
-    const auto folder = demo::data_folder() / "aliked";
-    files = {folder / "aliked-n16.safetensors", folder / "images/tum_a.png", folder / "images/tum_b.png"};
-    if (!std::filesystem::exists(files[0]))
-      return std::printf("skipped: TENON_DATA has no ALIKED weights\n%s\n", kUsage) < 0;
-  }
-  if (files[2].empty()) options.fail("give the weights and two images");
+  const std::vector<std::string> files = demo::weights_and_images(options, "aliked");
+  if (files.empty()) return std::printf("skipped: TENON_DATA has no ALIKED weights\n%s\n", kUsage) < 0;
 
   const tenon::Context context;
   const tenon::Aliked extract(context, files[0]);
