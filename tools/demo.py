@@ -96,7 +96,7 @@ def scan() -> Path:
 def main(build: Path, weights: Path | None = None) -> None:
     CACHE.mkdir(parents=True, exist_ok=True)
     points, lines = scan(), []
-    runs: dict[str, list[object]] = {"network_file": [points], "scan_match": [points]}
+    runs: dict[str, list[object]] = {name: [points] for name in ("lidar_encoder", "network_file", "scan_match")}
     models = [weights / Path(file.url).name if weights else download(file) for file in WEIGHTS]
     if not (build / "bin/image_match").exists():
         lines.append("skipped: image_match needs libpng and libturbojpeg, or micromamba to fetch them")
