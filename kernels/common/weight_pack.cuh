@@ -48,6 +48,10 @@ TENON_DEVICE void pack_weights(const TileParams& p, uint32_t block, ChunkOf chun
                   (size_t{tile.column_tile} * p.steps + step) * kPasses<Math> * pass_chunks + word * p.width +
                   first_column + column;
   store_weights<Math>(target, pass_chunks, words);
+  // Weights travel in whole stages, so the step after the very last is copied too, though never used.
+  static_assert(STAGE_STEPS == 2);
+  if (step + 1 == p.steps && tile.column_tile + 1 == p.all_column_tiles.value)
+    store_weights<Math>(target + kPasses<Math> * pass_chunks, pass_chunks, Chunk{});
 }
 
 }  // namespace tenon
