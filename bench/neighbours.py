@@ -1,4 +1,4 @@
-"""The index, windowed matching and small batches, on the CPU. It needs the scans in TENON_DATA, and nanoflann."""
+"""The index, windowed matching and small batches. It needs the scans in TENON_DATA, and on the CPU nanoflann."""
 
 import ctypes
 import math
@@ -59,7 +59,9 @@ def with_scipy(points: Tensor, queries: Tensor, k: int) -> Any:
 
 
 def searches(run: Run) -> Iterator[Row]:
-    peer, table = nanoflann(), Table("Neighbours on one thread, build included, wall time")
+    """On a GPU, the one peer is SciPy on the host."""
+    peers = {"SciPy": with_scipy} if run.on_gpu else {"nanoflann": nanoflann(), "SciPy": with_scipy}
+    table = Table(f"Neighbours{'' if run.on_gpu else ' on one thread'}, build included, wall time")
     for name, count, k in [
         ("lidar", 120_000, 1),
         ("lidar", 120_000, 16),
@@ -68,10 +70,10 @@ def searches(run: Run) -> Iterator[Row]:
     ]:
         points = lidar(count) if name == "lidar" else torch.rand(count, 3) * 50
         queries = turned(points, 0.01) + torch.tensor([0.1, 0.05, 0])
-        works = [partial(search, points, queries, k) for search in (with_index, peer, with_scipy)]
-        run.check(name, works[0](), works[1]().double().sqrt())
-        times = wall_times(*works)
-        yield Row(table, f"{name}, {count:,} points, k = {k}", times[0], {"nanoflann": times[1], "SciPy": times[2]})
+        own = partial(with_index, points.to(run.device), queries.to(run.device), k)
+        run.check(name, own().cpu(), torch.from_numpy(with_scipy(points, queries, k)[0]).view(-1, k))
+        times = wall_times(own, *(partial(search, points, queries, k) for search in peers.values()))
+        yield Row(table, f"{name}, {count:,} points, k = {k}", times[0], dict(zip(peers, times[1:], strict=True)))
 
 
 def window() -> Row:
@@ -86,9 +88,9 @@ def window() -> Row:
 def small_batches(run: Run) -> Iterator[Row]:
     for count, rows, columns, width in [(100_000, 1, 16, 64), (200_000, 4, 4, 3)]:
         a, b, incoming = (
-            torch.randn(count, rows, width),
-            torch.randn(count, columns, width),
-            torch.randn(count, rows, columns),
+            torch.randn(count, rows, width, device=run.device),
+            torch.randn(count, columns, width, device=run.device),
+            torch.randn(count, rows, columns, device=run.device),
         )
         name, table = f"{count:,} of {rows} by {columns}, width {width}", Table("Small batches of cdist, wall time")
         run.check(name, tenon.cdist(a, b), torch.cdist(a, b).double())
@@ -103,4 +105,5 @@ def rows(run: Run) -> Iterator[Row]:
     yield from small_batches(run)
     torch.set_num_threads(1)
     yield from searches(run)
-    yield window()
+    if not run.on_gpu:
+        yield window()

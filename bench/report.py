@@ -22,8 +22,7 @@ BENCHMARKS = {
     "cliffs": ["fp32"],
     "training": list(DTYPES),
     "octree": ["fp32", "fp16"],
-    "aliked": ["fp32"],
-    "features": ["fp32"],
+    "features": ["fp32", "fp16"],
     "distance": ["fp32"],
     "neighbours": ["fp32"],
     "shapes": ["fp32", "fp16"],
@@ -32,8 +31,8 @@ BENCHMARKS = {
 # The benchmarks that the page has for the CPU, for Hopper's kernels, and for the Ampere-class ones.
 SECTIONS = {
     "cpu": [name for name in BENCHMARKS if name not in ("layers", "cliffs")],
-    "gpu": [name for name in BENCHMARKS if name not in ("features", "neighbours")],
-    "ampere": ["deform", "layers", "files"],
+    "gpu": list(BENCHMARKS),
+    "ampere": ["deform", "layers", "files", "features"],
 }
 
 

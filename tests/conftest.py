@@ -85,7 +85,6 @@ def twenty_losses():
 @pytest.fixture
 def front_end_files(tmp_path):
     """The folder that tests/cpp/front_end.cpp reads."""
-    from plain_aliked import random_weights
     from safetensors.torch import save_file
     from torchvision.ops import DeformConv2d
 
@@ -96,5 +95,4 @@ def front_end_files(tmp_path):
     torch.jit.script(layer).save(tmp_path / "scripted.pt")
     torch.jit.trace(layer, tuple(inputs.values())).save(tmp_path / "traced.pt")
     save_file(inputs | {"output": layer(**inputs).detach()}, tmp_path / "layer")
-    save_file(random_weights(), tmp_path / "weights")
     return tmp_path

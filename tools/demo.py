@@ -98,13 +98,13 @@ def main(build: Path, weights: Path | None = None) -> None:
     points, lines = scan(), []
     runs: dict[str, list[object]] = {name: [points] for name in ("lidar_encoder", "network_file", "scan_match")}
     models = [weights / Path(file.url).name if weights else download(file) for file in WEIGHTS]
-    if not (build / "bin/image_match").exists():
-        lines.append("skipped: image_match needs libpng and libturbojpeg, or micromamba to fetch them")
+    if not (build / "bin/aliked_match").exists():
+        lines.append("skipped: aliked_match needs libpng and libturbojpeg, or micromamba to fetch them")
     elif not all(models):
         names = " and ".join(file.url for file in WEIGHTS)
-        lines.append(f"skipped: image_match needs {names}; put them in a folder, and run make demo WEIGHTS=folder")
+        lines.append(f"skipped: aliked_match needs {names}; put them in a folder, and run make demo WEIGHTS=folder")
     else:
-        runs["image_match"] = [models[0], *images(), "--lightglue", models[1]]
+        runs["aliked_match"] = [models[0], *images(), "--lightglue", models[1]]
     for name, arguments in runs.items():
         print(f"== {name}", flush=True)
         picture, start = build / f"{name}.png", time.perf_counter()

@@ -11,11 +11,11 @@
 
 namespace demo {
 
-// The files that the options `weights`, "a" and "b" name, or else those in the data folder, or else none.
-inline std::vector<std::string> weights_and_images(const Options& options, const std::string& weights) {
-  if (!options[weights].empty()) {
+// The files that the options "weights", "a" and "b" name, or else those in the data folder, or else none.
+inline std::vector<std::string> weights_and_images(const Options& options) {
+  if (!options["weights"].empty()) {
     if (options["b"].empty()) options.fail("give the weights and two images");
-    return {options[weights], options["a"], options["b"]};
+    return {options["weights"], options["a"], options["b"]};
   }
   const auto folder = data_folder() / "aliked";
   if (!std::filesystem::exists(folder / "aliked-n16.safetensors")) return {};

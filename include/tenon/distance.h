@@ -26,7 +26,7 @@
 // The number of differing bits of uint8 rows. Distances are float32.
 #define TENON_DISTANCE_HAMMING 4
 
-// The most neighbours that one call finds on a GPU. The CPU has no limit.
+// A GPU finds this many neighbours in one pass over all pairs. A larger k takes several.
 #define TENON_DISTANCE_MAX_K 128
 
 // A match must also be the best in the other direction.
@@ -35,10 +35,15 @@
 // A match's distance must be at most `max_distance`.
 #define TENON_DISTANCE_MATCH_MAX_DISTANCE 2
 
-// Exact Euclidean searches among a cloud of points, or a batch of clouds, on the CPU. It keeps its own copy of them. The
+// Exact Euclidean searches among a cloud of points, or a batch of clouds. It keeps its own copy of them. The
 // n-th row that a cloud was ever given has the index n. A point that is not finite is nobody's neighbour, and has none.
 //
 // Any number of threads may query it at once, and a change waits for them.
+//
+// It lives on its points' device. On a GPU its memory is from the allocator of the call that last changed it, and every
+// call waits for its stream, except `_knn` and `_points` on the stream of that change. Those two, `_create` and `_add`
+// can be captured. An index that is made in a capture serves only that capture, and one that a later capture has
+// queried can no longer change.
 typedef struct tenon_distance_index tenon_distance_index;
 
 typedef struct tenon_distance_index_create_args {
@@ -146,7 +151,7 @@ typedef struct tenon_distance_index_points_args {
 typedef struct tenon_distance_cdist_args {
   // `sizeof(tenon_distance_cdist_args)`.
   size_t struct_size;
-  // [..., P, M], of a float type, or uint8: for Hamming, and on the CPU for any metric. Its distances are float32.
+  // [..., P, M], of a float type, or uint8, whose distances are float32.
   const tenon_tensor *x1;
   // [..., R, M], of the same type.
   const tenon_tensor *x2;
@@ -191,7 +196,7 @@ typedef struct tenon_distance_knn_args {
   const tenon_tensor *queries;
   // [..., R, M], of the same type.
   const tenon_tensor *points;
-  // Optional: one int32 on the same device, how many rows count. The others are not read. On the CPU it may
+  // Optional: one int32 on the same device, how many rows count. The others are not read. It may
   // instead have the leading sizes of its rows, with a count for each entry.
   const tenon_tensor *query_count;
   const tenon_tensor *point_count;
@@ -243,7 +248,7 @@ typedef struct tenon_distance_match_args {
 extern "C" {
 #endif // __cplusplus
 
-// Makes an index. It takes no memory from `exec`.
+// Makes an index. On a GPU it needs an allocator, as every call on it does.
 tenon_status tenon_distance_index_create(const tenon_exec *exec,
                                          const struct tenon_distance_index_create_args *args,
                                          tenon_error *error);

@@ -20,6 +20,14 @@ typedef struct tenon_features_aliked tenon_features_aliked;
 // A loaded matcher. Any number of threads may use it at once.
 typedef struct tenon_features_lightglue tenon_features_lightglue;
 
+// What one extraction takes.
+typedef struct tenon_features_costs {
+  // Of the encoder, the scores, the keypoints and the descriptors.
+  double milliseconds[4];
+  // The most that it holds at once, apart from the weights.
+  uint64_t peak_bytes;
+} tenon_features_costs;
+
 typedef struct tenon_features_extract_args {
   // `sizeof(tenon_features_extract_args)`.
   size_t struct_size;
@@ -44,6 +52,8 @@ typedef struct tenon_features_extract_args {
   tenon_array **scores;
   // Written: float32 [N, 128], or [N, 64] from t16, each of length 1.
   tenon_array **descriptors;
+  // Optional, written. For this the image is run once more, with a wait after each stage.
+  struct tenon_features_costs *costs;
 } tenon_features_extract_args;
 
 // A `state_dict` from `torch.save`, or safetensors. Nothing in the file is executed.
@@ -54,8 +64,13 @@ typedef struct tenon_features_weights {
   const char *path;
   // In the place of `path`: the file's bytes, as uint8 [size] on the CPU.
   const tenon_tensor *file;
-  // Where the model will run, which must be the CPU.
+  // Where the model will run, and its results will be. On a GPU it also takes tensors that are on the host. Each call
+  // there replays a graph, which the first call of each size records, and waits for its stream.
   tenon_device device;
+  // What it computes in: float32, or on a GPU float16. All zeros means float32. Results are always float32.
+  tenon_dtype dtype;
+  // Must be 0.
+  int32_t reserved;
 } tenon_features_weights;
 
 typedef struct tenon_features_aliked_load_args {
@@ -124,6 +139,15 @@ tenon_status tenon_features_extract(const tenon_exec *exec,
 
 // The library's version, such as "0.1.0". The string is static.
 const char *tenon_features_version(void);
+
+// The version, the CUDA release and the GPU architectures of this build. The string is static.
+const char *tenon_features_build_info(void);
+
+// Loads the models' own kernels on `device` now rather than at their first use. Optional; it may wait for the GPU.
+tenon_status tenon_features_prepare(const tenon_exec *exec, tenon_device device, tenon_error *error);
+
+// Checks a tiny LightGlue on `device` against known answers. Unlike other calls, it allocates and waits.
+tenon_status tenon_features_self_test(const tenon_exec *exec, tenon_device device, tenon_error *error);
 
 // Reads ALIKED's weights. It takes no memory from `exec`.
 tenon_status tenon_features_aliked_load(const tenon_exec *exec,

@@ -43,6 +43,8 @@ struct AlikedOptions {
   int64_t max_keypoints = 5000;
   // If not 0, it replaces both: the best maxima, however weak.
   int64_t top_k = 0;
+  // What it computes in: float32, or on a GPU float16. It is read only when the model is loaded.
+  DType dtype = DType::float32;
 };
 
 // How to match. The defaults are the authors'.
@@ -51,14 +53,17 @@ struct LightGlueOptions {
   bool adaptive = true;
   // The probability that a match must pass.
   double threshold = 0.1;
+  // As for Aliked.
+  DType dtype = DType::float32;
 };
 
 namespace detail {
 
 template <class Args, class Model, class Load>
-std::shared_ptr<Model> load_model(const Context& context, const std::string& path, Load load, void (*destroy)(Model*)) {
+std::shared_ptr<Model> load_model(const Context& context, const std::string& path, DType dtype, Load load,
+                                  void (*destroy)(Model*)) {
   auto weights = sized<tenon_features_weights>();
-  weights.path = path.c_str(), weights.device = context.device().raw();
+  weights.path = path.c_str(), weights.device = context.device().raw(), weights.dtype = to_c(dtype);
   Model* model = nullptr;
   context.run(context.device(), load, Args{sizeof(Args), &weights, &model});
   return {model, destroy};
@@ -82,7 +87,8 @@ Tensor view_of_mat(const Mat& mat) {
 
 }  // namespace detail
 
-// Finds and describes keypoints. Copies share the model, and any number of threads may call it.
+// Finds and describes keypoints on the context's device, from an image there or on the host. Copies share the model,
+// and any number of threads may call it.
 class Aliked {
  public:
   // They may change between calls.
@@ -92,8 +98,8 @@ class Aliked {
   Aliked(const Context& context, const std::string& path, const AlikedOptions& chosen = {})
       : options(chosen),
         context_(context),
-        model_(detail::load_model<tenon_features_aliked_load_args>(context, path, tenon_features_aliked_load,
-                                                                   tenon_features_aliked_destroy)) {}
+        model_(detail::load_model<tenon_features_aliked_load_args>(
+            context, path, chosen.dtype, tenon_features_aliked_load, tenon_features_aliked_destroy)) {}
 
   // The same model on another thread's context.
   Aliked on(const Context& context) const {
@@ -105,6 +111,23 @@ class Aliked {
   // `image` is [H, W] or [H, W, 1, 3 or 4], of uint8 or of floats from 0 to 1. No keypoint is kept where `mask`, uint8
   // [H, W], is 0.
   Features operator()(const Tensor& image, Colours colours = Colours::rgb, const Tensor& mask = {}) const {
+    return extract(image, colours, mask, nullptr);
+  }
+
+  // The same for a cv::Mat, which is grey, BGR or BGRA, without a copy.
+  template <class Mat, class = decltype(std::declval<Mat>().step1())>
+  Features operator()(const Mat& image, const Mat& mask = Mat()) const {
+    return (*this)(detail::view_of_mat(image), Colours::bgr, mask.empty() ? Tensor() : detail::view_of_mat(mask));
+  }
+
+  // Each stage's time on an image, and the most memory that it needs.
+  tenon_features_costs costs(const Tensor& image) const {
+    tenon_features_costs found{};
+    return extract(image, Colours::rgb, {}, &found), found;
+  }
+
+ private:
+  Features extract(const Tensor& image, Colours colours, const Tensor& mask, tenon_features_costs* costs) const {
     if (options.max_keypoints < 1) detail::refuse("max_keypoints must be positive");
     const detail::Backend backend(context_);
     const detail::Argument given[] = {image, mask};
@@ -114,20 +137,13 @@ class Aliked {
     args.threshold = detail::explicit_threshold(options.threshold);
     args.max_keypoints = options.max_keypoints, args.top_k = options.top_k;
     args.flags = colours == Colours::bgr ? TENON_FEATURES_BGR : 0;
-    args.keypoints = &made[0], args.descriptors = &made[1], args.scores = &made[2];
+    args.keypoints = &made[0], args.descriptors = &made[1], args.scores = &made[2], args.costs = costs;
     backend.run(tenon_features_extract, args);
     const std::shared_ptr<tenon_array> held[] = {detail::held(made[0]), detail::held(made[1]), detail::held(made[2])};
     const std::array<double, 2> size{static_cast<double>(image.size(1)), static_cast<double>(image.size(0))};
     return {backend.adopt(held[0]), backend.adopt(held[1]), size, backend.adopt(held[2])};
   }
 
-  // The same for a cv::Mat, which is grey, BGR or BGRA, without a copy.
-  template <class Mat, class = decltype(std::declval<Mat>().step1())>
-  Features operator()(const Mat& image, const Mat& mask = Mat()) const {
-    return (*this)(detail::view_of_mat(image), Colours::bgr, mask.empty() ? Tensor() : detail::view_of_mat(mask));
-  }
-
- private:
   Context context_;
   std::shared_ptr<tenon_features_aliked> model_;
 };
@@ -152,8 +168,8 @@ class LightGlue {
   LightGlue(const Context& context, const std::string& path, const LightGlueOptions& chosen = {})
       : options(chosen),
         context_(context),
-        model_(detail::load_model<tenon_features_lightglue_load_args>(context, path, tenon_features_lightglue_load,
-                                                                      tenon_features_lightglue_destroy)) {}
+        model_(detail::load_model<tenon_features_lightglue_load_args>(
+            context, path, chosen.dtype, tenon_features_lightglue_load, tenon_features_lightglue_destroy)) {}
 
   // The same model on another thread's context.
   LightGlue on(const Context& context) const {

@@ -19,6 +19,11 @@ struct Offsets {
   }
 };
 
+// The rows that count in one of a side's own batch entries.
+TENON_DEVICE uint32_t rows_of(const Side& side, int64_t entry) {
+  return clamped_count(side.count ? side.count + entry * side.count_stride : nullptr, side.rows);
+}
+
 // NaN wins.
 template <class Real>
 TENON_DEVICE Real larger(Real a, Real b) {
@@ -29,6 +34,21 @@ TENON_DEVICE Real larger(Real a, Real b) {
   }
 #endif
   return a != a || a > b ? a : b;
+}
+
+// An element of any float type, or a byte. It passes through float64 only if it must.
+template <class Real>
+TENON_DEVICE Real load_real(const AnyFloats& t, int64_t offset) {
+  if (t.bytes == 4) return static_cast<const f32*>(t.data)[offset];
+  if (t.bytes == 8) return static_cast<const f64*>(t.data)[offset];
+  if (t.bytes == 1) return static_cast<const uint8_t*>(t.data)[offset];
+  return t.bfloat ? widen(static_cast<const bf16*>(t.data)[offset]) : widen(static_cast<const f16*>(t.data)[offset]);
+}
+
+template <class Real>
+TENON_DEVICE void store_real(const AnyFloats& t, int64_t offset, Real value) {
+  if (t.bytes == sizeof(Real)) static_cast<Real*>(t.data)[offset] = value;
+  else store_any(t, offset, value);
 }
 
 template <class Real>

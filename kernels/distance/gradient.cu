@@ -3,34 +3,12 @@
 // A block owns a tile of the gradient and one share of that sum, which it walks in rounds of GRADIENT_DEPTH rows.
 // In a wide tile a warp has eight rows and a lane four columns. In a narrow one a thread has one whole row and a
 // quarter of each round. A second kernel adds up the parts in order, so there are no atomics.
-#include "batch.cuh"
+#include "slopes.cuh"
 
 namespace tenon {
 
-enum class Slope { linear, sign, largest, power };
-
 // Sums move to memory after this many rounds, which keeps long ones accurate.
 constexpr uint32_t kFlushRounds = 128;
-
-// A linear slope's distance is 1 unless the metric is Euclidean.
-template <Slope kSlope, class Real>
-TENON_DEVICE Real weight_of(const GradientParams& p, Real incoming, Real distance) {
-  if constexpr (kSlope == Slope::linear)
-    return distance == 0 ? 0 : incoming * (p.metric == METRIC_SQUARED ? 2 : 1) / distance;
-  else if constexpr (kSlope == Slope::sign) return p.metric == METRIC_NON_ZERO ? 0 : incoming;
-  else return distance == 0 ? 0 : distance != distance ? distance : incoming;
-}
-
-template <Slope kSlope, class Real>
-TENON_DEVICE void add_slope(const GradientParams& p, Real& sum, Real weight, Real distance, Real t) {
-  if constexpr (kSlope == Slope::linear) {
-    sum += weight * t;
-  } else if constexpr (kSlope == Slope::power) {
-    if (t != 0 && weight != 0) sum += weight * copysign(pow(fabs(t) / distance, Real(p.p - 1)), t);
-  } else if (kSlope == Slope::sign ? t != 0 : !(fabs(t) < distance)) {
-    sum += weight * copysign(Real(1), t);
-  }
-}
 
 template <Slope kSlope, bool kNarrow, class Real>
 TENON_DEVICE void gradient(const GradientParams& p) {

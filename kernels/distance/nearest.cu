@@ -1,25 +1,12 @@
 // Nearest neighbours and matching.
 //
-// A block takes one tile of queries through one share of the points, and keeps a sorted list for each query. A key is
-// a distance's bits, which order like the distance with NaN last. Candidates arrive in the order of their indices,
-// so an equal one stays behind. A second kernel merges the shares' lists.
+// A block takes one tile of queries through one share of the points, and keeps a sorted list for each query.
+// Candidates arrive in the order of their indices, so an equal one stays behind. A second kernel merges the shares'
+// lists. More neighbours than a list holds take several rounds, each of which starts behind the last one found.
+#include "keys.cuh"
 #include "tile.cuh"
 
 namespace tenon {
-
-template <class Real>
-using Key = std::conditional_t<sizeof(Real) == 8, unsigned long long, uint32_t>;
-
-template <class K>
-constexpr K kNone = ~K{0};
-
-template <class K>
-TENON_DEVICE K warp_min(K key) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(K) == 4) return __reduce_min_sync(kAllLanes, key);
-#endif
-  return across_warp(key, [](K a, K b) { return min(a, b); });
-}
 
 template <class K>
 TENON_DEVICE uint32_t place_of(const Four<K>& keys, K key) {
@@ -97,6 +84,13 @@ template <class K>
 __device__ __noinline__ K offer(const PairParams& p, int64_t first, uint32_t held, Four<K> keys, uint32_t query,
                                 uint32_t column) {
   List<K> list(p, first, held);
+  if (p.found > 0) {
+    const uint64_t* last = p.last_found + 2 * (first / p.k / p.shares);
+#pragma unroll
+    for (uint32_t c = 0; c < 4; ++c) {
+      if (keys.at[c] < last[0] || (keys.at[c] == last[0] && column + c <= last[1])) keys.at[c] = kNone<K>;
+    }
+  }
 #pragma unroll
   for (uint32_t c = 0; c < 4; ++c) {
     if (p.sides[0].positions.data && keys.at[c] != kNone<K> && !in_window(p, query, column + c)) keys.at[c] = kNone<K>;
@@ -133,14 +127,14 @@ struct BestTwo {
 template <Term kTerm>
 TENON_DEVICE void nearest(const PairParams& p) {
   using K = Key<RealOf<kTerm>>;
-  const uint32_t queries = clamped_count(p.sides[0].count, p.sides[0].rows),
-                 points = clamped_count(p.sides[1].count, p.sides[1].rows);
-  const uint32_t down = p.sides[0].padded_rows / PAIR_TILE, across = (points + PAIR_TILE - 1) / PAIR_TILE,
-                 lane = threadIdx.x % 32;
+  const uint32_t down = p.sides[0].padded_rows / PAIR_TILE, lane = threadIdx.x % 32;
   for (int64_t index = blockIdx.x; index < p.axes.count * down * p.shares; index += gridDim.x) {
     int64_t entry = index;
     const uint32_t first_row = take(entry, down) * PAIR_TILE, share = take(entry, p.shares);
     if (p.redo && !p.redo[entry * down + first_row / PAIR_TILE]) continue;
+    const Offsets offsets(p.axes, entry);
+    const uint32_t queries = rows_of(p.sides[0], offsets.at[0]), points = rows_of(p.sides[1], offsets.at[1]),
+                   across = (points + PAIR_TILE - 1) / PAIR_TILE;
     // With few queries only one warp works, and rotating it spreads those of different blocks over the schedulers.
     const uint32_t warp_row = (threadIdx.x / 32 + blockIdx.x % 7) % (BLOCK_THREADS / 32) * kWarpRows,
                    row = first_row + warp_row;
@@ -151,8 +145,7 @@ TENON_DEVICE void nearest(const PairParams& p) {
       if (begin == end || row + r >= queries) List<K>(p, 0, 0).store(p, list_of(r));
     }
 
-    const Offsets offsets(p.axes, entry);
-    const bool needs_lists = p.k > 2 || p.sides[0].positions.data;
+    const bool needs_lists = p.k > 2 || p.sides[0].positions.data || p.found > 0;
     BestTwo<K> best;  // with lists, its second key is the bound of each
     for (uint32_t step = begin; step < end; ++step) {
       const TilePosition tile{{offsets.at[0], offsets.at[1]}, {first_row, step * PAIR_TILE}, warp_row, row < queries};
@@ -181,18 +174,17 @@ TENON_DEVICE void nearest(const PairParams& p) {
 // A few Euclidean queries against many points, which are read once, where they lie. A thread sums for one point, and
 // warp q keeps query q's list.
 template <class T>
-TENON_DEVICE void nearest_to_few(const FewParams& f) {
+TENON_DEVICE void nearest_to_few(const InPlaceParams& f) {
   static_assert(FEW_QUERIES == BLOCK_THREADS / 32);
   constexpr int N = kChunkElements<T>;
   __shared__ Four<float> of_queries[FEW_WIDTH][FEW_QUERIES / 4];
   __shared__ __align__(16) uint32_t found[FEW_QUERIES][BLOCK_THREADS];
-  const PairParams& p = f.search;
-  const uint32_t queries = clamped_count(p.sides[0].count, p.sides[0].rows),
-                 points = clamped_count(p.sides[1].count, p.sides[1].rows);
+  const PairParams& p = f.pairs;
   const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, width = p.sides[0].width;
   int64_t entry = blockIdx.x;
   const uint32_t share = take(entry, p.shares);
   const Offsets offsets(p.axes, entry);
+  const uint32_t queries = rows_of(p.sides[0], offsets.at[0]), points = rows_of(p.sides[1], offsets.at[1]);
   const auto row_of = [&](int side, uint32_t row) {
     const Matrices& source = f.sources[side];
     return static_cast<const T*>(source.values.data) + Offsets(source.axes, offsets.at[side]).at[0] +
@@ -253,16 +245,6 @@ TENON_DEVICE void nearest_to_few(const FewParams& f) {
   if (warp < p.sides[0].rows) list.store(p, ((entry * p.sides[0].rows + warp) * p.shares + share) * p.k);
 }
 
-template <class Real>
-TENON_DEVICE double distance_of(Key<Real> key) {
-  return key == kNone<Key<Real>> ? INFINITY : bit_cast<Real>(key);
-}
-
-TENON_DEVICE void store_index(const AnyFloats& target, int64_t offset, int32_t index) {
-  if (target.bytes == 8) static_cast<int64_t*>(target.data)[offset] = index;
-  else static_cast<int32_t*>(target.data)[offset] = index;
-}
-
 // A warp for each query.
 template <class Real>
 TENON_DEVICE void merge(const MergeParams& m) {
@@ -279,12 +261,14 @@ TENON_DEVICE void merge(const MergeParams& m) {
     }
     list.store(p, first);
     const auto place = [&](const Matrices& result, uint32_t i) {
-      return Offsets(result.axes, entry).at[0] + offset_in(result.values, row, 4 * lane + i);
+      return Offsets(result.axes, entry).at[0] + offset_in(result.values, row, p.found + 4 * lane + i);
     };
     for (uint32_t i = 0; i < 4 && 4 * lane + i < p.k; ++i) {
       if (m.distances.values.data)
         store_any(m.distances.values, place(m.distances, i), distance_of<Real>(pick(list.keys, i)));
-      if (m.indices.values.data) store_index(m.indices.values, place(m.indices, i), pick(list.indices, i));
+      if (m.indices.values.data) store_index(m.indices.values, place(m.indices, i), int32_t(pick(list.indices, i)));
+      if (p.last_found && 4 * lane + i + 1 == p.k)
+        p.last_found[item / 32 * 2] = pick(list.keys, i), p.last_found[item / 32 * 2 + 1] = pick(list.indices, i);
     }
   });
 }
@@ -310,7 +294,7 @@ TENON_DEVICE void match(const MatchParams& p) {
 TENON_FOR_EACH_TERM(TENON_NEAREST)
 
 #define TENON_FEW(T) \
-  TENON_RESIDENT_KERNEL(distance_few_##T, FewParams, 3) { tenon::nearest_to_few<T>(p); }
+  TENON_RESIDENT_KERNEL(distance_few_##T, InPlaceParams, 3) { tenon::nearest_to_few<T>(p); }
 TENON_FEW(f16)
 TENON_FEW(bf16)
 TENON_FEW(f32)

@@ -11,7 +11,7 @@ constexpr int kPackColumns = 128, kWarpRows = PACK_ROWS / (BLOCK_THREADS / 32);
 
 __device__ __noinline__ double row_length(const PackParams& p, const AnyFloats& source, int64_t start) {
   double largest = 0, squares = 0;
-  const auto at = [&](uint32_t column) { return load_any(source, start + column * source.strides[1]); };
+  const auto at = [&](uint32_t column) { return load_real<double>(source, start + column * source.strides[1]); };
   for (uint32_t column = threadIdx.x % 32; column < p.source_width; column += 32)
     largest = larger(largest, fabs(at(column)));
   largest = across_warp(largest, [](double a, double b) { return larger(a, b); });
@@ -33,7 +33,7 @@ __device__ __noinline__ Real converted(const PackParams& p, const AnyFloats& sou
     }
     return __uint_as_float(bits);
   }
-  const double value = load_any(source, start + column * stride);
+  const double value = load_real<double>(source, start + column * stride);
   return length == 0 ? value : value / length;
 }
 
@@ -66,8 +66,7 @@ TENON_DEVICE void pack_rows(const PackParams& p, int which, int64_t block) {
   const Side& side = p.sides[which];
   const AnyFloats& source = p.sources[which].values;
   int64_t entry = block;
-  const uint32_t first_row = take(entry, side.padded_rows / PACK_ROWS) * PACK_ROWS,
-                 count = clamped_count(side.count, side.rows);
+  const uint32_t first_row = take(entry, side.padded_rows / PACK_ROWS) * PACK_ROWS, count = rows_of(side, entry);
   const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, own_row = first_row + warp * kWarpRows;
   const int64_t start = Offsets(p.sources[which].axes, entry).at[0] + own_row * source.strides[0];
   Real* packed = static_cast<Real*>(side.packed) + entry * side.padded_rows * side.width;

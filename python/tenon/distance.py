@@ -43,8 +43,8 @@ def knn(
 ) -> Neighbors:
     """Each query's ``k`` nearest points as [..., P, k]: nearest first, ties to the lower index.
 
-    A missing neighbour has index -1 and an infinite distance. A count is one integer on the rows' device, or on the CPU
-    one for each batch entry. A GPU finds up to 128 neighbours. The distances have a gradient.
+    A missing neighbour has index -1 and an infinite distance. A count is one integer on the rows' device, or
+    one for each batch entry. The distances have a gradient.
     """
     return Neighbors(*ops.knn(queries, points, k, float(p), metric, query_count, point_count))
 

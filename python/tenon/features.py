@@ -45,10 +45,12 @@ class Matches(NamedTuple):
     """How many layers ran."""
 
 
-def _load(name: str, file: _files.File, device: _files.Device) -> Any:
+def _load(name: str, file: _files.File, device: _files.Device, dtype: torch.dtype) -> tuple[int, Any]:
+    """The GPU's number, or -1, and the handle."""
     number = _files.resolved(device)[1]
-    return _files.load(
-        file, lambda content: _LOADERS[name](-1, weights={"file": content, "device": number}, model=True)
+    settings = {"device": number, "dtype": dtype}
+    return number, _files.load(
+        file, lambda content: _LOADERS[name](-1, weights={"file": content, **settings}, model=True)
     )
 
 
@@ -57,19 +59,22 @@ class Aliked:
 
     It keeps the scores over ``threshold``, and past ``max_keypoints`` only the best. ``top_k`` replaces both, and
     keeps the best maxima, however weak. Any number of threads may call one model.
+
+    On a GPU it can compute in float16, and takes images from the host too. Results are float32, on its ``device``.
     """
 
     def __init__(
         self,
         weights: _files.File,
         device: _files.Device = "cpu",
+        dtype: torch.dtype = torch.float32,
         *,
         threshold: float = 0.2,
         max_keypoints: int = 5000,
         top_k: int | None = None,
     ) -> None:
         self.threshold, self.max_keypoints, self.top_k = threshold, max_keypoints, top_k
-        self._model = _load("aliked", weights, device)
+        self._device, self._model = _load("aliked", weights, device, dtype)
 
     def __call__(self, image: Any, mask: Any = None, *, bgr: bool = False) -> Features:
         """``image`` is a tensor or an array [H, W] or [H, W, 1, 3 or 4], of uint8 or of floats from 0 to 1.
@@ -80,7 +85,7 @@ class Aliked:
             raise Error(f"max_keypoints is {self.max_keypoints} and top_k is {self.top_k}; a limit must be positive")
         image = as_tensor(image)
         keypoints, descriptors, scores = _EXTRACT(
-            -1,
+            self._device,
             model=self._model,
             image=image,
             mask=None if mask is None else as_tensor(mask).bool().view(torch.uint8),
@@ -114,19 +119,25 @@ class LightGlue:
     """Matches two images' points, from the authors' file for ALIKED, SuperPoint, DISK or SIFT, or safetensors.
 
     With ``adaptive`` it stops early, and drops the points that cannot match. A match's probability must pass
-    ``threshold``. Any number of threads may call one model.
+    ``threshold``. ``device`` and ``dtype`` are as for ``Aliked``. Any number of threads may call one model.
     """
 
     def __init__(
-        self, weights: _files.File, device: _files.Device = "cpu", *, adaptive: bool = True, threshold: float = 0.1
+        self,
+        weights: _files.File,
+        device: _files.Device = "cpu",
+        dtype: torch.dtype = torch.float32,
+        *,
+        adaptive: bool = True,
+        threshold: float = 0.1,
     ) -> None:
         self.adaptive, self.threshold = adaptive, threshold
-        self._model = _load("lightglue", weights, device)
+        self._device, self._model = _load("lightglue", weights, device, dtype)
 
     def __call__(self, a: Any, b: Any) -> Matches:
         """Each is ``Features``, or a dict or an object with their names, as the authors' extractors return."""
         pairs, scores, (layers, *_) = _MATCH(
-            -1,
+            self._device,
             model=self._model,
             a=_points(a),
             b=_points(b),

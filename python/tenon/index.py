@@ -31,7 +31,8 @@ class Within(NamedTuple):
 
 def _padded(points: Points, count: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if not isinstance(points, list | tuple):
-        return as_tensor(points), None if count is None else as_counts(as_tensor(count))
+        points = as_tensor(points)
+        return points, None if count is None else as_counts(as_tensor(count).to(points.device))
     if count is not None or not points:
         raise Error("a list of clouds must not be empty, and takes no count")
     clouds = [as_tensor(cloud) for cloud in points]
@@ -39,11 +40,12 @@ def _padded(points: Points, count: Tensor | None) -> tuple[Tensor, Tensor | None
         cloud.dim() != 2 or (cloud.shape[1], cloud.dtype) != (clouds[0].shape[1], clouds[0].dtype) for cloud in clouds
     ):
         raise Error("each cloud of a list must be [N, D], with one D and one type")
-    return torch.nn.utils.rnn.pad_sequence(clouds, True), torch.tensor(list(map(len, clouds)), dtype=torch.int32)
+    count = torch.tensor(list(map(len, clouds)), dtype=torch.int32, device=clouds[0].device)
+    return torch.nn.utils.rnn.pad_sequence(clouds, True), count
 
 
 class Index:
-    """Exact Euclidean searches among ``points`` [N, 2 or 3], float32 or float64, on the CPU.
+    """Exact Euclidean searches among ``points`` [N, 2 or 3], float32 or float64, on their device.
 
     A batch is [clouds, N, D], with an optional ``count`` of each cloud's rows, or a list of clouds; so are its queries.
     The n-th row that a cloud was ever given has the index n. A point that is not finite is nobody's neighbour, and has
@@ -52,11 +54,11 @@ class Index:
 
     def __init__(self, points: Points, count: Tensor | None = None) -> None:
         points, count = _padded(points, count)
-        (self._handle,) = _CALLS["create"](-1, points=points, count=count, index=True)
-        self._dimensions = points.shape[-1]
+        self._device, self._dimensions = points.get_device(), points.shape[-1]
+        (self._handle,) = _CALLS["create"](self._device, points=points, count=count, index=True)
 
     def _call(self, name: str, **fields: Any) -> Any:
-        return _CALLS[name](-1, index=self._handle, **fields)
+        return _CALLS[name](self._device, index=self._handle, **fields)
 
     def __len__(self) -> int:
         return int(self._call("size", size=True)[0][0])

@@ -34,8 +34,8 @@ add_device_test(test_distance SOURCES distance.cpp LINK Tenon::distance)
 add_device_test(test_network SOURCES network.cpp LINK Tenon::network Threads::Threads)
 add_device_test(test_sparse SOURCES sparse.cpp LINK Tenon::sparse)
 
-add_executable(test_features features.cpp)
-target_link_libraries(test_features PRIVATE Tenon::features Threads::Threads)
+add_executable(features features.cpp)
+target_link_libraries(features PRIVATE Tenon::features Threads::Threads)
 
 add_executable(encoder_bench ../../bench/encoder_bench.cpp)
 target_include_directories(encoder_bench PRIVATE ../../examples-cpp)

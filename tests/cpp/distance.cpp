@@ -26,6 +26,24 @@ static void check_index(const Context& context) {
   CHECK_THAT(throws<Error>("radius is -1", [&] { index.within(queries, -1); }));
 }
 
+void check_captured_index(const Context& context) {
+  const Tensor points = context.upload<float>({0, 0, 9, 9}, {2, 2}), query = context.upload<float>({8, 8}, {1, 2});
+  Index lasting(context, points);
+  std::optional<Index> recorded;
+  Tensor of_lasting, of_recorded;
+  const auto graph = context.capture([&] {
+    recorded.emplace(context, points);
+    of_recorded = recorded->knn(query, 1).indices, of_lasting = lasting.knn(query, 1).indices;
+  });
+  context.upload<float>({7, 7, 1, 1}, points);
+  graph.replay();
+  CHECK_THAT(context.download<int64_t>(of_recorded) == Indices{0} &&
+             context.download<int64_t>(of_lasting) == Indices{1});
+  CHECK_THAT(throws<Error>("exists only in that graph", [&] { recorded->knn(query, 1); }));
+  CHECK_THAT(throws<Error>("can no longer change", [&] { lasting.add(points); }));
+  CHECK_THAT(throws<Error>("cannot wait", [&] { context.capture([&] { lasting.within(query, 1); }); }));
+}
+
 int main(int argc, char** argv) {
   const Context context(wants_gpu(argc, argv, cuda_device_count() > 0) ? Device::cuda() : Device::cpu());
   const Tensor a = context.upload<float>({0, 0, 5, 5}, {2, 2}, DType::float16);
@@ -50,9 +68,9 @@ int main(int argc, char** argv) {
   const auto [grad_a, grad_b] = cdist_backward(context, a, b, cdist(context, a, b, 1, true), ones, 1);
   CHECK_THAT(context.download<float>(grad_a) == Floats{-2, -3, 2, 3} &&
              context.download<float>(grad_b) == Floats{0, 0, 1, 0, -1, 0});
-  if (context.device().is_cuda())
-    CHECK_THAT(throws<Error>("k is 129; it must be from 0 to 128", [&] { knn(context, a, b, 129); }));
-  else check_index(context);
+  CHECK_THAT(context.download<int64_t>(knn(context, a, b, 129).indices)[129] == 1);
+  check_index(context);
+  if (context.device().is_cuda()) check_captured_index(context);
   CHECK_THAT(throws<Error>("it must be from 0 to", [&] { knn(context, a, b, int64_t{1} << 40); }));
   static_assert(!std::is_convertible_v<bool, Metric> && std::is_convertible_v<int, Metric>);
   CHECK_THAT(throws<Error>("undefined", [&] { context.clone({}); }));

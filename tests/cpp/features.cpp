@@ -1,6 +1,6 @@
 // ALIKED and LightGlue from C++. tests/python/test_features.py makes the weights, and checks the values.
 //
-//   test_features ALIKED LIGHTGLUE
+//   features cpu|gpu ALIKED LIGHTGLUE
 #include <future>
 #include <tenon/features.hpp>
 
@@ -24,10 +24,10 @@ struct Mat {
 
 int main(int argc, char** argv) {
   using namespace tenon;
-  CHECK_THAT(argc == 3);
-  const Context context;
-  Aliked extract(context, argv[1]);
-  const LightGlue match(context, argv[2], {false, 0});
+  CHECK_THAT(argc == 4);
+  const Context context(wants_gpu(2, argv, cuda_device_count() > 0) ? Device::cuda() : Device::cpu());
+  Aliked extract(context, argv[2]);
+  const LightGlue match(context, argv[3], {false, 0});
 
   constexpr size_t kRows = 50, kColumns = 70, kPitch = 256;
   std::vector<uint8_t> rgb(kRows * kColumns * 3), bgr(kRows * kPitch, 255), left_half(kRows * kColumns);
@@ -53,7 +53,7 @@ int main(int argc, char** argv) {
   std::vector<std::future<void>> threads;
   for (int thread = 0; thread < 4; ++thread) {
     threads.push_back(std::async(std::launch::async, [&] {
-      const Context own;
+      const Context own(context.device());
       for (int frame = 0; frame < 5; ++frame)
         CHECK_THAT(own.download<int>(match.on(own)(extract.on(own)(image), b).pairs) == pairs);
     }));
@@ -67,5 +67,5 @@ int main(int argc, char** argv) {
   CHECK_THAT(throws<Error>("with a pixel", [&] { extract(Mat{}); }));
   CHECK_THAT(throws<Error>("b.keypoints is null", [&] { match(a, {}); }));
   CHECK_THAT(throws<Error>("missing.pth: it cannot be read", [&] { Aliked(context, "missing.pth"); }));
-  CHECK_THAT(throws<Error>("it is not LightGlue's", [&] { LightGlue(context, argv[1]); }));
+  CHECK_THAT(throws<Error>("it is not LightGlue's", [&] { LightGlue(context, argv[2]); }));
 }

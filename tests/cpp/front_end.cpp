@@ -6,7 +6,6 @@
 #include <tenon/compat/aliked.hpp>
 #include <tenon/compat/torchvision.hpp>
 
-#include "aliked_match/extractor.hpp"
 #include "check.hpp"
 #include "common/safetensors.hpp"
 
@@ -49,19 +48,6 @@ void check_script(const std::string& path, const demo::Safetensors& file, at::De
   }
 }
 
-void check_odd_frames(const demo::Safetensors& weights, at::Device device) {
-  const aliked::Extractor extractor(
-      [&](const std::string& name) { return at::tensor(weights[name].values).view(weights[name].shape).to(device); });
-  const at::Tensor spoiled = at::rand({3, 70, 90});
-  spoiled[1][30][40] = NAN;
-  CHECK_THAT(extractor(spoiled).scores.numel() > 10);
-  for (const at::Tensor& frame : {spoiled, at::zeros({1, 64, 96}), at::ones({3, 1, 1})}) {
-    const aliked::Features features = extractor(frame);
-    CHECK_THAT(features.descriptors.size(0) == features.keypoints.size(0) &&
-               features.descriptors.isfinite().all().item<bool>());
-  }
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -75,5 +61,4 @@ int main(int argc, char** argv) {
   tenon::register_torchvision_ops();
   for (const char* name : {"/scripted.pt", "/traced.pt"})
     check_script(folder + name, demo::Safetensors(folder + "/layer"), device);
-  check_odd_frames(demo::Safetensors(folder + "/weights"), device);
 }

@@ -38,6 +38,7 @@ def test_this_machine_is_healthy(device, program):
         "sparse",
         "distance",
         "network",
+        "features",
     ]
 
 

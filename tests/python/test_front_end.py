@@ -1,5 +1,6 @@
 """The compatibility headers, and examples-cpp/aliked_match."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,7 @@ def aliked_match(device, tmp_path):
 
 def partners(got, expected, side=""):
     """Each expected keypoint's row in `got`, once nearly all have been found there."""
+    got = {name: x.cpu() for name, x in got.items() if isinstance(x, torch.Tensor)}
     distances, rows = torch.cdist(expected[f"{side}keypoints"].double(), got[f"{side}keypoints"].double()).min(1)
     same = distances < 0.01
     for name in ("descriptors", "scores"):
@@ -62,6 +64,15 @@ def test_the_golden_features_and_matches_are_found(aliked_match, data, tmp_path,
     )
     got = load_file(tmp_path / "features")
     assert f"keypoints: {len(got['a.scores'])} {len(got['b.scores'])}\nmatches: {len(got['matches'])}\n" in done.stdout
+    assert re.findall(r"(?m)^(\D+?) +[\d.]+ ms", done.stdout) == [
+        "encoder",
+        "scores",
+        "keypoints",
+        "descriptors",
+        "one image",
+        "matching",
+    ]
+    assert 20 < float(re.search(r"(\S+) MiB at the peak", done.stdout)[1]) < 400
     expected = torch.stack(
         [partners(got, golden, side)[rows] for side, rows in zip(("a.", "b."), golden["matches"].T, strict=True)], 1
     )

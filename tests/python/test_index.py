@@ -60,6 +60,25 @@ def test_trees_find_what_comparing_everything_finds(cloud, dtype):
         )
 
 
+def test_a_gpu_gives_the_same_bits_and_can_be_captured(cuda):
+    clouds, queries = ([CLOUDS["repeats"](n, 3).float() for n in sizes] for sizes in [(5000, 0, 70), (90, 5, 0)])
+    on_cpu, on_gpu = tenon.Index(clouds), tenon.Index([cloud.to(cuda) for cloud in clouds])
+    moved = [cloud.to(cuda) for cloud in queries]
+    assert on_gpu.remove([0] * 3, [1] * 3) == on_cpu.remove([0] * 3, [1] * 3) and len(on_gpu) == len(on_cpu)
+    for got, expected in [
+        (on_gpu.knn(moved, 40), on_cpu.knn(queries, 40)),
+        (on_gpu.within(moved, 0.5), on_cpu.within(queries, 0.5)),
+    ]:
+        assert all(torch.equal(a.cpu(), b) for a, b in zip(got, expected, strict=True))
+
+    points, graph = torch.zeros(5000, 3, device=cuda), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = tenon.Index(points).knn(moved[0], 3)
+    points.copy_(clouds[0])
+    graph.replay()
+    assert torch.equal(found.indices.cpu(), brute(queries[0], clouds[0], 3).indices)
+
+
 def test_a_real_scan_against_scipy(data):
     spatial = pytest.importorskip("scipy.spatial")
     scan = numpy.fromfile(data("clouds/pcl_room_scan1.bin"), "f4").reshape(-1, 3).astype("f8") + numpy.array(
@@ -148,8 +167,8 @@ def test_refusals():
 
 
 @pytest.mark.parametrize(("queries", "count", "width"), [(3, 6000, 40), (200, 9000, 3), (70, 100, 5)])
-def test_thousands_of_neighbours(queries, count, width):
-    a, b = torch.randint(9, (queries, width)).float(), torch.randint(9, (count, width)).float()
+def test_thousands_of_neighbours(device, queries, count, width):
+    a, b = (torch.randint(9, (rows, width), device=device).float() for rows in (queries, count))
     got, expected = (
         tenon.knn(a, b, 4000),
         torch.cdist(a.double(), b.double(), 2, "donot_use_mm_for_euclid_dist").sort(stable=True),

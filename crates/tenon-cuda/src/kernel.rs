@@ -28,6 +28,10 @@ impl<P> Kernel<P> {
         &self.name
     }
 
+    pub fn modules(&self) -> &[&Module] {
+        self.modules
+    }
+
     pub(crate) fn function(&self, queue: &Queue) -> Result<CUfunction> {
         let found = self.modules.iter().find_map(|module| Some((module, module.index_of(&self.name)?)));
         let (module, index) = found.ok_or_else(|| Error::Internal(format!("there is no kernel {}", self.name)))?;

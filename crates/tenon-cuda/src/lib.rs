@@ -11,6 +11,7 @@ mod module;
 pub mod params;
 pub mod product;
 mod queue;
+pub mod sort;
 pub mod tiles;
 pub mod weight_gradient;
 

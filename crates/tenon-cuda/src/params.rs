@@ -29,6 +29,10 @@ pub const STAGED_THREADS: u32 = 128;
 /// Rows that the tensor cores take at a time, and that are skipped together.
 pub const STRIP_ROWS: u32 = 16;
 
+/// The side of the square tile of `kernels/common/small_tile.cuh`, and the shared memory of any of its tiles.
+pub const SMALL_TILE: u32 = 64;
+pub const SMALL_TILE_BYTES: u32 = 49152;
+
 /// The side of the plain product's square tile.
 pub const PLAIN_TILE: u32 = 64;
 
@@ -39,6 +43,12 @@ pub const OUTER_PADDING: u32 = 8;
 /// The stages in shared memory, from sm_80 on and before it.
 pub const OUTER_SLOTS: u32 = 3;
 pub const OLD_OUTER_SLOTS: u32 = 2;
+
+pub const RADIX_BITS: u32 = 8;
+/// Items that a block ranks at a time while sorting.
+pub const SORT_ROUND: u32 = 1024;
+/// A sort has up to this many groups of this many blocks.
+pub const SORT_GROUP: u32 = 20;
 
 /// Divides numbers below 2^31 with one multiplication.
 #[repr(C)]
@@ -252,6 +262,32 @@ pub struct OuterParams {
     /// [part][output].
     pub bias_partial: *mut f64,
     pub bias_parts: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FillParams {
+    pub words: *mut u32,
+    pub count: i64,
+    pub value: u32,
+}
+
+/// One pass of the radix sort.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SortParams {
+    pub keys: *const u64,
+    /// Null in the first pass, where an item's value is its index.
+    pub values: *const u32,
+    /// May be null.
+    pub sorted_keys: *mut u64,
+    pub sorted_values: *mut u32,
+    pub histograms: *mut u32,
+    /// Zero before the pass.
+    pub group_histograms: *mut u32,
+    pub items: u32,
+    pub span: u32,
+    pub shift: u32,
 }
 
 #[cfg(test)]

@@ -1,12 +1,14 @@
-//! The plain layers from which whole models are built, in float32 on the CPU.
+//! The plain layers from which whole models are built. Those for a GPU are in [`cuda`].
 //!
-//! Those on rows work on one thread and one block of rows, so that a model can keep a block in the cache from layer
+//! On the CPU they are float32. Those on rows work on one thread and one block of rows, so that a model can keep a block in the cache from layer
 //! to layer. Those on images divide their rows among the threads.
 
 mod attention;
 mod conv;
+pub mod cuda;
 mod image;
 mod linear;
+mod params;
 pub mod rows;
 mod scratch;
 

@@ -23,6 +23,14 @@ pub const SCREEN_SHARE_TILES: u32 = 32;
 /// What a query keeps of one share: three bounds for each lane of a quad.
 pub const SCREEN_BOUNDS: u32 = 12;
 
+/// A float32 sum of this many terms of one sign is within 1.6e-5; a longer one is compensated.
+pub const MAX_PLAIN_TERMS: u32 = 256;
+/// The neighbours that one round of a tiled search finds.
+pub const ROUND_NEIGHBOURS: u32 = 128;
+/// The points of a leaf and the children of a node, and the levels of nodes over 2^31 points.
+pub const TREE_FAN: u32 = 32;
+pub const TREE_LEVELS: u32 = 6;
+
 pub const METRIC_MANHATTAN: i32 = 1;
 pub const METRIC_EUCLIDEAN: i32 = 2;
 pub const METRIC_SQUARED: i32 = 3;
@@ -60,6 +68,8 @@ pub struct Side {
     /// For cosine: each row's length.
     pub lengths: *mut f64,
     pub count: *const i32,
+    /// From one batch entry's count to the next.
+    pub count_stride: i64,
     pub rows: u32,
     pub padded_rows: u32,
     pub width: u32,
@@ -103,13 +113,19 @@ pub struct PairParams {
     /// [batch][query][screen share][lane of a quad][3]; see `kernels/distance/screen.cu`.
     pub bounds: *mut u32,
     pub screen_shares: u32,
+    /// How many neighbours earlier rounds found, and for each query the key and the index of the last.
+    pub found: i64,
+    pub last_found: *mut u64,
 }
 
+/// For kernels that read the rows where they lie.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct FewParams {
-    pub search: PairParams,
+pub struct InPlaceParams {
+    pub pairs: PairParams,
     pub sources: [Matrices; 2],
+    /// How many lanes share a pair of a small matrix.
+    pub team_lanes: u32,
 }
 
 /// Merges each query's lists into its first, and stores the results that were asked for.
@@ -150,4 +166,98 @@ pub struct GradientParams {
     pub result: Matrices,
     pub result_width: u32,
     pub tiles: TileParams,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SmallGradientParams {
+    pub gradient: GradientParams,
+    pub sources: [Matrices; 2],
+}
+
+/// See `kernels/distance/tree.cuh`. The counts are those of one cloud.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TreeParams {
+    pub leaves: *mut c_void,
+    pub nodes: *mut c_void,
+    pub leaf_count: u32,
+    pub node_count: u32,
+    pub levels: u32,
+    /// Each level's first node, and then their number.
+    pub starts: [u32; 7],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BuildParams {
+    pub source: Matrices,
+    pub side: Side,
+    pub clouds: i64,
+    pub grids: *mut c_void,
+    /// A grid has two to this power of cells along an axis.
+    pub axis_bits: u32,
+    pub keys: *mut u64,
+    /// The rows of all clouds, by their keys.
+    pub order: *const u32,
+    pub tree: TreeParams,
+    pub level: u32,
+}
+
+/// See `kernels/distance/search.cu`. Every result is optional, the lists of `rows.pairs` too.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SearchParams {
+    pub rows: InPlaceParams,
+    pub tree: TreeParams,
+    pub distances: Matrices,
+    pub indices: Matrices,
+    pub k: i64,
+    /// That, or fewer where there are fewer points.
+    pub kept: u32,
+    /// A long list's places for each warp of the launch.
+    pub list_keys: *mut c_void,
+    pub list_numbers: *mut u32,
+    pub room: u64,
+    /// Whether the rest applies.
+    pub is_index: bool,
+    pub radius: f64,
+    pub labels: *const i64,
+    /// Of each query's results, or first their number.
+    pub offsets: *mut u64,
+}
+
+/// An index's points; see `kernels/distance/index.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Store {
+    /// [cloud][row][dimension].
+    pub points: *mut c_void,
+    /// [cloud][row]: the index that the caller knows it by.
+    pub labels: *mut u64,
+    pub next_labels: *mut u64,
+    pub rows: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct IndexParams {
+    pub clouds: i64,
+    pub dimensions: u32,
+    pub old: Store,
+    /// What is written.
+    pub store: Store,
+    pub source: Matrices,
+    pub added: Side,
+    /// A removal's box, and its range of clouds.
+    pub corners: [[f64; 3]; 2],
+    pub removes_inside: bool,
+    pub chosen: [i64; 2],
+    /// For each cloud, how many points stay and how many go.
+    pub tallies: *mut u32,
+    pub keys: *mut u64,
+    pub order: *const u32,
+    /// The labels to look up.
+    pub wanted: *const u64,
+    pub wanted_each: i64,
 }

@@ -48,7 +48,7 @@ pub fn run(report: &mut Report) {
     let gpus =
         (0..).zip(&report.gpus).filter(|(_, gpu)| gpu.kernels.is_some()).map(|(ordinal, _)| Device::Cuda(ordinal));
     let devices: Vec<_> = [Device::Cpu].into_iter().chain(gpus).collect();
-    for library in ["deform", "sparse", "distance", "network"] {
+    for library in ["deform", "sparse", "distance", "network", "features"] {
         // A program may ship only the libraries that it uses.
         let Ok(export) =
             find(library).map_err(|reason| report.notes.push(format!("{library} is not tested: {reason}")))

@@ -72,6 +72,14 @@ pub fn open<T>(
 }
 
 impl Checkpoint<'_> {
+    /// Of names, shapes and values that are made here.
+    pub fn of(model: &'static str, tensors: impl IntoIterator<Item = (String, Vec<usize>, Vec<f32>)>) -> Self {
+        let stored = |(name, shape, values): (_, _, Vec<f32>)| {
+            (name, Stored { shape, dtype: Dtype::F32, bytes: values.into_iter().flat_map(f32::to_le_bytes).collect() })
+        };
+        Self { model, prefix: String::new(), tensors: tensors.into_iter().map(stored).collect() }
+    }
+
     fn stored(&self, name: &str) -> Result<&Stored<'_>> {
         let name = format!("{}{name}", self.prefix);
         self.tensors.get(&name).ok_or_else(|| Error::Invalid(format!("it lacks {}'s tensor '{name}'", self.model)))

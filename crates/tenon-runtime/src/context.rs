@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tenon_core::abi::*;
-use tenon_core::ffi::{Growable, destroy_handle, guard, new_handle, read_handle, write_result};
+use tenon_core::ffi::{Growable, catch, destroy_handle, guard, new_handle, read_handle, write_result};
 use tenon_core::{Device, Error, Exec, Result, require};
 use tenon_cuda::Stream;
 
@@ -114,6 +114,15 @@ impl Context {
         let mut graph = Graph { context: self.clone(), capture, raw: 0 };
         graph.raw = stream.end_capture(wanted)?;
         Ok(wanted.then_some(graph))
+    }
+
+    /// Records what `work` queues.
+    pub fn capture<T>(self: &Arc<Self>, work: impl FnOnce() -> Result<T>) -> Result<(Graph, T)> {
+        self.begin_capture()?;
+        let result = catch(work);
+        let graph = self.end_capture(result.is_ok());
+        let result = result?;
+        Ok((graph?.expect("it was wanted"), result))
     }
 }
 

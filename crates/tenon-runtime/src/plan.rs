@@ -1,6 +1,7 @@
 //! Drives the operator contract: plan a checked problem, pack its weights, admit its memory, run it.
 
 use tenon_core::allocator::Block;
+use tenon_core::memory::Operands;
 use tenon_core::workspace::PackKey;
 use tenon_core::{Device, Exec, Layout, OnCpu, Result, Workspace, require};
 use tenon_cuda::{Gpu, Launch, Limits, OnGpu};
@@ -73,7 +74,7 @@ impl<P: Operator> Plan<P> {
         let exec = &self.exec.in_place_of(exec);
         self.beside(exec, &packed, false, |exec, mut workspace| match &self.route {
             Route::Cpu(plan) => OnCpu::pack(&self.problem, exec, plan, &mut workspace),
-            Route::Gpu { ordinal, plan, .. } => on_gpu(&self.problem, *ordinal, exec, &workspace, |gpu| {
+            Route::Gpu { ordinal, plan, .. } => on_gpu(&self.problem.operands(), *ordinal, exec, &workspace, |gpu| {
                 OnGpu::pack(&self.problem, gpu, plan, &workspace)
             }),
         })?;
@@ -100,7 +101,7 @@ impl<P: Operator> Plan<P> {
         require!(self.takes(weights), "the weights were packed for another plan; pack them again");
         self.beside(&self.exec.in_place_of(exec), weights, true, |exec, mut workspace| match &self.route {
             Route::Cpu(plan) => OnCpu::run(&self.problem, exec, plan, &mut workspace),
-            Route::Gpu { ordinal, plan, .. } => on_gpu(&self.problem, *ordinal, exec, &workspace, |gpu| {
+            Route::Gpu { ordinal, plan, .. } => on_gpu(&self.problem.operands(), *ordinal, exec, &workspace, |gpu| {
                 OnGpu::run(&self.problem, gpu, exec, plan, &workspace)
             }),
         })
@@ -134,21 +135,32 @@ pub fn run_on_cpu<P: OnCpu>(problem: &P, exec: &Exec, plan: &P::Plan, layout: &L
 }
 
 pub fn run_on_gpu<P: OnGpu>(problem: &P, ordinal: i32, exec: &Exec, plan: &P::Plan, layout: &Layout) -> Result<()> {
+    launch_over(&problem.operands(), ordinal, exec, layout, |gpu, workspace| problem.run(gpu, exec, plan, workspace))
+}
+
+/// Admits a caller's tensors and a workspace, and lets `work` launch kernels on them.
+pub fn launch_over<T>(
+    operands: &Operands,
+    ordinal: i32,
+    exec: &Exec,
+    layout: &Layout,
+    work: impl FnOnce(&Gpu, &Workspace) -> Result<T>,
+) -> Result<T> {
     exec.with_workspace(Device::Cuda(ordinal), layout.bytes(), |exec| {
-        let workspace = problem.operands().admit(exec, layout.bytes())?.divided(layout);
-        on_gpu(problem, ordinal, exec, &workspace, |gpu| problem.run(gpu, exec, plan, &workspace))
+        let workspace = operands.admit(exec, layout.bytes())?.divided(layout);
+        on_gpu(operands, ordinal, exec, &workspace, |gpu| work(gpu, &workspace))
     })
 }
 
-fn on_gpu<P: OnGpu>(
-    problem: &P,
+fn on_gpu<T>(
+    operands: &Operands,
     ordinal: i32,
     exec: &Exec,
     workspace: &Workspace,
-    work: impl FnOnce(&Gpu) -> Result<()>,
-) -> Result<()> {
+    work: impl FnOnce(&Gpu) -> Result<T>,
+) -> Result<T> {
     Gpu::with(ordinal, exec, |gpu| {
-        gpu.expect_reachable(problem.operands().all(), workspace.start())?;
+        gpu.expect_reachable(operands.all(), workspace.start())?;
         work(gpu)
     })
 }

@@ -1,8 +1,9 @@
 //! One call's stream on one device: where it allocates, copies and waits.
 
 use bytemuck::Pod;
+use half::{bf16, f16};
 use tenon_core::memory::Operands;
-use tenon_core::{DType, Device, Exec, Result, Tensor, require};
+use tenon_core::{DType, Device, Exec, Result, Tensor, require, supported};
 use tenon_cuda::{Context, Stream};
 
 use crate::Array;
@@ -64,6 +65,11 @@ impl Queue {
             tensor.device,
             self.device
         );
+        self.fetch(tensor)
+    }
+
+    /// The same for one that may be on the host, and must then live until the stream has been waited for.
+    pub fn fetch(&self, tensor: &Tensor) -> Result<Array> {
         Operands::default().reading([tensor]).admit(&self.exec, 0)?;
         let (reach, size) = (tensor.reach(), tensor.dtype.size());
         let span = self.empty(tensor.dtype, &[reach.len()])?;
@@ -92,6 +98,27 @@ impl Queue {
         unsafe { self.copy_and_wait(array.address(), bytes.as_ptr() as usize, bytes.len()) }.map(|()| array)
     }
 
+    /// The same for a model's weights, narrowed to a float type.
+    pub fn upload_weights(&self, dtype: DType, shape: &[usize], mut values: Vec<f32>) -> Result<Array> {
+        let overflowing = values.iter().find(|&&value| value.is_finite() && f16::from_f32(value).is_infinite());
+        if let (DType::F16, Some(value)) = (dtype, overflowing) {
+            supported!(false, "a weight of {value} does not fit float16; choose a wider type");
+        }
+        let count = values.len();
+        if dtype.is_half() {
+            // In place, since each narrow value lies before the wide ones that are still to be read.
+            for at in 0..count {
+                let bits = if dtype == DType::F16 {
+                    f16::from_f32(values[at]).to_bits()
+                } else {
+                    bf16::from_f32(values[at]).to_bits()
+                };
+                bytemuck::cast_slice_mut::<_, u16>(&mut values)[at] = bits;
+            }
+        }
+        self.upload(dtype, shape, &bytemuck::cast_slice(&values)[..count * dtype.size()])
+    }
+
     /// Overwrites the start of an array with an admitted tensor that is row-major, on this device or the host.
     ///
     /// # Safety
@@ -101,6 +128,11 @@ impl Queue {
         assert!(source.is_row_major() && bytes <= target.tensor().count() * target.tensor().dtype.size());
         // SAFETY: the caller's promise, and both sides have that many bytes.
         unsafe { self.copy(target.address(), source.address(), bytes) }
+    }
+
+    /// For a call that will wait, before it queues anything.
+    pub fn expect_no_capture(&self) -> Result<()> {
+        self.stream.map_or(Ok(()), |stream| stream.expect_no_capture())
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -43,13 +43,15 @@ impl SelfTest {
     /// `tensor` is alive, without gaps and on the test's device.
     pub unsafe fn expect(&self, name: &'static str, tensor: &tenon_tensor, expected: &[f32]) -> Result<()> {
         // SAFETY: the caller's promise.
-        let (tensor, mut words) = (unsafe { Tensor::read(name, tensor) }?, vec![0u32; expected.len()]);
+        let tensor = unsafe { Tensor::read(name, tensor) }?;
+        let mut words = vec![0u32; expected.len().min(tensor.count())];
         self.queue.download(&tensor, &mut words)?;
         let got: Vec<_> = words
             .into_iter()
             .map(|word| if tensor.dtype == DType::F32 { f32::from_bits(word) } else { word as i32 as f32 })
             .collect();
-        let close = got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-5);
+        let close = got.len() == expected.len()
+            && got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-5);
         if close { Ok(()) } else { Err(Error::Internal(format!("{name} gave {got:?} instead of {expected:?}"))) }
     }
 }

@@ -10,11 +10,6 @@ pub const NARROW_TAPS: u32 = 32;
 pub const NARROW_STEPS: u32 = 256;
 /// Rows are sorted by which of this many taps they have. More would cost a pass and save 2% of the work.
 pub const SORT_TAPS: u32 = 24;
-pub const RADIX_BITS: u32 = 8;
-/// Items that a block ranks at a time while sorting.
-pub const SORT_ROUND: u32 = 1024;
-/// A sort has up to this many groups of this many blocks.
-pub const SORT_GROUP: u32 = 20;
 
 /// The terms of a piece; see `kernels/sparse/runs.cuh`.
 pub const RUN_PIECE: u32 = 64;
@@ -119,14 +114,6 @@ pub struct IndexParams {
     pub hashes: [HashParams; 2],
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct FillParams {
-    pub words: *mut u32,
-    pub count: i64,
-    pub value: u32,
-}
-
 /// See `kernels/sparse/compact.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -137,24 +124,6 @@ pub struct Compaction {
 
     /// Items for each block.
     pub span: i64,
-}
-
-/// One pass of the radix sort.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SortParams {
-    pub keys: *const u64,
-    /// Null in the first pass, where an item's value is its index.
-    pub values: *const u32,
-    /// May be null.
-    pub sorted_keys: *mut u64,
-    pub sorted_values: *mut u32,
-    pub histograms: *mut u32,
-    /// Zero before the pass.
-    pub group_histograms: *mut u32,
-    pub items: u32,
-    pub span: u32,
-    pub shift: u32,
 }
 
 /// See `kernels/sparse/runs.cuh`.

@@ -25,7 +25,7 @@ pub fn clear(exec: &Exec, report: &Tensor) -> Result<()> {
         Device::Cpu => Cells::<i64>::new(report).write(0, 1, &Words::default(), |word| word),
         Device::Cuda(ordinal) => Gpu::with(ordinal, exec, |gpu| {
             gpu.expect_reachable([report].into_iter(), None)?;
-            crate::cuda::fill(gpu, report.address(), size_of::<Words>(), 0)
+            tenon_cuda::sort::fill(gpu, report.address(), size_of::<Words>(), 0)
         })?,
     }
     Ok(())

@@ -17,7 +17,7 @@ fn pages(field: usize) -> usize {
 
 /// Every entry point on the CPU, with no address space for a thread's stack, and each large allocation failing in turn.
 pub fn without_host_memory() {
-    for entry in catalogue::on(Device::Cpu) {
+    for entry in catalogue::all() {
         crate::faults::in_child(|| {
             let scene = Scene::new(Device::Cpu, Vec::new());
             let call = (entry.build)(&scene);
@@ -44,7 +44,7 @@ pub fn without_host_memory() {
 pub fn on_a_crowded_gpu(full: bool) {
     let (device, copies) = (Device::Cuda(0), || mapped_libraries(|file| file.starts_with(b"libcublas.so")).len());
     let (loaded, mut refusals) = (copies(), 0);
-    for (index, entry) in catalogue::on(device).into_iter().enumerate() {
+    for (index, entry) in catalogue::all().into_iter().enumerate() {
         let results = |full: bool, flags: u32, refusals: &mut usize| {
             let scene = Scene::new(device, Vec::new());
             let call = (entry.build)(&scene);
@@ -91,11 +91,8 @@ pub fn on_a_crowded_gpu(full: bool) {
 /// Cycles through the small problems, and compares memory after a tenth of the calls and at the end.
 pub fn many_calls(device: Device, calls: usize) {
     let scene = Scene::new(device, Vec::new());
-    let problems = catalogue::on(device)
-        .into_iter()
-        .skip(LARGE)
-        .map(|entry| (entry.build)(&scene))
-        .filter(|call| call.query.is_some());
+    let problems =
+        catalogue::all().into_iter().skip(LARGE).map(|entry| (entry.build)(&scene)).filter(|call| call.query.is_some());
     let problems: Vec<_> = problems.map(|call| (call.prepare(&scene).unwrap(), call)).collect();
     let memory_after = |calls| {
         problems.iter().cycle().take(calls).for_each(|(exec, call)| call.run(exec).unwrap());

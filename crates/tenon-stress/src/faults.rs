@@ -116,9 +116,8 @@ fn trial(entry: &Entry, device: Device, own_stream: bool, fault: Fault, at: usiz
 
 pub fn run(part_of_name: &str) {
     let mut trials = 0;
-    for entry in catalogue::on(Device::Cpu).into_iter().filter(|entry| entry.name.contains(part_of_name)) {
+    for entry in catalogue::all().into_iter().filter(|entry| entry.name.contains(part_of_name)) {
         let gpu = Device::Cuda(0);
-        let has_gpu = catalogue::on(gpu).iter().any(|other| other.name == entry.name);
         for (device, own_stream, fault) in [
             (gpu, true, Fault::Driver(OUT_OF_MEMORY)),
             (gpu, false, Fault::Driver(UNKNOWN)),
@@ -126,9 +125,6 @@ pub fn run(part_of_name: &str) {
             (gpu, false, Fault::Panic),
             (Device::Cpu, false, Fault::Panic),
         ] {
-            if device == gpu && !has_gpu {
-                continue;
-            }
             let left_by = |at| in_child(|| trial(&entry, device, own_stream, fault, at));
             let numbers = |text: String| text.split(' ').filter_map(|word| word.parse().ok()).collect::<Vec<isize>>();
             let clean = numbers(left_by(0));

@@ -44,7 +44,7 @@ fn targets(device: Device) -> &'static [(Entry, usize)] {
         assert_eq!(check(&entry, &scene), Ok(()), "{}", entry.name);
         (entry, scene.knobs.get())
     };
-    TARGETS.get_or_init(|| catalogue::on(device).into_iter().skip(LARGE).map(counted).collect())
+    TARGETS.get_or_init(|| catalogue::all().into_iter().skip(LARGE).map(counted).collect())
 }
 
 /// `recipe` is a byte that picks the entry point, and three for each of up to four turns. Returns whether the call

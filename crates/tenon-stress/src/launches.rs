@@ -8,7 +8,7 @@ use tenon_testkit::seeds;
 
 pub fn run(count: u64) {
     let mut accepted = 0;
-    for entry in catalogue::on(Device::Cuda(0)).into_iter().skip(LARGE) {
+    for entry in catalogue::all().into_iter().skip(LARGE) {
         let before = accepted;
         let mut computes = false;
         for seed in seeds(count) {

@@ -48,7 +48,7 @@ fn main() {
     let device = |name| if name == "gpu" { Device::Cuda(0) } else { Device::Cpu };
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["list"] => {
-            for entry in catalogue::on(Device::Cpu) {
+            for entry in catalogue::all() {
                 let has_twin = (entry.build)(&Scene::new(Device::Cpu, Vec::new())).query.is_some();
                 ["", "_workspace"][..1 + usize::from(has_twin)]
                     .iter()

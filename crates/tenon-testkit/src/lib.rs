@@ -7,6 +7,7 @@ pub mod deform;
 pub mod distance;
 mod epilogue;
 pub mod gpu;
+mod host;
 mod placed;
 pub mod sparse;
 
@@ -14,6 +15,7 @@ pub use array::{Array, MASKING, Precision, Rng, seeds};
 pub use buffer::Buffer;
 pub use call::{Failure, Runner, call};
 pub use epilogue::{EpilogueCase, EpilogueValues, PlacedEpilogue};
+pub use host::Host;
 pub use placed::{Arrangement, Placed, encode};
 
 /// Makes the tests `cpu` and `gpu` of each function that takes a device.

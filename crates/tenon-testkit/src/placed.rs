@@ -106,19 +106,12 @@ impl Placed {
     /// The elements, once every other byte has been found untouched.
     pub fn read(&self) -> Array {
         let mut bytes = self.buffer.read();
-        let decode = |place: std::ops::Range<usize>| {
-            let bits = bytes[place.clone()].iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+        let take = |place: std::ops::Range<usize>| {
+            let value = decode(self.dtype, &bytes[place.clone()]);
             bytes[place].fill(POISON);
-            match self.dtype {
-                DType::F16 => f16::from_bits(bits as u16).to_f64(),
-                DType::BF16 => bf16::from_bits(bits as u16).to_f64(),
-                DType::F32 => f32::from_bits(bits as u32).into(),
-                DType::F64 => f64::from_bits(bits),
-                DType::I32 => (bits as i32).into(),
-                DType::U8 | DType::I64 => bits as i64 as f64,
-            }
+            value
         };
-        let values = self.places().map(decode).collect();
+        let values = self.places().map(take).collect();
         assert!(bytes.iter().all(|&byte| byte == POISON), "a write landed between a tensor's elements");
         Array { shape: self.shape.iter().map(|&size| size as usize).collect(), values }
     }
@@ -138,4 +131,16 @@ pub fn encode(dtype: DType, value: f64) -> [u8; 8] {
         DType::U8 | DType::I32 | DType::I64 => value as i64 as u64,
     };
     u64::to_le_bytes(bits)
+}
+
+pub(crate) fn decode(dtype: DType, bytes: &[u8]) -> f64 {
+    let bits = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    match dtype {
+        DType::F16 => f16::from_bits(bits as u16).to_f64(),
+        DType::BF16 => bf16::from_bits(bits as u16).to_f64(),
+        DType::F32 => f32::from_bits(bits as u32).into(),
+        DType::F64 => f64::from_bits(bits),
+        DType::I32 => (bits as i32).into(),
+        DType::U8 | DType::I64 => bits as i64 as f64,
+    }
 }

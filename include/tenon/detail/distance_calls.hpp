@@ -118,8 +118,7 @@ BasicNeighbors<Tensor> find_neighbors(const B& backend, const Tensor& queries, c
                                       const Metric& metric, const Tensor& query_count, const Tensor& point_count) {
   const Argument a = B::describe("queries", queries), b = B::describe("points", points);
   // Here, because the results of a huge k could not be allocated.
-  const int64_t most = backend.device().device_type == TENON_DEVICE_CPU ? INT32_MAX : TENON_DISTANCE_MAX_K;
-  if (k < 0 || k > most) B::refuse("knn: k is " + std::to_string(k) + "; it must be from 0 to " + std::to_string(most));
+  if (k < 0 || k > INT32_MAX) B::refuse("knn: k is " + std::to_string(k) + "; it must be from 0 to 2^31 - 1");
   const Shape shape = paired_shape(a, b, k);
   const BasicNeighbors<Tensor> found{backend.empty(shape, distance_type<B>(queries)),
                                      backend.empty(shape, DType::int64)};

@@ -8,7 +8,7 @@
 
 namespace tenon {
 
-// Exact Euclidean searches among points [N, 2 or 3] or [clouds, N, 2 or 3], float32 or float64, on the CPU. The n-th
+// Exact Euclidean searches among points [N, 2 or 3] or [clouds, N, 2 or 3], float32 or float64. The n-th
 // row that a cloud was ever given has the index n. A `count` is int32: how many rows count, in all clouds or in each.
 // Copies share the points, and any number of threads may query them.
 class Index {
@@ -99,7 +99,6 @@ class Index {
 
   template <class Args, class... Fields>
   void run(tenon_status (*function)(const tenon_exec*, const Args*, tenon_error*), const Fields&... fields) const {
-    if (context_.device().is_cuda()) detail::refuse("an index lives only on the CPU, and needs a context there");
     context_.run(context_.device(), function, Args{sizeof(Args), fields...});
   }
 

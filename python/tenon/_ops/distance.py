@@ -134,8 +134,8 @@ def knn(
     query_count: Optional = None,
     point_count: Optional = None,
 ) -> tuple[Tensor, Tensor]:
-    if k < 0 or (queries.is_cuda and k > constants.DISTANCE_MAX_K):
-        raise Error(f"knn: k is {k}; it must be 0 or more, and on a GPU at most {constants.DISTANCE_MAX_K}")
+    if k < 0:
+        raise Error(f"knn: k is {k}; it must be 0 or more")
     kind = metric_code(metric, p)
     distances, indices = _knn(queries, points, k, kind, p, as_counts(query_count), as_counts(point_count))
     return _with_gradient(distances, indices, queries, points, kind, p), indices

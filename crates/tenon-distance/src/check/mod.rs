@@ -179,10 +179,6 @@ impl Problem for Knn {
                 Pairs::new([queries, points], args.metric, args.p, args.reserved)?,
                 indices.shape().last().copied().unwrap_or(0),
             );
-            supported!(
-                k <= TENON_DISTANCE_MAX_K as usize || indices.device == Device::Cpu,
-                "indices asks for k = {k} neighbours; a GPU's limit is {TENON_DISTANCE_MAX_K}"
-            );
             Self { pairs, k, window: None, distances: Some(Rows::all(distances)), indices: Some(Rows::all(indices)) }
                 .checked()
         }

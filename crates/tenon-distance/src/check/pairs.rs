@@ -110,6 +110,11 @@ impl Rows {
         (Cells::<i32>::new(count).get(at).max(0) as usize).min(self.rows())
     }
 
+    /// From one batch entry's count to the next, on a GPU.
+    pub fn count_stride(&self) -> isize {
+        self.count.and_then(|count| count.strides().iter().copied().rfind(|&stride| stride != 0)).unwrap_or(0)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let Self { tensor, count } = self;
         require!(
@@ -121,7 +126,12 @@ impl Rows {
         let Some(count) = count else { return Ok(()) };
         if count.count() != 1 {
             count.expect_shape(self.batch_shape(), "a count for each batch entry, or one number")?;
-            supported!(tensor.device == Device::Cpu, "{} has several counts; a GPU takes only one", count.name);
+            supported!(
+                tensor.device == Device::Cpu || count.shape().len() == 1 || count.is_row_major(),
+                "{} has strides {:?}; on a GPU, counts of several axes must be contiguous",
+                count.name,
+                count.strides()
+            );
         }
         count.expect_dtype(DType::I32)?;
         count.expect_on_device_of(tensor)
@@ -170,13 +180,7 @@ impl Pairs {
         sides.iter().try_for_each(Rows::check)?;
         match (metric, a.tensor.dtype) {
             (Metric::Hamming, _) => a.tensor.expect_dtype(DType::U8)?,
-            (_, DType::U8) => {
-                supported!(
-                    a.tensor.device == Device::Cpu,
-                    "{} is uint8, for which a GPU has only the Hamming metric",
-                    a.tensor.name
-                );
-            }
+            (_, DType::U8) => {}
             _ => a.tensor.expect_float()?,
         }
         b.tensor.expect_like(&a.tensor)?;

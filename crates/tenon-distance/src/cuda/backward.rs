@@ -13,10 +13,13 @@ use crate::params::*;
 use crate::plan::TILE;
 
 impl OnGpu for Backward {
-    /// With the partial sums, which the sides use in turn, and each side's product.
-    type Plan = (PackPlan, Region, [Option<(Tiling, TileRegions)>; 2]);
+    /// With the partial sums, which the sides use in turn, and each side's product. Small matrices need none.
+    type Plan = Option<(PackPlan, Region, [Option<(Tiling, TileRegions)>; 2])>;
 
     fn plan(&self, _: &Exec, limits: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
+        if self.is_small() {
+            return Ok(None);
+        }
         let rows = self
             .wanted()
             .map(|gradient| self.shares(&gradient, limits).1 * gradient.kept.count() * gradient.result.rows())
@@ -27,11 +30,15 @@ impl OnGpu for Backward {
                 products[gradient.side] = Some((tiling, tiling.reserve(layout, 0)?));
             }
         }
-        Ok((pack, layout.reserve(&[rows.unwrap_or(0), pack.width, self.pairs.real().size()])?, products))
+        Ok(Some((pack, layout.reserve(&[rows.unwrap_or(0), pack.width, self.pairs.real().size()])?, products)))
     }
 
-    fn run(&self, gpu: &Gpu, _: &Exec, (pack, partial, products): &Self::Plan, workspace: &Workspace) -> Result<()> {
-        let (sides, real) = (pack.run(gpu, &self.pairs, workspace)?, self.pairs.real().tag());
+    fn run(&self, gpu: &Gpu, _: &Exec, plan: &Self::Plan, workspace: &Workspace) -> Result<()> {
+        let real = self.pairs.real().tag();
+        let sides = match plan {
+            Some((pack, ..)) => pack.run(gpu, &self.pairs, workspace)?,
+            None => self.pairs.sides.each_ref().map(Side::from),
+        };
         let term = match self.pairs.metric {
             Metric::Euclidean | Metric::Squared | Metric::Cosine => "linear",
             Metric::Manhattan | Metric::NonZero | Metric::Hamming => "sign",
@@ -39,7 +46,6 @@ impl OnGpu for Backward {
             Metric::Power(_) => "power",
         };
         for gradient in self.wanted() {
-            let (shares, parts) = self.shares(&gradient, &gpu.limits());
             let mut params = GradientParams {
                 sides: [sides[gradient.side], sides[1 - gradient.side]],
                 kept: (&gradient.kept).into(),
@@ -48,13 +54,20 @@ impl OnGpu for Backward {
                 incoming: with_strides(&self.incoming, gradient.strides[1]),
                 metric: self.pairs.metric_code(),
                 p: self.pairs.metric.power(),
-                partial: workspace.address(*partial) as _,
-                shares: shares as u32,
-                parts: parts as u32,
                 result: (&gradient.result).into(),
                 result_width: self.pairs.width() as u32,
                 ..GradientParams::default()
             };
+            let Some((_, partial, products)) = plan else {
+                let sources = [gradient.side, 1 - gradient.side].map(|side| (&self.pairs.sides[side]).into());
+                let (kernel, count) =
+                    (kernels::SMALL_GRADIENT.of(format_args!("{term}_{real}")), gradient.result.tensor.count());
+                gpu.launch(&kernel, Launch::striding(count), &SmallGradientParams { gradient: params, sources })?;
+                continue;
+            };
+            let (shares, parts) = self.shares(&gradient, &gpu.limits());
+            (params.partial, params.shares, params.parts) =
+                (workspace.address(*partial) as _, shares as u32, parts as u32);
             if let Some((tiling, regions)) = &products[gradient.side] {
                 params.tiles = tiling.params(workspace, regions);
                 gpu.launch(&kernels::GRADIENT_WEIGHTS, Launch::blocks(tiling.weight_pack_blocks()), &params)?;

@@ -3,6 +3,8 @@
 mod backward;
 mod matrix;
 mod nearest;
+pub mod search;
+pub mod tree;
 
 use tenon_core::DType;
 use tenon_cuda::Launch;
@@ -15,9 +17,6 @@ pub(crate) mod kernels {
     use tenon_cuda::{Family, Image, Kernel, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
-
-/// A float32 sum of this many terms of one sign is within 1.6e-5; a longer one is compensated.
-const MAX_PLAIN_TERMS: usize = 256;
 
 /// For a kernel whose blocks stride over `tiles`.
 pub fn tile_launch(tiles: usize) -> Launch {
@@ -62,7 +61,7 @@ impl Pairs {
 
     /// The part of a tile kernel's name that says how it adds up.
     fn term(&self) -> &'static str {
-        match (self.metric, self.width() > MAX_PLAIN_TERMS) {
+        match (self.metric, self.width() > MAX_PLAIN_TERMS as usize) {
             _ if self.real() == DType::F64 => "careful_f64",
             (Metric::NonZero | Metric::Power(_), _) => "careful_f32",
             (Metric::Manhattan, false) => "absolute",
@@ -83,5 +82,11 @@ impl Pairs {
             p: self.metric.power(),
             ..PairParams::default()
         }
+    }
+
+    /// With nothing packed.
+    fn in_place(&self, pairs: PairParams) -> InPlaceParams {
+        let pairs = PairParams { sides: self.sides.each_ref().map(Side::from), ..pairs };
+        InPlaceParams { pairs, sources: self.sides.each_ref().map(Matrices::from), team_lanes: 1 }
     }
 }

@@ -7,10 +7,15 @@ use tenon_runtime::export::with_handles;
 use crate::check::Rows;
 use crate::index::Index;
 
-/// Exact Euclidean searches among a cloud of points, or a batch of clouds, on the CPU. It keeps its own copy of them. The
+/// Exact Euclidean searches among a cloud of points, or a batch of clouds. It keeps its own copy of them. The
 /// n-th row that a cloud was ever given has the index n. A point that is not finite is nobody's neighbour, and has none.
 ///
 /// Any number of threads may query it at once, and a change waits for them.
+///
+/// It lives on its points' device. On a GPU its memory is from the allocator of the call that last changed it, and every
+/// call waits for its stream, except `_knn` and `_points` on the stream of that change. Those two, `_create` and `_add`
+/// can be captured. An index that is made in a capture serves only that capture, and one that a later capture has
+/// queried can no longer change.
 pub struct tenon_distance_index {
     index: Index,
 }
@@ -168,7 +173,7 @@ fn checked_radius(radius: f64) -> Result<f64> {
     Ok(radius)
 }
 
-/// Makes an index. It takes no memory from `exec`.
+/// Makes an index. On a GPU it needs an allocator, as every call on it does.
 pub unsafe extern "C" fn tenon_distance_index_create(
     exec: *const tenon_exec,
     args: *const tenon_distance_index_create_args,
@@ -206,14 +211,15 @@ pub unsafe extern "C" fn tenon_distance_index_remove(
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe {
-        with_handles("index_remove", exec, args, error, |_, args| {
+        with_handles("index_remove", exec, args, error, |exec, args| {
             let (index, flags) = (&read_handle("index", args.index)?.index, args.flags);
             supported!(
                 flags <= TENON_DISTANCE_INDEX_OUTSIDE | TENON_DISTANCE_INDEX_ONE_CLOUD,
                 "args.flags is {flags:#x}, which has unknown bits"
             );
             let cloud = (flags & TENON_DISTANCE_INDEX_ONE_CLOUD != 0).then_some(args.cloud as usize);
-            let removed = index.remove(cloud, [args.lower, args.upper], flags & TENON_DISTANCE_INDEX_OUTSIDE == 0)?;
+            let removed =
+                index.remove(exec, cloud, [args.lower, args.upper], flags & TENON_DISTANCE_INDEX_OUTSIDE == 0)?;
             if args.removed.is_null() { Ok(()) } else { write_result("removed", args.removed, removed as i64) }
         })
     }
@@ -227,8 +233,8 @@ pub unsafe extern "C" fn tenon_distance_index_size(
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe {
-        with_handles("index_size", exec, args, error, |_, args| {
-            write_result("size", args.size, read_handle("index", args.index)?.index.size() as i64)
+        with_handles("index_size", exec, args, error, |exec, args| {
+            write_result("size", args.size, read_handle("index", args.index)?.index.size(exec)? as i64)
         })
     }
 }

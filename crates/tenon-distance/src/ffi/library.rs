@@ -21,7 +21,11 @@ pub unsafe extern "C" fn tenon_distance_prepare(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { prepare(exec, device, error, |gpu| gpu.load(crate::cuda::kernels::ALL)) }
+    unsafe {
+        prepare(exec, device, error, |gpu| {
+            gpu.load(crate::cuda::kernels::ALL).and_then(|()| tenon_cuda::sort::load(gpu))
+        })
+    }
 }
 
 /// Checks this library's operators on `device` against known answers. Unlike other calls, it allocates and waits.

@@ -14,7 +14,7 @@ pub const TENON_DISTANCE_COSINE: i32 = 3;
 /// The number of differing bits of uint8 rows. Distances are float32.
 pub const TENON_DISTANCE_HAMMING: i32 = 4;
 
-/// The most neighbours that one call finds on a GPU. The CPU has no limit.
+/// A GPU finds this many neighbours in one pass over all pairs. A larger k takes several.
 pub const TENON_DISTANCE_MAX_K: i64 = 128;
 
 /// A match must also be the best in the other direction.
@@ -28,7 +28,7 @@ pub const TENON_DISTANCE_MATCH_MAX_DISTANCE: u32 = 2;
 pub struct tenon_distance_cdist_args {
     /// `sizeof(tenon_distance_cdist_args)`.
     pub struct_size: usize,
-    /// [..., P, M], of a float type, or uint8: for Hamming, and on the CPU for any metric. Its distances are float32.
+    /// [..., P, M], of a float type, or uint8, whose distances are float32.
     pub x1: *const tenon_tensor,
     /// [..., R, M], of the same type.
     pub x2: *const tenon_tensor,
@@ -77,7 +77,7 @@ pub struct tenon_distance_knn_args {
     pub queries: *const tenon_tensor,
     /// [..., R, M], of the same type.
     pub points: *const tenon_tensor,
-    /// Optional: one int32 on the same device, how many rows count. The others are not read. On the CPU it may
+    /// Optional: one int32 on the same device, how many rows count. The others are not read. It may
     /// instead have the leading sizes of its rows, with a count for each entry.
     pub query_count: *const tenon_tensor,
     pub point_count: *const tenon_tensor,

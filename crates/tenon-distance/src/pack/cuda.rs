@@ -44,6 +44,7 @@ impl From<&Rows> for Side {
     fn from(source: &Rows) -> Self {
         Self {
             count: pointer(&source.count),
+            count_stride: source.count_stride() as i64,
             rows: source.rows() as u32,
             padded_rows: source.rows().next_multiple_of(TILE) as u32,
             width: source.columns() as u32,

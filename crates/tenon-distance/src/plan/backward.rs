@@ -4,10 +4,19 @@ use tenon_cuda::tiles::{Math, Split, Tiling};
 use tenon_cuda::{Launch, Limits};
 
 use super::{STAGE_WORDS, STEP_WORDS, TILE};
-use crate::check::{Backward, Gradient};
+use crate::check::{Backward, Gradient, Metric};
 use crate::params::*;
 
 impl Backward {
+    /// Whether a thread for each element of the gradients is enough, and its sum short.
+    pub(crate) fn is_small(&self) -> bool {
+        let terms =
+            |gradient: Gradient| gradient.summed.count().saturating_mul(self.pairs.sides[1 - gradient.side].rows());
+        self.pairs.is_small()
+            && self.pairs.metric != Metric::Cosine
+            && self.wanted().all(|gradient| terms(gradient) <= MAX_PLAIN_TERMS as usize)
+    }
+
     pub(crate) fn is_narrow(&self) -> bool {
         self.pairs.width() <= NARROW_WIDTH as usize
     }

@@ -11,7 +11,13 @@ use crate::matrix::{EDGES, assert_distance};
 on_both_devices!(neighbours_match_a_full_sort, screening_loses_no_neighbour, matches_match_a_full_sort);
 
 /// The k nearest of the rows that `allowed` lets through, as (distance, index).
-fn sorted(metric: Metric, query: &[f64], points: &[f64], k: usize, allowed: impl Fn(usize) -> bool) -> Vec<(f64, f64)> {
+pub fn sorted(
+    metric: Metric,
+    query: &[f64],
+    points: &[f64],
+    k: usize,
+    allowed: impl Fn(usize) -> bool,
+) -> Vec<(f64, f64)> {
     let all = points.chunks(query.len()).enumerate().filter(|(index, _)| allowed(*index));
     let mut all: Vec<_> = all.map(|(index, point)| (metric.between(query, point), index as f64)).collect();
     // Rounding hides the reference's own last bits, which would break ties.
@@ -44,12 +50,13 @@ impl Scene {
                 Metric::Hamming,
             ])
             .unwrap();
-        let dtype = if metric == Metric::Hamming {
+        let dtype = if metric == Metric::Hamming || rng.u8(0..6) == 0 {
             DType::U8
         } else {
             rng.choice([DType::F32, DType::F32, DType::F16]).unwrap()
         };
-        let (width, arrangement) = (rng.choice([3, 32, 37, 260]).unwrap(), rng.choice(Arrangement::ALL).unwrap());
+        // Sums of the squares of bytes are exact up to 258 columns.
+        let (width, arrangement) = (rng.choice([3, 32, 37, 257]).unwrap(), rng.choice(Arrangement::ALL).unwrap());
         let arrays = counts.map(|count| {
             let shape = [count + rng.usize(0..2) * 140, width];
             let mut rows = hard_rows(rng, &shape, dtype, 0.0, &[]).map(f64::round);
@@ -129,7 +136,7 @@ fn neighbours_match_a_full_sort(device: Device) {
         } else {
             [rng.choice(EDGES).unwrap(), rng.choice(EDGES).unwrap() * rng.usize(1..4)]
         };
-        check_neighbours(rng, device, counts, [1, 2, 5, 33, 128][seed as usize % 5]);
+        check_neighbours(rng, device, counts, [1, 2, 5, 33, 128, 129, 400][seed as usize % 7]);
     }
 }
 

@@ -1,36 +1,36 @@
 //! ALIKED (Zhao et al., 2023). The paper's feature map, of every pixel and channel, is never built: scores are
 //! summed level by level, and descriptors read the levels where they need them.
 
-mod describe;
-mod detect;
-mod encode;
+mod cpu;
+mod cuda;
+mod model;
 mod picture;
-mod score;
 
-use tenon_core::cpu::Isa;
-use tenon_core::{DType, Exec, Result, supported};
-use tenon_runtime::Array;
+use std::time::Instant;
 
-use crate::checkpoint;
-use describe::DescriptorHead;
-pub use detect::Selection;
-use encode::Encoder;
+use tenon_core::{Device, Exec, Result};
+use tenon_runtime::arena::{Arena, place};
+use tenon_runtime::{Array, Queue};
+
+use crate::backend::{Cpu, Target};
+use crate::params::LEVELS;
+use model::Model;
 pub use picture::Picture;
-use score::ScoreHead;
 
-const LEVELS: usize = 4;
 /// How many pixels of the picture one of each level spans. The picture is padded to a multiple of the last.
 const STEPS: [usize; LEVELS] = [1, 2, 8, 32];
 
-/// What the width of a level is a multiple of.
-const fn width_step(level: usize) -> usize {
-    STEPS[LEVELS - 1] / STEPS[level]
+/// The farthest that a learnt offset may reach in a map of this size.
+fn offset_limit([height, width]: [usize; 2]) -> f32 {
+    height.max(width) as f32 / 4.0
 }
 
-pub struct Aliked {
-    encoder: Encoder,
-    score_head: ScoreHead,
-    descriptor_head: DescriptorHead,
+pub enum Selection {
+    /// In row-major order; or the best `most`, best first, if there are more. Without a threshold, or if no maximum
+    /// passes it, the mean score takes its place.
+    Above { threshold: Option<f32>, most: usize },
+    /// Best first.
+    Best(usize),
 }
 
 pub struct Features {
@@ -39,30 +39,49 @@ pub struct Features {
     pub descriptors: Array,
 }
 
+/// Is called after the encoder, the scores, the keypoints and the descriptors.
+type Lap<'a> = &'a mut dyn FnMut() -> Result<()>;
+
+pub enum Aliked {
+    Cpu(Box<Model<Cpu>>),
+    Cuda(Box<cuda::Extractor>),
+}
+
 impl Aliked {
-    pub fn load(file: Vec<u8>, isa: Isa) -> Result<Self> {
-        const ANCHOR: &str = "desc_head.agg_weights";
-        checkpoint::open(file, "ALIKED", ANCHOR, |weights| {
-            let [samples, width, _] = weights.sizes(ANCHOR)?;
-            supported!(width % 32 == 0, "'{ANCHOR}' has {width} channels; they must be a multiple of 32");
-            Ok(Self {
-                encoder: Encoder::new(weights, isa, width / LEVELS)?,
-                score_head: ScoreHead::new(weights, isa, width / LEVELS)?,
-                descriptor_head: DescriptorHead::new(weights, isa, samples, width)?,
-            })
+    pub fn load(file: Vec<u8>, target: &Target) -> Result<Self> {
+        Ok(match target {
+            Target::Cpu(on) => Self::Cpu(Model::load(file, on)?.into()),
+            Target::Cuda(on) => Self::Cuda(cuda::Extractor::new(Model::load(file, on)?, on).into()),
         })
     }
 
+    pub fn device(&self) -> Device {
+        match self {
+            Self::Cpu(_) => Device::Cpu,
+            Self::Cuda(extractor) => extractor.replays.device(),
+        }
+    }
+
     pub fn extract(&self, exec: &Exec, picture: &Picture, selection: &Selection) -> Result<Features> {
-        let pyramid = self.encoder.encode(exec, picture)?;
-        let score_map = self.score_head.score(exec, &pyramid)?;
-        let (keypoints, scores) = detect::detect(exec, &score_map, picture, selection)?;
-        let descriptors = self.descriptor_head.describe(exec, &pyramid, &keypoints)?;
-        let count = keypoints.len();
-        Ok(Features {
-            keypoints: keypoints.into_array(DType::F32, &[count, 2]),
-            scores: scores.into_array(DType::F32, &[count]),
-            descriptors: descriptors.into_array(DType::F32, &[count, self.descriptor_head.width]),
-        })
+        match self {
+            Self::Cpu(model) => model.extract(exec, picture, selection, &mut || Ok(())),
+            Self::Cuda(extractor) => extractor.extract(exec, picture, selection),
+        }
+    }
+
+    /// Each stage's milliseconds, and the bytes that an extraction holds at once. It waits after each stage.
+    pub fn costs(&self, exec: &Exec, picture: &Picture, selection: &Selection) -> Result<(Vec<f64>, usize)> {
+        let queue = Queue::new(exec, self.device())?;
+        let (mut times, mut since) = (Vec::new(), Instant::now());
+        let lap = &mut || {
+            queue.synchronize()?;
+            times.push(1e3 * std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64());
+            Ok(())
+        };
+        let requests = Arena::rehearse(exec, self.device(), |lent| match self {
+            Self::Cpu(model) => model.extract(lent, picture, selection, lap).map(drop),
+            Self::Cuda(extractor) => extractor.run_in_stages(lent, picture, selection, lap),
+        })?;
+        Ok((times, place(&requests).1))
     }
 }

@@ -1,23 +1,20 @@
-//! The caller's image and mask, checked, and as the network takes them.
+//! The caller's image and mask, checked.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-use tenon_core::cpu::{Cells, Floats};
 use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Exec, Result, Tensor, require, supported};
-use tenon_dense::Image;
 
 use super::{LEVELS, STEPS};
+use crate::backend::expect_readable;
 
 /// A position is a float32, which past this has no room for its fraction.
 const MAX_SIDE: usize = 1 << 16;
 /// Pixels are numbered in 32 bits.
 const MAX_PIXELS: usize = 1 << 28;
 /// Resampling overshoots, but not by this much.
-const FLOAT_RANGE: std::ops::RangeInclusive<f32> = -1.0..=2.0;
+pub const FLOAT_RANGE: std::ops::RangeInclusive<f32> = -1.0..=2.0;
 
 /// Where a picture lies in its padded self. Pairs are (rows, columns).
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Frame {
     pub size: [usize; 2],
     pub padded: [usize; 2],
@@ -26,14 +23,21 @@ pub struct Frame {
 
 pub struct Picture {
     pub frame: Frame,
-    image: Tensor,
+    pub image: Tensor,
     /// The channels that hold red, green and blue.
-    colours: [usize; 3],
-    mask: Option<Tensor>,
+    pub colours: [usize; 3],
+    pub mask: Option<Tensor>,
+}
+
+/// Takes 0, or the bits of a value that was found outside [`FLOAT_RANGE`].
+pub fn expect_no_stray(bits: u32) -> Result<()> {
+    require!(bits == 0, "image has the value {}; in a float type it must be from 0 to 1", f32::from_bits(bits));
+    Ok(())
 }
 
 impl Picture {
-    pub fn check(exec: &Exec, image: Tensor, is_bgr: bool, mask: Option<Tensor>) -> Result<Self> {
+    /// For a model on `device`.
+    pub fn check(exec: &Exec, device: Device, image: Tensor, is_bgr: bool, mask: Option<Tensor>) -> Result<Self> {
         let shape = image.shape();
         require!(
             matches!(shape, [_, _] | [_, _, 1 | 3 | 4]) && !image.is_empty(),
@@ -50,10 +54,11 @@ impl Picture {
             "image is {}; it must be uint8, or of a float type from 0 to 1",
             image.dtype
         );
-        require!(image.device == Device::Cpu, "image is on {}; it must be on the CPU, like the model", image.device);
+        [&image].into_iter().chain(&mask).try_for_each(|tensor| expect_readable(tensor, device))?;
         if let Some(mask) = &mask {
             let rank = if mask.shape().len() == 3 { 3 } else { 2 };
-            mask.expect_beside(&[size[0], size[1], 1][..rank], DType::U8, &image)?;
+            mask.expect_shape(&[size[0], size[1], 1][..rank], "to go with image")?;
+            mask.expect_dtype(DType::U8)?;
         }
         Operands::default().reading([&image]).reading(&mask).admit(exec, 0)?;
         let colours = match shape.get(2) {
@@ -63,36 +68,5 @@ impl Picture {
         };
         let origin = [0, 1].map(|axis| (padded[axis] - size[axis]) / 2);
         Ok(Self { frame: Frame { size, padded, origin }, image, colours, mask })
-    }
-
-    pub fn allows(&self, y: usize, x: usize) -> bool {
-        self.mask.as_ref().is_none_or(|mask| Cells::<u8>::new(mask).get(mask.offset([y, x])) != 0)
-    }
-
-    /// RGB from 0 to 1, with its edge pixels repeated. A value that is not finite counts as black.
-    pub fn padded(&self, exec: &Exec) -> Result<Image> {
-        let (Frame { size: [height, width], padded, origin: [top, left] }, image) = (self.frame, &self.image);
-        let (step, stray) = (image.strides()[1], AtomicU32::new(0));
-        let padded = Image::by_rows(exec, [padded[0], padded[1], 3], width, |y, row, scratch| {
-            let values = &mut scratch[..width];
-            for (channel, colour) in self.colours.into_iter().enumerate() {
-                let first = image.offset([y.saturating_sub(top).min(height - 1), 0, colour]);
-                if image.dtype == DType::U8 {
-                    Cells::<u8>::new(image).read(first, step, values, |byte| f32::from(byte) / 255.0);
-                } else {
-                    Floats::new(image).read(first, step, values);
-                    for value in values.iter_mut().filter(|value| !FLOAT_RANGE.contains(value)) {
-                        let found = std::mem::take(value);
-                        stray.fetch_max(if found.is_finite() { found.to_bits() } else { 0 }, Relaxed);
-                    }
-                }
-                for (x, pixel) in row.chunks_exact_mut(3).enumerate() {
-                    pixel[channel] = values[x.saturating_sub(left).min(width - 1)];
-                }
-            }
-        })?;
-        let stray = f32::from_bits(stray.into_inner());
-        require!(stray == 0.0, "image has the value {stray}; in a float type it must be from 0 to 1");
-        Ok(padded)
     }
 }

@@ -9,6 +9,16 @@ use crate::aliked::{Picture, Selection};
 /// The image's channels are blue, green and red, as OpenCV has them.
 pub const TENON_FEATURES_BGR: u64 = 1;
 
+/// What one extraction takes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct tenon_features_costs {
+    /// Of the encoder, the scores, the keypoints and the descriptors.
+    pub milliseconds: [f64; 4],
+    /// The most that it holds at once, apart from the weights.
+    pub peak_bytes: u64,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct tenon_features_extract_args {
@@ -35,9 +45,11 @@ pub struct tenon_features_extract_args {
     pub scores: *mut *mut tenon_array,
     /// Written: float32 [N, 128], or [N, 64] from t16, each of length 1.
     pub descriptors: *mut *mut tenon_array,
+    /// Optional, written. For this the image is run once more, with a wait after each stage.
+    pub costs: *mut tenon_features_costs,
 }
 
-growable!(tenon_features_extract_args => 88);
+growable!(tenon_features_extract_args => 96);
 
 /// Finds an image's keypoints and describes them. It needs an allocator.
 pub unsafe extern "C" fn tenon_features_extract(
@@ -64,7 +76,13 @@ pub unsafe extern "C" fn tenon_features_extract(
                 _ => Selection::Best(top_k as usize),
             };
             let (image, mask) = (Tensor::read("image", args.image)?, Tensor::read_optional("mask", args.mask)?);
-            let found = model.extract(exec, &Picture::check(exec, image, flags != 0, mask)?, &selection)?;
+            let picture = Picture::check(exec, model.device(), image, flags != 0, mask)?;
+            let found = model.extract(exec, &picture, &selection)?;
+            if !args.costs.is_null() {
+                let (times, bytes) = model.costs(exec, &picture, &selection)?;
+                let milliseconds = std::array::from_fn(|stage| times[stage]);
+                args.costs.write_unaligned(tenon_features_costs { milliseconds, peak_bytes: bytes as u64 });
+            }
             for (target, array) in targets.into_iter().zip([found.keypoints, found.scores, found.descriptors]) {
                 target.write_unaligned(array.export());
             }

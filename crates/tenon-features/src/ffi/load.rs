@@ -2,11 +2,12 @@ use std::ffi::c_char;
 
 use tenon_core::abi::*;
 use tenon_core::ffi::{destroy_handle, new_handle, read_struct, write_result};
-use tenon_core::{Device, Exec, Result, growable, require, supported};
+use tenon_core::{DType, Device, Exec, Result, growable, require};
 use tenon_runtime::export::with_handles;
 use tenon_runtime::file::parse_either;
 
 use crate::aliked::Aliked;
+use crate::backend::Target;
 use crate::lightglue::LightGlue;
 
 /// A loaded extractor. Any number of threads may use it at once.
@@ -29,25 +30,36 @@ pub struct tenon_features_weights {
     pub path: *const c_char,
     /// In the place of `path`: the file's bytes, as uint8 [size] on the CPU.
     pub file: *const tenon_tensor,
-    /// Where the model will run, which must be the CPU.
+    /// Where the model will run, and its results will be. On a GPU it also takes tensors that are on the host. Each call
+    /// there replays a graph, which the first call of each size records, and waits for its stream.
     pub device: tenon_device,
+    /// What it computes in: float32, or on a GPU float16. All zeros means float32. Results are always float32.
+    pub dtype: tenon_dtype,
+    /// Must be 0.
+    pub reserved: i32,
 }
 
-growable!(tenon_features_weights => 32, tenon_features_aliked_load_args => 24, tenon_features_lightglue_load_args => 24);
+growable!(tenon_features_weights => 40, tenon_features_aliked_load_args => 24, tenon_features_lightglue_load_args => 24);
 
 unsafe fn load<Handle: Send + Sync>(
     exec: &Exec,
     weights: *const tenon_features_weights,
     model: *mut *mut Handle,
-    parse: impl FnOnce(Vec<u8>) -> Result<Handle>,
+    parse: impl FnOnce(Vec<u8>, &Target) -> Result<Handle>,
 ) -> Result<()> {
     // SAFETY: the C caller's promise.
     unsafe {
         let weights = read_struct("weights", weights)?;
         let device = Device::from_abi("device", weights.device)?;
-        supported!(device == Device::Cpu, "device is {device}; ALIKED and LightGlue run only on the CPU");
+        let dtype = if weights.dtype.bits == 0 { DType::F32 } else { DType::from_abi("dtype", weights.dtype)? };
+        require!(weights.reserved == 0, "weights.reserved is {}; it must be 0", weights.reserved);
         require!(!model.is_null(), "model is null");
-        write_result("model", model, new_handle(parse_either(exec, weights.path, weights.file, parse)?))
+        let target = Target::new(exec, device, dtype)?;
+        write_result(
+            "model",
+            model,
+            new_handle(parse_either(exec, weights.path, weights.file, |file| parse(file, &target))?),
+        )
     }
 }
 
@@ -71,8 +83,8 @@ pub unsafe extern "C" fn tenon_features_aliked_load(
     // SAFETY: the C caller's promise.
     unsafe {
         with_handles("aliked_load", exec, args, error, |exec, args| {
-            load(exec, args.weights, args.model, |file| {
-                Aliked::load(file, exec.isa).map(|model| tenon_features_aliked { model })
+            load(exec, args.weights, args.model, |file, target| {
+                Aliked::load(file, target).map(|model| tenon_features_aliked { model })
             })
         })
     }
@@ -104,8 +116,8 @@ pub unsafe extern "C" fn tenon_features_lightglue_load(
     // SAFETY: the C caller's promise.
     unsafe {
         with_handles("lightglue_load", exec, args, error, |exec, args| {
-            load(exec, args.weights, args.model, |file| {
-                LightGlue::load(file, exec.isa).map(|model| tenon_features_lightglue { model })
+            load(exec, args.weights, args.model, |file, target| {
+                LightGlue::load(file, target).map(|model| tenon_features_lightglue { model })
             })
         })
     }

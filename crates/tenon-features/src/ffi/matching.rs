@@ -70,7 +70,7 @@ pub unsafe extern "C" fn tenon_features_match(
             require!(!args.pairs.is_null() && !args.scores.is_null(), "pairs or scores is null");
             let points = |raw, [side, keypoints, descriptors, scales, orientations]: [&'static str; 5]| {
                 let raw: tenon_features_points = read_struct(side, raw)?;
-                model.embedding.check(
+                model.check(
                     exec,
                     Tensor::read(keypoints, raw.keypoints)?,
                     Tensor::read(descriptors, raw.descriptors)?,
@@ -90,12 +90,12 @@ pub unsafe extern "C" fn tenon_features_match(
                 pruning: flags & TENON_FEATURES_NO_PRUNING == 0,
                 threshold: if threshold == 0.0 { 0.1 } else { threshold as f32 },
             };
-            let (matches, layers) = model.match_points(exec, &sides, &rules)?;
-            for (target, array) in [args.pairs, args.scores].into_iter().zip(matches.into_arrays()) {
+            let matches = model.match_points(exec, &sides, &rules)?;
+            for (target, array) in [args.pairs, args.scores].into_iter().zip([matches.pairs, matches.scores]) {
                 target.write_unaligned(array.export());
             }
             if !args.layers.is_null() {
-                args.layers.write_unaligned(layers as i64);
+                args.layers.write_unaligned(matches.layers as i64);
             }
             Ok(())
         })

@@ -23,7 +23,7 @@ pub unsafe extern "C" fn tenon_network_prepare(
     // SAFETY: the C caller's promise.
     unsafe {
         prepare(exec, device, error, |gpu| {
-            gpu.load(tenon_sparse::cuda::kernels::ALL).and_then(|()| gpu.load(crate::pointwise::kernels::ALL))
+            tenon_sparse::cuda::load(gpu).and_then(|()| gpu.load(crate::pointwise::kernels::ALL))
         })
     }
 }

@@ -69,12 +69,7 @@ impl Session {
         let arena = Arena::new(&exec, network.device, &requests)?;
         let mut session = Self { purpose, counts, recorded: None, arena, buffers, packed };
         if network.device != Device::Cpu {
-            context.begin_capture()?;
-            // The capture must end whatever happens.
-            let finished = tenon_core::ffi::catch(|| session.pass_in_arena(network, &exec));
-            let graph = context.end_capture(finished.is_ok());
-            let finished = finished?;
-            session.recorded = graph?.map(|graph| (graph, finished));
+            session.recorded = Some(context.capture(|| session.pass_in_arena(network, &exec))?);
         }
         Ok(session)
     }

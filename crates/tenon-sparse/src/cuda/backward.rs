@@ -3,10 +3,10 @@
 use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
 use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, CHUNK_BYTES, Strided, pointer};
+use tenon_cuda::sort::fill;
 use tenon_cuda::weight_gradient::{Batch, Request, WeightGradient};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::fill;
 use super::kernels;
 use crate::check::{ConvBackward, Map, PoolBackward, ReduceBackward, Reduction};
 use crate::params::{MapView, ReverseParams, SpreadParams};

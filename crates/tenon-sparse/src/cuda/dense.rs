@@ -5,11 +5,11 @@ use std::ptr::null_mut;
 use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
 use tenon_cuda::OnGpu;
 use tenon_cuda::params::AnyFloats;
+use tenon_cuda::sort::{SortPlan, fill};
 use tenon_cuda::{Gpu, Launch, Limits};
 
-use super::fill;
 use super::kernels;
-use super::primitives::{CompactionPlan, HashPlan, SortPlan};
+use super::primitives::{CompactionPlan, HashPlan};
 use crate::check::{Dense, DenseSites, FromDense, GlobalPool, ToDense};
 use crate::params::{Compaction, DenseParams, GlobalPoolParams, SiteList};
 use crate::report::Source;

@@ -3,10 +3,11 @@
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, CHUNK_BYTES, Strided};
+use tenon_cuda::sort::SortPlan;
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels;
-use super::primitives::{HashPlan, RunPlan, SortPlan};
+use super::primitives::{HashPlan, RunPlan};
 use crate::check::Interpolation;
 use crate::params::{InterpolateParams, SiteList};
 use crate::report::Source;

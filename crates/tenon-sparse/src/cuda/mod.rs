@@ -11,7 +11,6 @@ mod primitives;
 mod voxelize;
 
 pub(crate) use order::OrderPlan;
-pub(crate) use primitives::fill;
 
 use tenon_cuda::params::{Strided, pointer};
 
@@ -57,4 +56,9 @@ impl MapView {
             taps: map.taps() as u32,
         }
     }
+}
+
+/// Loads the kernels of inference ahead of their first use.
+pub fn load(gpu: &tenon_cuda::Gpu) -> tenon_core::Result<()> {
+    gpu.load(kernels::ALL).and_then(|()| tenon_cuda::sort::load(gpu))
 }

@@ -5,10 +5,11 @@ use std::ptr::null_mut;
 use tenon_core::{Exec, Layout, Region, Result, Tensor, Workspace};
 use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, Strided, pointer};
+use tenon_cuda::sort::SortPlan;
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels;
-use super::primitives::{CompactionPlan, RunPlan, SortPlan};
+use super::primitives::{CompactionPlan, RunPlan};
 use crate::check::{LevelRows, OctreeBuild, OctreeLevel};
 use crate::params::{KeyList, LevelParams, OctreeParams, SiteList};
 use crate::report::Source;

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use tenon_core::{Layout, Region, Result, Workspace};
 use tenon_cuda::params::TILE_ROWS;
+use tenon_cuda::sort::SortPlan;
 use tenon_cuda::{Gpu, Launch};
 
 use super::kernels;
-use super::primitives::SortPlan;
 use crate::check::Map;
 use crate::geometry::AXES;
 use crate::params::{MapParams, MapView, SORT_TAPS};

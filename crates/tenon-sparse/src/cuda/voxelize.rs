@@ -5,10 +5,11 @@ use std::ptr::null_mut;
 use tenon_core::{Exec, Layout, Region, Result, Workspace};
 use tenon_cuda::OnGpu;
 use tenon_cuda::params::{AnyFloats, Strided};
+use tenon_cuda::sort::{SortPlan, fill};
 use tenon_cuda::{Gpu, Launch, Limits};
 
 use super::kernels;
-use super::primitives::{CompactionPlan, RunPlan, SortPlan, fill};
+use super::primitives::{CompactionPlan, RunPlan};
 use crate::check::Voxelize;
 use crate::geometry::AXES;
 use crate::params::{SiteList, VoxelParams};

@@ -22,9 +22,7 @@ pub unsafe extern "C" fn tenon_sparse_prepare(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe {
-        prepare(exec, device, error, |gpu| gpu.load(crate::cuda::kernels::ALL).and_then(|()| WeightGradient::load(gpu)))
-    }
+    unsafe { prepare(exec, device, error, |gpu| crate::cuda::load(gpu).and_then(|()| WeightGradient::load(gpu))) }
 }
 
 /// Checks this library's operators on `device` against known answers. Unlike other calls, it allocates and waits.

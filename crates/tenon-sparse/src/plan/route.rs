@@ -4,8 +4,10 @@ use tenon_cuda::Limits;
 use tenon_cuda::params::*;
 use tenon_cuda::tiles::{MAX_BLOCK_STEPS, Math, Split, Tiling};
 
+use tenon_cuda::params::RADIX_BITS;
+
 use crate::check::Conv;
-use crate::params::{NARROW_STEPS, NARROW_TAPS, RADIX_BITS, SORT_TAPS};
+use crate::params::{NARROW_STEPS, NARROW_TAPS, SORT_TAPS};
 
 /// Splitting is for layers with few rows, so its partial sums never need more.
 const MAX_PARTIAL_BYTES: usize = 64 << 20;

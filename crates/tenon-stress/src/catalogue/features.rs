@@ -1,13 +1,13 @@
 //! ALIKED and LightGlue, with tiny weights that are made here.
 
 use std::ptr::{null, null_mut};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
-use tenon_core::DType;
-use tenon_core::abi::*;
 use tenon_core::ffi::Growable;
+use tenon_core::{DType, Device};
 use tenon_features::ffi::*;
 
+use super::library::device;
 use super::{Call, Entry, release};
 use crate::scene::{Scene, noise};
 
@@ -83,11 +83,17 @@ static LIGHTGLUE: LazyLock<Vec<u8>> = LazyLock::new(|| {
 });
 
 fn weights(s: &Scene, file: &[u8]) -> *const tenon_features_weights {
-    let device = tenon_device { device_type: s.code(TENON_DEVICE_CPU), device_id: 0 };
-    s.sized(tenon_features_weights { file: s.file(file), device, ..Growable::new() })
+    let dtype = s.choice(DType::F32, &[DType::F16, DType::F16, DType::F64]).to_abi();
+    s.sized(tenon_features_weights {
+        file: s.file(file),
+        device: device(s),
+        dtype,
+        reserved: s.code(0),
+        ..Growable::new()
+    })
 }
 
-/// The entry of a load, and a model that is loaded once, for the calls that use one.
+/// The entry of a load, and a model that is loaded once for each device and type, for the calls that use one.
 macro_rules! model {
     ($entry:ident, $shared:ident, $file:ident, $handle:ty, $args:ident, $load:ident, $destroy:ident) => {
         fn $entry(s: &Scene) -> Call {
@@ -102,14 +108,20 @@ macro_rules! model {
         }
 
         fn $shared(s: &Scene) -> *const $handle {
+            static MODELS: [OnceLock<&$handle>; 3] = [const { OnceLock::new() }; 3];
+            let kind = s.choice(1, &[2]) * usize::from(s.device != Device::Cpu);
             // SAFETY: the scene keeps the arguments, and the model is never destroyed.
-            static MODEL: LazyLock<&$handle> = LazyLock::new(|| unsafe {
-                let (s, mut model) = (Scene::new(tenon_core::Device::Cpu, Vec::new()), null_mut());
-                let args = $args { weights: weights(&s, &$file), model: &mut model, ..Growable::new() };
+            let model = MODELS[kind].get_or_init(|| unsafe {
+                let (s, mut model) = (Scene::new(s.device, Vec::new()), null_mut());
+                let weights = tenon_features_weights {
+                    dtype: [DType::F32, DType::F16][kind / 2].to_abi(),
+                    ..*weights(&s, &$file)
+                };
+                let args = $args { weights: &weights, model: &mut model, ..Growable::new() };
                 tenon_testkit::call(|error| $load(&Growable::new(), &args, error)).unwrap();
                 &*model
             });
-            s.choice(*MODEL, &[null()])
+            s.choice(*model, &[null()])
         }
     };
 }
@@ -145,6 +157,7 @@ fn extract(s: &Scene) -> Call {
         keypoints: s.or_null(results[0]),
         scores: s.or_null(results[1]),
         descriptors: s.or_null(results[2]),
+        costs: s.choice(null_mut(), &[s.keep(Default::default())]),
         ..Growable::new()
     });
     // SAFETY: the scene keeps the arguments.

@@ -7,6 +7,7 @@ use tenon_core::ffi::Growable;
 use tenon_deform::ffi::{tenon_deform_prepare, tenon_deform_self_test};
 use tenon_distance::ffi::{tenon_distance_prepare, tenon_distance_self_test};
 use tenon_doctor::ffi::*;
+use tenon_features::ffi::{tenon_features_prepare, tenon_features_self_test};
 use tenon_network::ffi::{tenon_network_prepare, tenon_network_self_test};
 use tenon_sparse::ffi::{tenon_sparse_prepare, tenon_sparse_self_test};
 
@@ -23,7 +24,7 @@ macro_rules! on_a_device {
     };
 }
 
-fn device(s: &Scene) -> tenon_device {
+pub(super) fn device(s: &Scene) -> tenon_device {
     let usual = s.device.to_abi();
     tenon_device { device_type: s.choice(usual.device_type, &[0, 1, 2, 3, 13, -1]), device_id: s.code(usual.device_id) }
 }
@@ -46,10 +47,12 @@ pub fn entries() -> Vec<Entry> {
         tenon_sparse_prepare,
         tenon_distance_prepare,
         tenon_network_prepare,
+        tenon_features_prepare,
         tenon_deform_self_test,
         tenon_sparse_self_test,
         tenon_distance_self_test,
-        tenon_network_self_test
+        tenon_network_self_test,
+        tenon_features_self_test
     );
     all.push(Entry { name: "tenon_doctor_report", build: doctor });
     all

@@ -10,9 +10,9 @@ mod network;
 mod runtime;
 mod sparse;
 
+use tenon_core::DType;
 use tenon_core::abi::*;
 use tenon_core::ffi::Growable;
-use tenon_core::{DType, Device};
 use tenon_testkit::{Failure, call};
 
 use crate::scene::Scene;
@@ -81,20 +81,19 @@ use {entries, with_twin};
 /// The first entries, whose problems are large enough for cuBLAS and for several threads.
 pub const LARGE: usize = 2;
 
-/// Those that run on `device`. The CPU has them all.
-pub fn on(device: Device) -> Vec<Entry> {
-    let anywhere = [
+pub fn all() -> Vec<Entry> {
+    let libraries = [
         deform::entries,
         sparse::entries,
         distance::entries,
         handles::entries,
         runtime::entries,
         network::entries,
+        index::entries,
+        features::entries,
         library::entries,
     ];
-    let cpu_only: &[fn() -> Vec<Entry>] =
-        if device == Device::Cpu { &[features::entries, index::entries] } else { &[] };
-    anywhere.iter().chain(cpu_only).flat_map(|entries| entries()).collect()
+    libraries.iter().flat_map(|entries| entries()).collect()
 }
 
 /// Releases the arrays that a call has written, and passes its status on.

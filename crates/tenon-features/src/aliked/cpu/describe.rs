@@ -1,25 +1,18 @@
-//! The sparse deformable descriptor head: a keypoint's patch says where to sample, and the samples make its descriptor.
+//! The sparse deformable descriptor head.
 
 use tenon_core::cpu::Isa;
 use tenon_core::{Activation, Exec, Result};
 use tenon_dense::rows::{activate, unit_factor};
-use tenon_dense::{Linear, Rows, divide, with_scratch};
+use tenon_dense::{Rows, divide, with_scratch};
 use tenon_runtime::Buffer;
 
 use super::encode::Pyramid;
-use crate::checkpoint::Checkpoint;
+use crate::aliked::model::{DescriptorHead, PATCH};
+use crate::aliked::offset_limit;
+use crate::backend::Cpu;
 
-const PATCH: usize = 9;
 /// A task's keypoints, which share each read of the weights.
 const BLOCK: usize = 24;
-
-pub struct DescriptorHead {
-    pub width: usize,
-    samples: usize,
-    offsets: [Linear; 2],
-    encoding: Linear,
-    aggregation: Linear,
-}
 
 /// Reads the feature map, which exists only here.
 struct Reader<'a> {
@@ -89,27 +82,7 @@ fn normalise(vector: &mut [f32]) {
     vector.iter_mut().for_each(|value| *value *= factor);
 }
 
-impl DescriptorHead {
-    pub fn new(file: &Checkpoint, isa: Isa, samples: usize, width: usize) -> Result<Self> {
-        let shifts = 2 * samples;
-        let (first, first_bias) = file.layer("desc_head.offset_conv.0", &[shifts, width, 3, 3], true)?;
-        let (second, second_bias) = file.layer("desc_head.offset_conv.2", &[shifts, shifts, 1, 1], true)?;
-        let encoding = file.values("desc_head.sf_conv.weight", &[width, width, 1, 1])?;
-        let aggregation = file.values("desc_head.agg_weights", &[samples, width, width])?;
-        // A patch has its channels last.
-        let by_pixel = |output: usize, input: usize| first[(output * width + input % width) * PATCH + input / width];
-        Ok(Self {
-            width,
-            samples,
-            offsets: [
-                Linear::new(isa, [shifts, PATCH * width], by_pixel, |o| first_bias[o])?,
-                Linear::new(isa, [shifts, shifts], |o, i| second[o * shifts + i], |o| second_bias[o])?,
-            ],
-            encoding: Linear::new(isa, [width, width], |o, i| encoding[o * width + i], |_| 0.0)?,
-            aggregation: Linear::new(isa, [width, samples * width], |o, i| aggregation[i * width + o], |_| 0.0)?,
-        })
-    }
-
+impl DescriptorHead<Cpu> {
     pub fn describe(&self, exec: &Exec, pyramid: &Pyramid, keypoints: &[[f32; 2]]) -> Result<Buffer> {
         let mut descriptors = Buffer::new(exec, &[keypoints.len(), self.width])?;
         let (most, pitch, sampled) = (PATCH.max(4 * self.samples), self.offsets[0].pitch(), self.samples * self.width);
@@ -121,7 +94,7 @@ impl DescriptorHead {
             BLOCK * sampled,
             BLOCK * sampled,
         ];
-        let limit = pyramid.frame.size[0].max(pyramid.frame.size[1]) as f32 / 4.0;
+        let limit = offset_limit(pyramid.frame.size);
         let tasks = keypoints.chunks(BLOCK).zip(descriptors.chunks_mut(BLOCK * self.width));
         with_scratch(
             exec,

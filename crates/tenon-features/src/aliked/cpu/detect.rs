@@ -4,21 +4,13 @@ use tenon_core::{Exec, Result};
 use tenon_dense::Image;
 use tenon_runtime::Buffer;
 
-use super::Picture;
+use crate::aliked::{Picture, Selection};
+use crate::params::DETECTOR_RADIUS as RADIUS;
 
-const RADIUS: usize = 2;
 const SIDE: usize = 2 * RADIUS + 1;
 const TEMPERATURE: f32 = 0.1;
 /// Less than any score.
 const NOTHING: f32 = -1.0;
-
-pub enum Selection {
-    /// In row-major order; or the best `most`, best first, if there are more. Without a threshold, or if no maximum
-    /// passes it, the mean score takes its place.
-    Above { threshold: Option<f32>, most: usize },
-    /// Best first.
-    Best(usize),
-}
 
 /// `combine` takes a pixel of `beside`, that of `map`, and the largest value in the window of `map`.
 fn with_maxima(

@@ -1,40 +1,18 @@
-//! The score head. Its first layer is linear, so each level passes its share of that before it is enlarged.
+//! The score head.
 
-use tenon_core::cpu::Isa;
 use tenon_core::{Activation, Exec, Result};
 use tenon_dense::rows::{activate, sigmoid};
 use tenon_dense::{Conv, Image};
 use tenon_runtime::Buffer;
 
-use super::encode::{Pyramid, conv};
-use super::{LEVELS, width_step};
-use crate::checkpoint::Checkpoint;
+use super::encode::Pyramid;
+use crate::aliked::model::{SCORE_CHANNELS as CHANNELS, ScoreHead};
+use crate::backend::Cpu;
 
-const CHANNELS: usize = 8;
 /// So many pixels of the finest level are projected at a time.
 const RUN: usize = 96;
 
-pub struct ScoreHead {
-    shares: Vec<Conv>,
-    layers: [Conv; 3],
-}
-
-impl ScoreHead {
-    pub fn new(file: &Checkpoint, isa: Isa, part: usize) -> Result<Self> {
-        let first = file.values("score_head.0.weight", &[CHANNELS, LEVELS * part, 1, 1])?;
-        let share = |level| {
-            let weights: Vec<_> = first.chunks(part).skip(level).step_by(LEVELS).flatten().copied().collect();
-            Conv::new(isa, [CHANNELS, part, 1], &weights, &[0.0; CHANNELS], width_step(level))
-        };
-        let layer = |index: usize, outputs, inputs| {
-            conv(file, isa, &format!("score_head.{index}"), [outputs, inputs, 3], false, width_step(0))
-        };
-        Ok(Self {
-            shares: (0..LEVELS).map(share).collect::<Result<_>>()?,
-            layers: [layer(2, 4, CHANNELS)?, layer(4, 4, 4)?, layer(6, 1, 4)?],
-        })
-    }
-
+impl ScoreHead<Cpu> {
     /// Of the picture without its padding.
     pub fn score(&self, exec: &Exec, pyramid: &Pyramid) -> Result<Image> {
         let mut hidden = self.first_layer(exec, pyramid)?;

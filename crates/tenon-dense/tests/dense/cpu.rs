@@ -48,7 +48,7 @@ fn flat(image: &Image) -> Vec<f32> {
     (0..image.height).flat_map(|y| image.row(y)).copied().collect()
 }
 
-fn places([height, width, channels]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
+pub fn places([height, width, channels]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
     (0..height * width * channels).map(move |at| [at / channels / width, at / channels % width, at % channels])
 }
 

@@ -1,20 +1,15 @@
 //! The assignment, without its matrix. A pair's log probability is
 //! `2 similarity + own[i] + own[j]`, where a point's `own` is its log matchability less its log sum of exponentials.
 
-use tenon_core::cpu::Isa;
 use tenon_core::{DType, Exec, Result};
 use tenon_dense::rows::{exponentiate, largest};
-use tenon_dense::{KEY_BLOCK, Keys, Linear, Rows, with_scratch};
+use tenon_dense::{KEY_BLOCK, Keys, Rows, with_scratch};
 use tenon_runtime::{Array, Buffer};
 
-use super::points::Tokens;
-use super::{Classifier, ROW_BLOCK, linear};
-use crate::checkpoint::Checkpoint;
-
-pub struct Assignment {
-    projection: Linear,
-    pub matchability: Classifier,
-}
+use super::tokens::Tokens;
+use super::{ROW_BLOCK, classify};
+use crate::backend::Cpu;
+use crate::lightglue::model::Layer;
 
 pub struct Matches {
     count: usize,
@@ -46,15 +41,7 @@ fn log_sigmoid(x: f32) -> f32 {
     x.min(0.0) - (-x.abs()).exp().ln_1p()
 }
 
-impl Assignment {
-    pub fn new(file: &Checkpoint, isa: Isa, index: usize, width: usize) -> Result<Self> {
-        let name = |part: &str| format!("log_assignment.{index}.{part}");
-        Ok(Self {
-            projection: linear(file, isa, &name("final_proj"), [width; 2], (width as f32).powf(-0.25))?,
-            matchability: Classifier::new(file, isa, &name("matchability"), width)?,
-        })
-    }
-
+impl Layer<Cpu> {
     /// The pairs that are each other's best, and likelier than `threshold`.
     pub fn assign(&self, exec: &Exec, tokens: &[Tokens; 2], threshold: f32) -> Result<Matches> {
         let (mut a, mut b) = (self.side(exec, &tokens[0])?, self.side(exec, &tokens[1])?);
@@ -82,7 +69,7 @@ impl Assignment {
         exec.threads.for_each(tasks.zip(keys.blocks()), |((states, projected), keys)| {
             keys.fill(Rows::of(self.projection.apply(Rows::of(states, width), projected), width), None);
         })?;
-        let own = self.matchability.apply(exec, tokens, log_sigmoid)?;
+        let own = classify(exec, &self.matchability, tokens, log_sigmoid)?;
         Ok(Side { projected, keys, own, partners: Buffer::new(exec, &[count])?, values: Buffer::new(exec, &[count])? })
     }
 

@@ -3,8 +3,7 @@
 // A pass is two launches of the same shape. Each block counts the digits of `span` adjacent items, and then
 // moves them to where the counts of all blocks say, most of which it reads summed by group.
 // Thread d of a block looks after digit d.
-#include "common/scan.cuh"
-#include "sparse_params.h"
+#include "scan.cuh"
 
 namespace tenon {
 
@@ -105,11 +104,11 @@ TENON_DEVICE void move_items(const SortParams& p) {
 
 }  // namespace tenon
 
-TENON_KERNEL(sparse_sort_count, SortParams) { tenon::count_digits(p); }
-TENON_KERNEL(sparse_sort_move, SortParams) { tenon::move_items(p); }
+TENON_KERNEL(sort_count, SortParams) { tenon::count_digits(p); }
+TENON_KERNEL(sort_move, SortParams) { tenon::move_items(p); }
 
 // An item is four words.
-TENON_KERNEL(sparse_fill, FillParams) {
+TENON_KERNEL(fill_words, FillParams) {
   tenon::for_each_item((p.count + 3) / 4, [&](int64_t item) {
     uint32_t* words = p.words + 4 * item;
     if (4 * item + 4 <= p.count && tenon::aligned_for<uint4>(words)) {

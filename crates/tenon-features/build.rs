@@ -1,0 +1,3 @@
+fn main() {
+    tenon_build::embed_kernels("features");
+}
