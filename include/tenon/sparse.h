@@ -673,7 +673,7 @@ tenon_status tenon_sparse_to_dense_workspace(const tenon_exec *exec,
                                              tenon_error *error);
 
 // Writes `dense`: the features at the sites, and zeros elsewhere. It and `tenon_sparse_from_dense` are each other's
-// gradients.
+// gradients. With an allocator and no report, rows at one site are summed.
 tenon_status tenon_sparse_to_dense(const tenon_exec *exec,
                                    const struct tenon_sparse_dense_args *args,
                                    tenon_error *error);
@@ -829,7 +829,8 @@ tenon_status tenon_sparse_site_set_from_dense(const tenon_exec *exec,
                                               const struct tenon_sparse_site_set_from_dense_args *args,
                                               tenon_error *error);
 
-// Finds a layer's output sites and its map, which `tenon_sparse_conv_forward` and its siblings take.
+// Finds a layer's output sites and its map, which `tenon_sparse_conv_forward` and its siblings take. In a frame that
+// waits, rows may share a site: those calls then sum them, give each the site's output, and need an allocator.
 tenon_status tenon_sparse_site_set_through(const tenon_exec *exec,
                                            const struct tenon_sparse_site_set_through_args *args,
                                            tenon_error *error);

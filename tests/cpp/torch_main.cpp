@@ -78,7 +78,9 @@ void check_sparse(at::Device device) {
 
   const SparseTensor twice(Frame(device), at::ones({2, 4}).to(device),
                            {at::ones({2, 4}, at::kInt).to(device), 2, {8, 8, 8}});
-  CHECK_THAT(throws<c10::Error>("must not be duplicated", [&] { conv(twice); }));
+  const SparseTensor once(Frame(device), at::full({1, 4}, 2.0).to(device),
+                          {at::ones({1, 4}, at::kInt).to(device), 2, {8, 8, 8}});
+  CHECK_THAT(at::equal(to_dense(twice), to_dense(once)) && at::equal(conv(twice).features, conv(once).features));
   twice.sites().coordinates[1][3] = 7;
   CHECK_THAT(conv(twice).count() == 12);
 }

@@ -141,11 +141,17 @@ def test_threads_and_streams_share_one_network(device, everything):
             assert_same(got, everything[0](*frame, 2)["scores"])
 
 
+def test_rows_at_one_site_give_the_modules_result(device, everything):
+    network, (features, indices) = tenon.Network(everything[1], device), random_sites(50)
+    repeated = indices[[7, 0, 7, *range(47)]]
+    for each in (repeated, indices, repeated, indices):
+        assert_same(network(*on(device, features, each), 2), everything[0](features, each, 2))
+
+
 def test_a_bad_frame_is_named_and_the_next_is_right(device, everything):
     network, (features, indices) = tenon.Network(everything[1], device), on(device, *random_sites(50))
     for _ in ("new", "warmed up"):
         for arguments, message in [
-            ((features, indices[[0, *range(49)]]), "duplicate|same"),
             ((features, indices + torch.tensor([0, 8, 0, 0], device=device)), "outside"),
             ((features, indices.long() + torch.tensor([0, 2**32, 0, 0], device=device)), "outside"),
             ((features[:, :2], indices), "features has 2 columns; the network takes 3"),

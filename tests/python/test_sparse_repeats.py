@@ -80,16 +80,36 @@ def test_a_row_outside_the_grid_is_named(device, kernel):
         own.SubMConv3d(6, 4, kernel).to(device, torch.float64)(x)
 
 
-def test_an_inverse_layer_refuses_rows_that_moved(device):
-    x, (down, up) = with_repeats(device)[2], (layer.to(device, torch.float64) for layer in MODELS["inverse"]())
-    y = down(x)
-    x.indices[0, 1:] = 0
-    with pytest.raises(ValueError, match="have changed in place"):
-        up(y)
+@pytest.mark.parametrize("pool", [own.SparseMaxPool3d, own.SparseAvgPool3d])
+def test_a_pool_that_keeps_its_sites_gives_each_row_the_result(device, pool):
+    (sites, owners, x), layer = with_repeats(device), pool(3)
+    layer.subm = True
+    expected = layer(merged(sites, owners, x.features)).features[owners]
+    assert_same_with_gradients(layer(x).features, expected, [x.features])
+
+
+def test_a_half_type_is_summed_in_a_wider_one(device):
+    indices = torch.zeros(3000, 3, dtype=torch.int32, device=device)
+    x = own.SparseConvTensor(torch.ones(3000, 200, dtype=torch.float16, device=device), indices, [1, 1], 1)
+    assert (x.dense() == 3000).all()
 
 
 def test_a_residual_is_added_to_each_row(device):
     x, layer = with_repeats(device)[2], own.SubMConv3d(6, 6, 3).to(device, torch.float64)
     assert_close(layer(x, x).features, layer(x).features + x.features)
-    with pytest.raises(ValueError, match="the residual is"):
-        layer(x, x.replace_feature(x.features[:, :1]))
+    with torch.no_grad():
+        assert_close(layer(x, x).features, layer(x).features + x.features)
+        with pytest.raises(tenon.Error, match="residual has shape"):
+            layer(x, x.replace_feature(x.features[:, :1]))
+
+
+def test_a_damaged_map_stays_in_bounds(device):
+    x, ops = with_repeats(device)[2], torch.ops.tenon
+    window = [1, *[3] * 3, *[1] * 3, *[0] * 3, *[1] * 3, *[0] * 3]
+    memory, descriptor = ops.sparse_map(x.indices, 2, x.spatial_shape, window, None, [], True)
+    words = torch.tensor([0, 5, -1, 2**31 - 1, -(2**31)], dtype=torch.int32)
+    memory.view(torch.int32).copy_(words[torch.randint(5, (len(memory) // 4,))])
+    sums = ops.sparse_pool(torch.ones_like(x.features), memory, descriptor, "sum", "none")
+    assert ((sums >= 0) & (sums <= 27 * len(sums))).all()
+    with pytest.raises(tenon.Error, match="sites repeat"):
+        ops.sparse_neighbors(memory, descriptor, 27)

@@ -14,3 +14,5 @@ pub mod params;
 pub mod plan;
 mod report;
 mod self_test;
+
+pub use report::is_about_repeats;

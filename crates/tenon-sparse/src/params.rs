@@ -267,6 +267,20 @@ pub struct GlobalPoolParams {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+pub struct MergeParams {
+    pub rows: AnyFloats,
+    pub sums: AnyFloats,
+    /// The rows site by site, and where each site's end.
+    pub order: *const u32,
+    pub ends: *const u32,
+    pub row_count: u32,
+    pub site_count: u32,
+    pub channels: u32,
+    pub most_rows: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct ReverseParams {
     pub map: MapView,
     pub reversed: MapView,

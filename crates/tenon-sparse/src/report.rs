@@ -20,6 +20,13 @@ pub fn fault_in(words: Words) -> Option<(&'static str, Error)> {
     (words[0] != 0).then(|| bytemuck::cast::<Words, Fault>(words).explain())
 }
 
+const REPEAT_RULE: &str = "a site must not be duplicated, except in a layer or a dense form in a frame that waits";
+
+/// Whether a call refused rows that share a site.
+pub fn is_about_repeats(error: &Error) -> bool {
+    matches!(error, Error::Invalid(message) if message.ends_with(REPEAT_RULE))
+}
+
 pub fn clear(exec: &Exec, report: &Tensor) -> Result<()> {
     match report.device {
         Device::Cpu => Cells::<i64>::new(report).write(0, 1, &Words::default(), |word| word),
@@ -102,9 +109,7 @@ impl Fault {
             FAULT_OUTSIDE => Error::Invalid(format!("row {row} of {list} is {site:?}, outside {bounds}")),
             FAULT_DUPLICATE => {
                 let (low, high) = (row.min(other), row.max(other));
-                Error::Invalid(format!(
-                    "rows {low} and {high} of {list} are both {site:?}; a site must not be duplicated"
-                ))
+                Error::Invalid(format!("rows {low} and {high} of {list} are both {site:?}; {REPEAT_RULE}"))
             }
             FAULT_CAPACITY => {
                 Error::CapacityExceeded(format!("{list} has a capacity of {other} rows; {row} are needed"))

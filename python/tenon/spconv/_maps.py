@@ -12,7 +12,6 @@ from torch import Tensor
 from tenon._native import constants
 from tenon._ops import sites as ops
 from tenon._ops.at_sites import sites_of
-from tenon.errors import Status, failure
 
 Sizes = int | Sequence[int]
 
@@ -117,27 +116,6 @@ class Level:
     def revision(self) -> int:
         return 0 if isinstance(self._sites, SiteSet) or self._sites.is_inference() else self._sites._version
 
-    def repeats(self) -> "Repeats | None":
-        """If some rows share a site. It costs a sort, so it is asked only once the library has refused the sites."""
-        indices = self._sites
-        if isinstance(indices, SiteSet) or indices.dtype != torch.int32 or _is_capturing(indices.get_device()):
-            return None
-        distinct, owners = distinct_rows(indices)
-        if len(distinct) == len(indices):
-            return None
-        self._expect_inside(indices)
-        return Repeats(self, self.revision(), Level(distinct, self.spatial_shape, self.batch_size), owners)
-
-    def _expect_inside(self, indices: Tensor) -> None:
-        """The library would name a row of the distinct sites."""
-        limits = indices.new_tensor([self.batch_size, *self.spatial_shape][: indices.shape[1]])
-        bounded = indices[:, : len(limits)]
-        for row in ((bounded < 0) | (bounded >= limits)).any(1).nonzero()[:1, 0].tolist():
-            grid = f"spatial_shape {self.spatial_shape} or a batch of {self.batch_size}"
-            raise failure(
-                f"row {row} of the indices is {indices[row].tolist()}, outside {grid}", Status.INVALID_ARGUMENT
-            )
-
     def site_set(self, axes: int, asked_for: SiteSet | None = None) -> SiteSet:
         """``asked_for`` is the copy that an ``indice_key`` names, which serves unless it is plainly out of date."""
         indices = self._sites
@@ -157,34 +135,6 @@ class Level:
         return SiteSet(ops.create_set(device, frame=frame, sites=sites, set=True)[0], device, axes, revision, report)
 
 
-def distinct_rows(indices: Tensor) -> tuple[Tensor, Tensor]:
-    """In ascending order, and each row's place among them. ``torch.unique`` is many times slower along an axis."""
-    order = torch.arange(len(indices), device=indices.device)
-    for column in reversed(indices.unbind(1)):
-        order = order[column[order].argsort(stable=True)]
-    rows = indices[order]
-    is_first = (rows != rows.roll(1, 0)).any(1)
-    is_first[:1] = True
-    return rows[is_first], torch.empty_like(order).scatter_(0, order, is_first.cumsum(0) - 1)
-
-
-def summed(features: Tensor, owners: Tensor, count: int) -> Tensor:
-    wide = features.to(torch.promote_types(features.dtype, torch.float32))
-    return wide.new_zeros(count, *features.shape[1:]).index_add(0, owners, wide).to(features.dtype)
-
-
-class Repeats(NamedTuple):
-    """A level whose rows share sites, and its distinct sites."""
-
-    source: Level
-    revision: int
-    distinct: Level
-    owners: Tensor
-
-    def describes(self, level: Level) -> bool:
-        return self.source.is_like(level) and self.revision == level.revision()
-
-
 class Step(NamedTuple):
     """What an ``indice_key`` stands for."""
 
@@ -192,8 +142,6 @@ class Step(NamedTuple):
     input: Level
     output: Level
     sites: SiteSet | None = None
-    repeats: Repeats | None = None
-    """Of the layer's real input, if ``input`` is only its distinct sites."""
 
     def undone(self, level: Level, key: str | None) -> Window:
         """The window that leads back, from a ``level`` that must be like this step's output."""

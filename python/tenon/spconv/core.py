@@ -12,7 +12,7 @@ from tenon._host import outside_graphs
 from tenon._native import constants
 from tenon._ops import at_sites, sites
 from tenon.errors import Error
-from tenon.spconv._maps import Kind, Level, Repeats, SiteSet, Step, Window, summed
+from tenon.spconv._maps import Kind, Level, SiteSet, Step, Window
 
 # From the features, the residual and the two parts of a map.
 Layer = Callable[[Tensor, Tensor | None, Any, Any], Tensor]
@@ -131,14 +131,9 @@ class SparseConvTensor:
             return torch.unflatten(
                 flat.dense(channels_first), 1 if channels_first else -1, self.features.shape[1:] or (1,)
             )
-        try:
-            dense = at_sites.to_dense(
-                self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first
-            )
-        except Error:
-            if (repeats := self._current_level().repeats()) is None:
-                raise
-            return self._merged(repeats).dense(channels_first)
+        dense = at_sites.to_dense(
+            self.features, self._level.peek(), self.batch_size, self.spatial_shape, not channels_first
+        )
         return dense if channels_first else dense.movedim(1, -1)
 
     @classmethod
@@ -164,9 +159,6 @@ class SparseConvTensor:
         result._level, result.spatial_shape = level, list(level.spatial_shape)
         return result
 
-    def _merged(self, repeats: Repeats) -> "SparseConvTensor":
-        return self._on(repeats.distinct, summed(self.features, repeats.owners, len(repeats.distinct.peek())))
-
     def _through(
         self,
         window: Window,
@@ -176,39 +168,6 @@ class SparseConvTensor:
         as_capsule: bool = False,
     ) -> "SparseConvTensor":
         """The result of a ``layer``, on the sites of any ``residual``."""
-        earlier, returns = self.find_indice_pair(key), window.kind == Kind.INVERSE
-        repeats = None if earlier is None else earlier.repeats
-        if returns and repeats is not None and repeats.revision != repeats.source.revision():
-            raise ValueError(f"the indices that the layer with indice_key '{key}' read have changed in place since")
-        if repeats is None or not (returns or repeats.describes(self._current_level())):
-            try:
-                return self._through_distinct(window, key, layer, residual, as_capsule)
-            except Error:
-                if returns or (repeats := self._level.repeats()) is None:
-                    raise
-        if window.kind == Kind.SUBMANIFOLD and math.prod(window.kernel) == 1:
-            # A one-tap layer takes each row for itself, as it does at inference, where it reads no sites.
-            result = self._on(_in_a_line(self._level), self.features)._through_distinct(
-                window, None, layer, None, as_capsule
-            )
-            result = self.replace_feature(result.features)
-        else:
-            result = (self if returns else self._merged(repeats))._through_distinct(
-                window, key, layer, None, as_capsule
-            )
-            if key is not None and result.indice_dict[key] is not earlier:
-                result.indice_dict = {**result.indice_dict, key: result.indice_dict[key]._replace(repeats=repeats)}
-            if result._level is repeats.distinct:
-                result = result._on(repeats.source, result.features.index_select(0, repeats.owners))
-        if residual is None:
-            return result
-        if (added := result._rows_of(residual)).shape != result.features.shape:
-            raise ValueError(f"the residual is {list(added.shape)}; the layer gives {list(result.features.shape)}")
-        return result + added.to(result.features.dtype)
-
-    def _through_distinct(
-        self, window: Window, key: str | None, layer: Layer, residual: "SparseConvTensor | None", as_capsule: bool
-    ) -> "SparseConvTensor":
         earlier, level, axes = self.find_indice_pair(key), self._current_level(), len(window.kernel)
         if earlier is not None and earlier.window.kernel != window.kernel:
             raise ValueError(f"indice_key '{key}' belongs to a kernel of {earlier.window.kernel}, not {window.kernel}")
@@ -249,13 +208,6 @@ class SparseConvTensor:
         if key is not None and is_new:
             result.indice_dict = {**self.indice_dict, key: Step(window, level, output, input if keeps_sites else None)}
         return result
-
-
-def _in_a_line(level: Level) -> Level:
-    """As many sites, all distinct."""
-    indices = torch.zeros_like(level.peek())
-    indices[:, -1] = torch.arange(len(indices), device=indices.device)
-    return Level(indices, [1] * (indices.shape[1] - 2) + [len(indices)], 1)
 
 
 def _expect_same_sites(first: Level, second: Level) -> None:

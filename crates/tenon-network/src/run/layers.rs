@@ -9,7 +9,7 @@ use tenon_runtime::plan::run;
 use tenon_runtime::{Array, PackedWeights, Plan, Queue};
 use tenon_sparse::check::{Conv, GlobalPool, Pool, ToDense};
 use tenon_sparse::ffi::*;
-use tenon_sparse::handles::{Frame, KernelMap, SiteSet};
+use tenon_sparse::handles::{Frame, KernelMap, SiteSet, ThroughMap};
 
 use super::Network;
 use super::weights::Weights;
@@ -166,18 +166,20 @@ impl<'a> Pass<'a> {
             Op::Pool { reduction, .. } => {
                 let args = tenon_sparse_pool_args { map, features, output, epilogue, reduction, ..Growable::new() };
                 // SAFETY: every pointer is to a local or to a live array.
-                return run(unsafe { Pool::check(&args) }?, exec);
+                return unsafe { Pool::check(&args) }?.run_on_any_sites(exec);
             }
             _ => unreachable!("only these have a map"),
         };
         let weight = Array::raw_or_null(&weights.weight);
         let args = tenon_sparse_conv_args { map, features, weight, output, epilogue, groups, ..Growable::new() };
         // SAFETY: every pointer is to a local or to a live array.
-        let plan = Plan::new(unsafe { Conv::check(&args) }?, exec)?;
+        let conv = unsafe { Conv::check(&args) }?;
         match kept {
-            Some((slot, Some(lasting))) => plan.run_packed(exec, slot.insert(plan.pack(lasting)?)),
-            Some((Some(packed), None)) => plan.run_packed(exec, packed),
-            _ => plan.run(exec),
+            Some((slot, Some(lasting))) => {
+                Plan::new(conv, exec).and_then(|plan| plan.run_packed(exec, slot.insert(plan.pack(lasting)?)))
+            }
+            Some((Some(packed), None)) => Plan::new(conv, exec)?.run_packed(exec, packed),
+            _ => conv.run_on_any_sites(exec),
         }
     }
 
@@ -197,17 +199,18 @@ impl<'a> Pass<'a> {
         let own = self.frame.report().is_none().then(|| Frame::no_wait(self.queue, Vec::new(), 1.0)).transpose()?;
         let report = own.as_ref().unwrap_or(self.frame).report().expect("one of them has it").raw();
         let (features, output) = (input.raw(), output.raw());
+        let check = || own.as_ref().map_or(Ok(()), |own| own.check(self.queue));
         // SAFETY: every pointer is to a local or to a live array.
         unsafe {
             if let Op::GlobalPool { reduction } = node.op {
                 let args =
                     tenon_sparse_global_pool_args { sites, features, output, report, reduction, ..Growable::new() };
-                run(GlobalPool::check(&args)?, exec)?;
+                run(GlobalPool::check(&args)?, exec).and_then(|()| check())
             } else {
                 let args = tenon_sparse_dense_args { sites, features, dense: output, report, ..Growable::new() };
                 run(ToDense::check(&args)?, exec)?;
+                check().or_else(|fault| ToDense::check(&args)?.recover(exec, fault))
             }
         }
-        own.map_or(Ok(()), |own| own.check(self.queue))
     }
 }

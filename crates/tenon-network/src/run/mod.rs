@@ -108,7 +108,13 @@ impl Network {
             };
             if fixed || !matches!(result, Err(Error::CapacityExceeded(_))) {
                 self.put_back(session);
-                return result;
+                return match result {
+                    // Only a frame that waits can take them.
+                    Err(fault) if tenon_sparse::is_about_repeats(&fault) => {
+                        self.run_exactly(queue, input, |_, _| Ok(())).map(|(outputs, _)| outputs)
+                    }
+                    result => result,
+                };
             }
         }
         require!(

@@ -70,9 +70,8 @@ impl Gather {
             let (features, output) = (Tensor::read(features.0, features.1)?, Tensor::read(output.0, output.1)?);
             Self { map: Map::read(map)?, features, output, epilogue: Epilogue::read(epilogue)? }
         };
-        for (tensor, side, expected) in
-            [(&gather.features, "input", gather.map.input_rows), (&gather.output, "output", gather.map.output_rows)]
-        {
+        let [inputs, outputs] = gather.map.rows();
+        for (tensor, side, expected) in [(&gather.features, "input", inputs), (&gather.output, "output", outputs)] {
             let [rows, channels] = tensor.sizes("[rows, channels]")?;
             require!(rows == expected, "{} has {rows} rows; the map was built for {expected} {side} rows", tensor.name);
             supported!(channels <= MAX_CHANNELS, "{} has {channels} channels; the limit is 2^24", tensor.name);
@@ -151,7 +150,7 @@ impl Conv {
             outputs.is_multiple_of(groups),
             "weight has {outputs} output channels; groups ({groups}) must divide them"
         );
-        gather.output.expect_shape(&[gather.map.output_rows, outputs], "with the weight's output channels")?;
+        gather.output.expect_shape(&[gather.map.rows()[1], outputs], "with the weight's output channels")?;
         weight
             .expect_like(&gather.features)
             .map(|()| Self { gather, weights: Weights::new(weight, groups, weight.shape().len() - 1) })
@@ -203,7 +202,7 @@ impl Pool {
     /// # Safety
     /// As for [`Problem::check`].
     pub(super) unsafe fn with_gather(args: &tenon_sparse_pool_args, gather: Gather) -> Result<Self> {
-        gather.output.expect_shape(&[gather.map.output_rows, gather.channels()], "with the features' channels")?;
+        gather.output.expect_shape(&[gather.map.rows()[1], gather.channels()], "with the features' channels")?;
         let selects = args.reduction == TENON_SPARSE_REDUCE_WINNER;
         let reduction =
             Reduction::from_abi(if selects { TENON_SPARSE_REDUCE_MAX } else { args.reduction }, args.reserved)?;
@@ -211,6 +210,10 @@ impl Pool {
         let winners = unsafe { Tensor::read_optional("winners", args.winners) }?;
         require!(winners.is_some() || !selects, "winners is null; TENON_SPARSE_REDUCE_WINNER reads it");
         require!(winners.is_none() || reduction == Reduction::Max, "winners is given, but only a maximum has any");
+        supported!(
+            winners.is_none() || gather.map.repeating[1].is_none(),
+            "winners is given, but the output's sites repeat"
+        );
         winners
             .iter()
             .try_for_each(|winners| winners.expect_beside(gather.output.shape(), DType::I32, &gather.output))?;

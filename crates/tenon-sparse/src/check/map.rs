@@ -6,7 +6,7 @@ use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Exec, Result, Tensor, require, supported};
 use tenon_cuda::params::TILE_ROWS;
 
-use super::{Geometry, Sites};
+use super::{Geometry, Groups, Sites};
 use crate::ffi::*;
 use crate::geometry::AXES;
 use crate::report::Report;
@@ -22,6 +22,7 @@ const HEADER_WORDS: usize = 32;
 type State = [u64; 30];
 
 /// A kernel map. Its words are the header, the table [output row][tap], and if sorted the order of the rows and the tiles' lists.
+/// Where sites repeat, it is among the distinct ones, and the words of each side's [`Groups`] follow.
 #[derive(Clone, Copy, Debug)]
 pub struct Map {
     pub memory: Tensor,
@@ -33,6 +34,8 @@ pub struct Map {
     pub sorted: bool,
     /// Whether the reverse of each entry is at the mirrored tap, as in a submanifold map.
     pub symmetric: bool,
+    /// The caller's rows of the input and of the output, where some of them share a site.
+    pub repeating: [Option<usize>; 2],
 }
 
 impl Map {
@@ -58,8 +61,43 @@ impl Map {
         [taps, (taps + self.list_words()[0]).next_multiple_of(32)]
     }
 
+    /// Where the input's groups start, where the output's do, and where the map ends.
+    pub fn group_starts(&self) -> [usize; 3] {
+        let own = if self.sorted { self.list_starts()[1] + self.list_words()[1] } else { self.order_start() };
+        let words = |side: usize, sites| self.repeating[side].map_or(0, |rows| Groups::words(rows, sites));
+        let between = own + words(0, self.input_rows);
+        [own, between, between + words(1, self.output_rows)]
+    }
+
     pub fn bytes(&self) -> usize {
-        4 * if self.sorted { self.list_starts()[1] + self.list_words()[1] } else { self.order_start() }
+        4 * self.group_starts()[2]
+    }
+
+    /// Of the input and the output, as the caller's tensors have them.
+    pub fn rows(&self) -> [usize; 2] {
+        [self.repeating[0].unwrap_or(self.input_rows), self.repeating[1].unwrap_or(self.output_rows)]
+    }
+
+    pub fn groups(&self) -> [Option<Groups>; 2] {
+        let (starts, sites) = (self.group_starts(), [self.input_rows, self.output_rows]);
+        [0, 1].map(|side| {
+            self.repeating[side].map(|rows| Groups { words: self.memory.skip(starts[side]), rows, sites: sites[side] })
+        })
+    }
+
+    /// One through which each output row reads one input row.
+    pub fn of_one_tap(memory: Tensor, [input_rows, output_rows]: [usize; 2], dimensions: usize) -> Self {
+        Self {
+            memory,
+            input_rows,
+            output_rows,
+            expected_rows: output_rows,
+            dimensions,
+            kernel: [1; AXES],
+            sorted: false,
+            symmetric: false,
+            repeating: [None; 2],
+        }
     }
 
     /// The map from the outputs back to the inputs, still without memory.
@@ -84,6 +122,8 @@ impl Map {
             self.dimensions,
             self.sorted.into(),
             self.symmetric.into(),
+            self.repeating[0].unwrap_or(0),
+            self.repeating[1].unwrap_or(0),
         ];
         let mut state = State::default();
         state.iter_mut().zip(fields.iter().chain(&self.kernel)).for_each(|(word, &field)| *word = field as u64);
@@ -101,8 +141,9 @@ impl Map {
             raw.state[29] == checksum(&raw.state),
             "map was not made by tenon_sparse_map_build of this Tenon, or has been changed"
         );
-        let [device, input_rows, output_rows, expected_rows, dimensions, sorted, symmetric, a, b, c, d, ..] =
+        let [device, input_rows, output_rows, expected_rows, dimensions, sorted, symmetric, rest @ ..] =
             raw.state.map(|word| word as usize);
+        let [repeating_inputs, repeating_outputs, a, b, c, d, ..] = rest;
         let device = if device == 0 { Device::Cpu } else { Device::Cuda(device as i32 - 1) };
         let memory = Self::no_memory(device)?;
         let map = Self {
@@ -114,6 +155,7 @@ impl Map {
             kernel: [a, b, c, d],
             sorted: sorted != 0,
             symmetric: symmetric != 0,
+            repeating: [repeating_inputs, repeating_outputs].map(|rows| (rows > 0).then_some(rows)),
         };
         // SAFETY: the caller's promise.
         unsafe { map.over(raw.data as usize, raw.bytes) }
@@ -193,6 +235,8 @@ pub struct MapBuild {
     pub output: Option<Sites>,
     pub geometry: Geometry,
     pub map: Map,
+    /// Whether the output sites go unchecked. Only a transposed window can do without their being distinct.
+    pub(crate) outputs_repeat: bool,
     pub(crate) report: Report,
     descriptor: *mut tenon_sparse_map,
 }
@@ -234,12 +278,14 @@ impl Problem for MapBuild {
             kernel: geometry.window.sizes(),
             sorted: reused && gains_from_sorting(device, rows.expected, geometry.window.taps()),
             symmetric: output.is_none(),
+            repeating: [None; 2],
         };
         Ok(Self {
             input,
             output,
             geometry,
             map,
+            outputs_repeat: false,
             report: Report::new(report, &input.coordinates)?,
             descriptor: args.map,
         })
@@ -294,6 +340,7 @@ impl Problem for Neighbors {
             let args = read_struct("args", args)?;
             (Map::read(args.map)?, Tensor::read("neighbors", args.neighbors)?)
         };
+        supported!(map.repeating == [None; 2], "the map's sites repeat, so a tap has several inputs");
         table.expect_beside(&[map.output_rows, map.taps()], DType::I32, &map.memory).map(|()| Self { map, table })
     }
 

@@ -8,6 +8,7 @@ mod index;
 mod interpolate;
 mod list;
 mod map;
+mod merge;
 mod octree;
 mod pool;
 pub(crate) mod rows;

@@ -58,7 +58,7 @@ impl OnGpu for MapBuild {
             input,
             output: output.unwrap_or(input),
             window: self.geometry.window,
-            hash: hash.index(gpu, workspace, input, output)?,
+            hash: hash.index(gpu, workspace, input, output.filter(|_| !self.outputs_repeat))?,
             map: MapView::new(&self.map),
             ..MapParams::default()
         };

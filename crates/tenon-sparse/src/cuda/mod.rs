@@ -5,6 +5,7 @@ pub(crate) mod conv;
 mod dense;
 mod interpolate;
 mod map;
+mod merge;
 mod octree;
 mod order;
 mod primitives;

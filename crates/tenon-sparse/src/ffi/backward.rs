@@ -5,6 +5,7 @@ use tenon_runtime::export::query;
 
 use super::{tenon_sparse_conv_args, tenon_sparse_pool_args};
 use crate::check::{ConvBackward, PoolBackward, ReduceBackward};
+use crate::handles::execute_through;
 
 /// The gradients of a convolution and its bias, with the same bits on every run. Each is optional and is overwritten.
 /// It has the shape and type of what it is the gradient of, and any strides.
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn tenon_sparse_conv_backward(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<ConvBackward>(exec, args, error) }
+    unsafe { execute_through::<ConvBackward>(exec, args, error) }
 }
 
 /// The workspace that `tenon_sparse_pool_backward` needs.
@@ -105,7 +106,7 @@ pub unsafe extern "C" fn tenon_sparse_pool_backward(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<PoolBackward>(exec, args, error) }
+    unsafe { execute_through::<PoolBackward>(exec, args, error) }
 }
 
 /// The workspace that `tenon_sparse_reduce_backward` needs.

@@ -1,12 +1,11 @@
 use tenon_core::abi::*;
 use tenon_core::growable;
-use tenon_runtime::export::execute;
 use tenon_runtime::export::query;
 use tenon_runtime::plan::run;
 
 use super::{tenon_sparse_map, tenon_sparse_sites};
 use crate::check::{Conv, GlobalPool, Pool};
-use crate::handles::reporting;
+use crate::handles::{execute_through, reporting};
 
 /// The sum of the values that are there.
 pub const TENON_SPARSE_REDUCE_SUM: i32 = 1;
@@ -96,7 +95,7 @@ pub unsafe extern "C" fn tenon_sparse_conv_forward(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<Conv>(exec, args, error) }
+    unsafe { execute_through::<Conv>(exec, args, error) }
 }
 
 /// The workspace that `tenon_sparse_pool_forward` needs.
@@ -117,7 +116,7 @@ pub unsafe extern "C" fn tenon_sparse_pool_forward(
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { execute::<Pool>(exec, args, error) }
+    unsafe { execute_through::<Pool>(exec, args, error) }
 }
 
 /// The workspace that `tenon_sparse_global_pool_forward` needs.

@@ -5,7 +5,7 @@ use tenon_runtime::plan::run;
 
 use super::tenon_sparse_sites;
 use crate::check::{DenseSites, FromDense, ToDense};
-use crate::handles::reporting;
+use crate::handles::{reporting, reporting_or};
 
 /// A sparse tensor on a bounded grid, and its dense form.
 #[repr(C)]
@@ -36,14 +36,14 @@ pub unsafe extern "C" fn tenon_sparse_to_dense_workspace(
 }
 
 /// Writes `dense`: the features at the sites, and zeros elsewhere. It and `tenon_sparse_from_dense` are each other's
-/// gradients.
+/// gradients. With an allocator and no report, rows at one site are summed.
 pub unsafe extern "C" fn tenon_sparse_to_dense(
     exec: *const tenon_exec,
     args: *const tenon_sparse_dense_args,
     error: *mut tenon_error,
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
-    unsafe { reporting::<ToDense>(exec, args, error, |args| &mut args.report, run) }
+    unsafe { reporting_or::<ToDense>(exec, args, error, |args| &mut args.report, run, ToDense::recover) }
 }
 
 /// The workspace that `tenon_sparse_from_dense` needs.

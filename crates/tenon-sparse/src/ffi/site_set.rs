@@ -210,7 +210,8 @@ pub unsafe extern "C" fn tenon_sparse_site_set_from_dense(
     }
 }
 
-/// Finds a layer's output sites and its map, which `tenon_sparse_conv_forward` and its siblings take.
+/// Finds a layer's output sites and its map, which `tenon_sparse_conv_forward` and its siblings take. In a frame that
+/// waits, rows may share a site: those calls then sum them, give each the site's output, and need an allocator.
 pub unsafe extern "C" fn tenon_sparse_site_set_through(
     exec: *const tenon_exec,
     args: *const tenon_sparse_site_set_through_args,

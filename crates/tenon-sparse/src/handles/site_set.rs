@@ -4,81 +4,17 @@
 //! known to be built by then, and is otherwise built again: streams never wait for each other, and a graph holds all
 //! that its replays need.
 
-use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use tenon_core::ffi::Growable;
-use tenon_core::{DType, Device, Exec, Problem, Result, require};
-use tenon_runtime::plan::run;
-use tenon_runtime::{Array, Place, Queue};
+use tenon_core::{Device, Exec, Result, require};
+use tenon_runtime::{Place, Queue};
 
-use super::frame::Room;
 use super::watch::Watch;
-use super::{Frame, lock};
-use crate::check::{FindSites, Geometry, MapBuild, Sites};
+use super::{Frame, KernelMap, List, lock};
+use crate::check::{Geometry, Sites};
 use crate::ffi::*;
 use crate::geometry::AXES;
-
-/// The owning twin of `tenon_sparse_sites`.
-#[derive(Clone)]
-pub struct List {
-    pub coordinates: Array,
-    pub count: Option<Array>,
-    pub batch_size: i64,
-    pub spatial_shape: [i64; AXES],
-    pub expected: usize,
-}
-
-impl List {
-    /// For a call that writes the sites, with the watch's one count.
-    pub(super) fn with_room(
-        queue: &Queue,
-        room: &Room,
-        watch: &Watch,
-        grid: (usize, i64, [i64; AXES]),
-    ) -> Result<Self> {
-        let (dimensions, batch_size, spatial_shape) = grid;
-        let coordinates = queue.empty(DType::I32, &[room.capacity, 1 + dimensions])?;
-        Ok(Self { coordinates, count: Some(watch.counts.clone()), batch_size, spatial_shape, expected: room.expected })
-    }
-
-    /// After that call: in a frame that waits, cuts the list down to its count.
-    pub(super) fn settled(self, frame: &Frame, queue: &Queue, room: &Room, watch: &Watch) -> Result<Self> {
-        let Some(counts) = watch.finish(queue)? else { return Ok(self) };
-        frame.saw(room, counts[0]);
-        Ok(Self { coordinates: queue.first_rows(&self.coordinates, counts[0])?, count: None, ..self })
-    }
-
-    pub fn rows(&self) -> usize {
-        self.coordinates.tensor().shape()[0]
-    }
-
-    /// Valid while the list lives.
-    pub fn raw(&self) -> tenon_sparse_sites {
-        tenon_sparse_sites {
-            coordinates: self.coordinates.raw(),
-            count: Array::raw_or_null(&self.count),
-            batch_size: self.batch_size,
-            spatial_shape: self.spatial_shape,
-            expected_count: self.expected as i64,
-            ..Growable::new()
-        }
-    }
-
-    fn checked(&self) -> Result<Sites> {
-        // SAFETY: the arrays are alive.
-        unsafe { Sites::read(Sites::INPUT, &self.raw()) }
-    }
-}
-
-#[derive(Clone)]
-pub struct KernelMap {
-    pub memory: Array,
-    pub state: [u64; 30],
-    /// Of the input and of the output.
-    pub rows: [usize; 2],
-}
 
 /// The entries of a window that count.
 type WindowKey = (i32, [[i64; AXES]; 5]);
@@ -127,16 +63,8 @@ impl SiteSet {
         NEXT.fetch_add(1, Relaxed)
     }
 
-    /// The caller's sites as they are at this point of the stream.
     pub fn copy_of(frame: Arc<Frame>, exec: &Exec, sites: &Sites, sound: bool, origin: u64) -> Result<Arc<Self>> {
-        let queue = Queue::new(exec, sites.coordinates.device)?;
-        let list = List {
-            coordinates: queue.snapshot(&sites.coordinates)?,
-            count: sites.count.as_ref().map(|count| queue.snapshot(count)).transpose()?,
-            batch_size: sites.grid.batch_size,
-            spatial_shape: sites.spatial_shape(),
-            expected: sites.expected,
-        };
+        let list = List::copy_of(sites, &Queue::new(exec, sites.coordinates.device)?)?;
         Ok(Self::descended(frame, list, sound, (origin, Vec::new())))
     }
 
@@ -172,27 +100,9 @@ impl SiteSet {
             return Ok(set);
         }
         let lineage = (self.lineage.0, [&self.lineage.1[..], &[key]].concat());
-        let set = Self::descended(self.frame.clone(), self.find(queue, window, &input, &geometry)?, true, lineage);
+        let set = Self::descended(self.frame.clone(), self.list.reached(&self.frame, queue, window)?, true, lineage);
         made.push(Kept { window: key, other: Arc::downgrade(&set), place, value: () });
         Ok(set)
-    }
-
-    fn find(&self, queue: &Queue, window: &tenon_sparse_window, input: &Sites, geometry: &Geometry) -> Result<List> {
-        let (shape, most) = geometry.output_shape(input)?;
-        let (room, watch) = (self.frame.next_room(most)?, Watch::new(&self.frame, queue, 1)?);
-        let list =
-            List::with_room(queue, &room, &watch, (input.grid.dimensions as usize, input.grid.batch_size, shape))?;
-        let (input, output) = (self.list.raw(), list.raw());
-        let args = tenon_sparse_find_sites_args {
-            input: &input,
-            window,
-            output: &output,
-            report: watch.report.raw(),
-            ..Growable::new()
-        };
-        // SAFETY: every pointer is to a local or to a live array.
-        run(unsafe { FindSites::check(&args) }?, &queue.exec)?;
-        list.settled(&self.frame, queue, &room, &watch)
     }
 
     /// The map from `input` to these sites. One that is not to be kept may still be found kept.
@@ -203,7 +113,7 @@ impl SiteSet {
         window: &tenon_sparse_window,
         keep: bool,
     ) -> Result<KernelMap> {
-        let key = key_of(window, input.list.coordinates.tensor().shape()[1] - 1);
+        let key = key_of(window, input.list.dimensions());
         let (place, mut arrivals) = (queue.place()?, lock(&self.arrivals));
         arrivals.retain(|kept| kept.other.strong_count() > 0);
         let serves = |kept: &&Kept<_>| {
@@ -222,29 +132,18 @@ impl SiteSet {
     fn build_map(&self, input: &Self, queue: &Queue, window: &tenon_sparse_window) -> Result<KernelMap> {
         let sound = [&input.sound, &self.sound];
         let watch = Watch::unless(sound.iter().all(|sound| sound.load(Relaxed)), &input.frame, queue, 0)?;
-        let (lists, mut map) =
-            ([input.list.raw(), self.list.raw()], tenon_sparse_map { data: null_mut(), bytes: 0, state: [0; _] });
-        let descriptor = &raw mut map;
-        let args = tenon_sparse_map_args {
-            input: &lists[0],
-            window,
-            output: if window.kind == TENON_SPARSE_SUBMANIFOLD { null() } else { &lists[1] },
-            map: descriptor,
-            report: watch.report.raw(),
-            // Networks stack several layers on one set, but go to another with one layer.
-            flags: if std::ptr::eq(self, input) { 0 } else { TENON_SPARSE_MAP_SINGLE_USE },
-            ..Growable::new()
-        };
-        // SAFETY: every pointer is to a local or to a live array.
-        let memory = unsafe {
-            let build = MapBuild::check(&args)?;
-            let memory = queue.empty(DType::U8, &[build.map.bytes()])?;
-            ((*descriptor).data, (*descriptor).bytes) = (memory.address() as _, build.map.bytes());
-            build.build(&queue.exec).map(|()| memory)?
-        };
-        if watch.finish(queue)?.is_some() {
-            sound.iter().for_each(|sound| sound.store(true, Relaxed));
+        let lists = [&input.list, &self.list];
+        let map = KernelMap::between(lists, window, queue, &watch)?;
+        match watch.finish(queue) {
+            Ok(waited) => {
+                waited.iter().flat_map(|_| sound).for_each(|sound| sound.store(true, Relaxed));
+                Ok(map)
+            }
+            // Repeats are looked for only now, so that distinct sites pay nothing.
+            Err(fault) if crate::is_about_repeats(&fault) => {
+                KernelMap::among_repeats(lists, window, queue)?.ok_or(fault)
+            }
+            Err(error) => Err(error),
         }
-        Ok(KernelMap { memory, state: map.state, rows: [input.list.rows(), self.list.rows()] })
     }
 }

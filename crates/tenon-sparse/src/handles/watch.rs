@@ -2,7 +2,7 @@
 
 use tenon_core::abi::{tenon_error, tenon_exec, tenon_status, tenon_tensor};
 use tenon_core::ffi::{Growable, guard, read_struct};
-use tenon_core::{DType, Device, Exec, Problem, Result, require};
+use tenon_core::{DType, Device, Error, Exec, Problem, Result, require};
 use tenon_runtime::{Array, Queue};
 
 use super::Frame;
@@ -67,20 +67,39 @@ pub unsafe fn reporting<P: Problem<Args: Growable>>(
     report: fn(&mut P::Args) -> &mut *const tenon_tensor,
     run: impl FnOnce(P, &Exec) -> Result<()>,
 ) -> tenon_status {
+    // SAFETY: the caller's promise.
+    unsafe { reporting_or(exec, args, error, report, run, |_, _, fault| Err(fault)) }
+}
+
+/// The same, and a call that came without a report may `recover` from its fault.
+///
+/// # Safety
+/// The pointers are a C caller's.
+pub unsafe fn reporting_or<P: Problem<Args: Growable>>(
+    exec: *const tenon_exec,
+    args: *const P::Args,
+    error: *mut tenon_error,
+    report: fn(&mut P::Args) -> &mut *const tenon_tensor,
+    run: impl FnOnce(P, &Exec) -> Result<()>,
+    recover: fn(P, &Exec, Error) -> Result<()>,
+) -> tenon_status {
     // SAFETY: the caller's promise, and the watch outlives the call.
     unsafe {
         guard(P::NAME, error, || {
             let (exec, mut args) = (Exec::read(exec)?, read_struct("args", args)?);
             let problem = P::check(&args)?;
-            if !report(&mut args).is_null() || problem.device() == Device::Cpu {
+            if !report(&mut args).is_null() {
                 return run(problem, &exec);
+            }
+            if problem.device() == Device::Cpu {
+                return run(problem, &exec).or_else(|fault| recover(P::check(&args)?, &exec, fault));
             }
             require!(exec.can_allocate(), "report is null; a GPU call needs one to record faults in, or an allocator");
             let queue = Queue::new(&exec, problem.device())?;
             let watch = Watch::new(&Frame::default(), &queue, 0)?;
             *report(&mut args) = watch.report.raw();
             run(P::check(&args)?, &exec)?;
-            watch.finish(&queue).map(drop)
+            watch.finish(&queue).map(drop).or_else(|fault| recover(problem, &exec, fault))
         })
     }
 }
