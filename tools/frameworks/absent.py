@@ -14,7 +14,7 @@ from torch import Tensor
 _PACKAGES = {
     *("SharedArray", "easydict", "einops", "lyft_dataset_sdk", "matplotlib", "numba", "nuscenes", "open3d", "peft"),
     *("plyfile", "pointgroup_ops", "pointops", "pointops2", "pycocotools", "pyquaternion", "shapely", "skimage", "six"),
-    *("av2", "pandas", "huggingface_hub", "transformers"),
+    *("av2", "pandas", "huggingface_hub", "transformers", "flash_attn", "nvdiffrast", "rembg", "utils3d"),
     *("tensorboardX", "terminaltables", "torch_cluster", "torch_geometric", "torch_scatter", "trimesh", "wandb"),
 }
 
@@ -37,7 +37,10 @@ class _Module(ModuleType):
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         is_compiled = name.endswith(("_cuda", "_ext")) and name.startswith("pcdet.")
-        if is_compiled or name in ("pcdet.version", "mmcv._ext") or name.split(".")[0] in _PACKAGES:
+        is_unbuilt = name in ("pcdet.version", "mmcv._ext") or name.startswith(
+            "trellis.representations.mesh.flexicubes"
+        )
+        if is_compiled or is_unbuilt or name.split(".")[0] in _PACKAGES:
             return ModuleSpec(name, self, is_package=True)
         return None
 

@@ -68,6 +68,27 @@ def _octformer() -> Case:
     return Case(model, octree.get_input_feature("ND", True), lambda x: model(x, octree, 8, queries.clone()))
 
 
+def _trellis() -> Case:
+    """Its three kinds of blocks with sparse convolutions, in a row. The transformers between them need a GPU."""
+    sparse = importlib.import_module("trellis.modules.sparse")
+    residual = importlib.import_module("trellis.models.structured_latent_flow").SparseResBlock3d
+    subdivide = importlib.import_module("trellis.models.structured_latent_vae.decoder_mesh").SparseSubdivideBlock3d
+    model = nn.ModuleList(
+        [residual(8, 4, 64, downsample=True), residual(64, 4, 64, upsample=True), subdivide(64, 96, 32)]
+    )
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm):
+            module.float()  # They cast their inputs to it.
+        elif hasattr(module, "indice_key"):
+            module.reset_parameters()  # type: ignore[operator]  # Half of them start as zeros.
+    (features, indices), step = _voxels(8), torch.randn(2, 4)
+
+    def call(x: Tensor) -> Any:
+        return model[2](model[1](model[0](sparse.SparseTensor(x, indices), step), step)).feats
+
+    return Case(model, features, call)
+
+
 _BASIC_BLOCKS = {
     "block_type": "basicblock",
     "encoder_channels": ((16, 16, 32), (32, 32, 64), (64, 64, 128), (128, 128)),
@@ -92,4 +113,5 @@ CASES: dict[str, dict[str, Callable[[], Case]]] = {
         "PTv3": partial(_pointcept, "PT-v3m1", lambda y: y.feat, enable_flash=False),
     },
     "octformer": {"OctFormer": _octformer},
+    "TRELLIS": {"TRELLIS's blocks": _trellis},
 }

@@ -1,6 +1,6 @@
 """Runs the frameworks' own models, unedited, on their peers and then on Tenon, from the peer's checkpoint.
 
-Usage: compare.py [FOLDER], where the folder holds checkouts named OpenPCDet, Pointcept and octformer.
+Usage: compare.py [FOLDER], where the folder holds checkouts named OpenPCDet, Pointcept, octformer and TRELLIS.
 """
 
 import copy
