@@ -46,7 +46,8 @@ class BuildWithCargo(build_ext):  # type: ignore[misc, unused-ignore]
     def build_extension(self, ext: Extension) -> None:
         if shutil.which("cargo") is None:
             raise RuntimeError("building Tenon needs Rust's cargo on the PATH")
-        packages = [f"--package=tenon-{library}-capi" for library in LIBRARIES]
+        # tenon-run is not built, but naming it gives the dependencies CMake's features, so that both share their work.
+        packages = ["--lib", "--package=tenon-run", *(f"--package=tenon-{library}-capi" for library in LIBRARIES)]
         environment = os.environ | {"TENON_NVCC": nvcc() or ""}
         subprocess.run(["cargo", "build", "--release", "--locked", *packages], cwd=ROOT, env=environment, check=True)
         self.copy_libraries()
