@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ["aliked/aliked-n16.safetensors", "aliked/golden/*.safetensors", "aliked/images/*.png", "clouds/*.bin"]
+TRAINED = ["aliked-*.pth", "*_lightglue.pth"]
 # As in the Makefile: with tenon-build, cargo would compile the libraries again.
 OPTIMISED = ["--release", "--locked", "--workspace", "--exclude", "tenon-build"]
 
@@ -58,6 +59,10 @@ def bundle(target: Path) -> None:
         copy = target / "data" / path.relative_to(data)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
+    # The GPU machine may have no network. `make test` has fetched them, unless it could not.
+    for path in (path for name in TRAINED for path in ROOT.glob(f".deps/test-weights/{name}")):
+        (target / ".deps/test-weights").mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, target / ".deps/test-weights")
     size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
     print(f"{target}: {size / 2**20:.0f} MiB; copy it to the GPU machine and start ./run in it")
 
