@@ -226,6 +226,7 @@ typedef struct tenon_distance_match_args {
   // Optional: [P, 2] of a float type, where each descriptor of `a` is predicted to be in the other image.
   const tenon_tensor *positions_a;
   // With `positions_a`: [R, 2]. Only pairs within `radius` on both axes are candidates, in either direction.
+  // Positions are pixels, and are compared in float32.
   const tenon_tensor *positions_b;
   // Written: [P], int32 or int64, the row of `b` or -1.
   const tenon_tensor *matches;

@@ -48,7 +48,7 @@ impl Knn {
         let mut params = SearchParams { rows, distances, indices: results, ..SearchParams::default() };
         self.set_window(&mut params.rows.pairs);
         let mut among = "all";
-        if let Some((build, memory)) = tree {
+        if let Some((build, memory)) = tree.as_deref() {
             let places = self.window.map_or(points, |window| Rows { tensor: window.positions[1], ..points });
             params.tree = build.run(gpu, workspace, &places, workspace.address(*memory))?;
             among = if self.window.is_some() { "window" } else { "space" };

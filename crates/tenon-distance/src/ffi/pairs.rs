@@ -109,6 +109,7 @@ pub struct tenon_distance_match_args {
     /// Optional: [P, 2] of a float type, where each descriptor of `a` is predicted to be in the other image.
     pub positions_a: *const tenon_tensor,
     /// With `positions_a`: [R, 2]. Only pairs within `radius` on both axes are candidates, in either direction.
+    /// Positions are pixels, and are compared in float32.
     pub positions_b: *const tenon_tensor,
     /// Written: [P], int32 or int64, the row of `b` or -1.
     pub matches: *const tenon_tensor,

@@ -35,7 +35,7 @@ pub enum SearchPlan {
     /// Every pair is compared.
     Tiled(TiledPlan),
     /// A warp answers each query, through a tree or among a few points. Only a match keeps its lists.
-    ByWarps { tree: Option<(BuildPlan, Region)>, lists: ListPlan, keys: Region, indices: Region },
+    ByWarps { tree: Option<Box<(BuildPlan, Region)>>, lists: ListPlan, keys: Region, indices: Region },
 }
 
 #[derive(Debug)]
@@ -102,7 +102,7 @@ impl Knn {
         let tree = if self.pays_for_a_tree() {
             let forest =
                 Forest::new(if self.window.is_some() { DType::F32 } else { real }, points.batch(), points.rows())?;
-            Some((BuildPlan::new(forest, layout)?, layout.reserve(&[forest.bytes()])?))
+            Some(Box::new((BuildPlan::new(forest, layout)?, layout.reserve(&[forest.bytes()])?)))
         } else if self.pairs.is_small() || self.queries() == 0 || self.k > self.round().max(points.rows()) {
             None
         } else {
