@@ -27,7 +27,8 @@ static void check_index(const Context& context) {
 }
 
 void check_captured_index(const Context& context) {
-  const Tensor points = context.upload<float>({0, 0, 9, 9}, {2, 2}), query = context.upload<float>({8, 8}, {1, 2});
+  const Tensor points = context.upload<float>({0, 0, 9, 9}, {2, 2}, DType::float32),
+               query = context.upload<float>({8, 8}, {1, 2}, DType::float32);
   Index lasting(context, points);
   std::optional<Index> recorded;
   Tensor of_lasting, of_recorded;
