@@ -79,10 +79,31 @@ void weight_layouts_and_batch_norm_are_honoured(const Context& context) {
   CHECK_THAT(values(depthwise) == Floats{2, 0, 0, 3, 2, 3});
 }
 
+void rows_at_one_site_are_summed(const Context& context) {
+  const auto values = [&](const Tensor& x) { return context.download<float>(x); };
+  const SparseTensor x = line(context, Frame(context), {0, 4, 0, 3, 0, 4});
+  Conv same = conv(context, Window::submanifold({3}), {1, 2, 3});
+  CHECK_THAT(values(same(x).features) == Floats{212, 323, 212});
+  CHECK_THAT(values(to_dense(x)) == Floats{0, 0, 0, 10, 101, 0, 0, 0});
+  CHECK_THAT(values(pool(x, Window::regular({8}, {8}), Reduction::max).features) == Floats{101});
+
+  const Tensor two = context.upload<int>({2}, {1}, DType::int32);
+  const SparseTensor counted(x.frame(), x.features,
+                             {context.upload<int>({0, 4, 0, 4, 0, 3}, {3, 2}, DType::int32), 1, {8}, two});
+  CHECK_THAT(values(same(counted).features) == Floats{22, 22, 0});
+
+  same.epilogue.bias = context.upload<float>({-250}, {1}, DType::float32), same.epilogue.activation = Activation::relu;
+  CHECK_THAT(values(same(x, x).features) == Floats{0, 83, 62});
+
+  const Frame no_wait = Frame::no_wait(context, {});
+  same(line(context, no_wait, {0, 4, 0, 3, 0, 4}));
+  CHECK_THAT(throws<Error>("rows 0 and 2", [&] { no_wait.check(); }));
+}
+
 void faults_are_thrown_at_once_or_by_check(const Context& context) {
   const Conv same = conv(context, Window::submanifold({3}), {1, 2, 3});
   const Frame exact(context), no_wait = Frame::no_wait(context, {});
-  CHECK_THAT(throws<Error>("rows 0 and 2", [&] { same(line(context, exact, {0, 4, 0, 1, 0, 4})); }));
+  CHECK_THAT(throws<Error>("row 2 of", [&] { same(line(context, exact, {0, 4, 0, 4, 0, 9})); }));
   CHECK_THAT(same(line(context, exact)).count() == 3);
   same(line(context, no_wait, {0, 4, 0, 1, 0, 9}));
   CHECK_THAT(throws<Error>("row 2 of input.coordinates is [0, 9]", [&] { no_wait.check(); }));
@@ -162,6 +183,7 @@ int main(int argc, char** argv) {
   prepare_sparse(context);
   every_kind_of_layer_works(context);
   weight_layouts_and_batch_norm_are_honoured(context);
+  rows_at_one_site_are_summed(context);
   faults_are_thrown_at_once_or_by_check(context);
   each_layer_reads_the_callers_sites_anew(context);
 }
