@@ -8,11 +8,14 @@
 
 #define TENON_DEVICE __device__ __forceinline__
 
-// Lets a kernel take its argument's address without copying it.
+// The first lets a kernel take its argument's address without copying it. The second is for a function that is given
+// that address: before sm_70, a call would copy all the parameters to the stack.
 #if __CUDA_ARCH__ >= 700
 #define TENON_IN_PLACE const __grid_constant__
+#define TENON_OUT_OF_LINE inline __device__ __noinline__
 #else
 #define TENON_IN_PLACE const
+#define TENON_OUT_OF_LINE TENON_DEVICE
 #endif
 
 // In a graph, a kernel may start before the one in front of it has ended; see `Gpu::launch`. Letting the next kernel

@@ -84,16 +84,9 @@ TENON_DEVICE float largest_in(const SearchParams& s, int64_t slice, int64_t firs
   return largest;
 }
 
-// Inlined, the search makes the other jobs of its kernel spill. Before sm_70, a call copies all the parameters to the
-// stack.
-#if __CUDA_ARCH__ >= 700
-#define TENON_SEARCH inline __device__ __noinline__
-#else
-#define TENON_SEARCH TENON_DEVICE
-#endif
-
 // The blocks are shared out among the searches, and a warp takes SEARCH_VALUES values at a time.
-TENON_SEARCH void find_largest(const BackwardParams& p, Blocks blocks) {
+// Inlined, this makes the other jobs of its kernel spill.
+TENON_OUT_OF_LINE void find_largest(const BackwardParams& p, Blocks blocks) {
   const int which = blocks.split_off(p.searches[0].blocks) ? 0 : blocks.split_off(p.searches[1].blocks) ? 1 : 2;
   const SearchParams& s = p.searches[which];
   const int64_t parts = (s.sizes[1] * s.sizes[2] * s.sizes[3] + SEARCH_VALUES - 1) / SEARCH_VALUES;

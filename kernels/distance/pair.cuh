@@ -71,7 +71,7 @@ TENON_DEVICE double length_of(Team team, uint32_t width, Value value) {
 }
 
 // Any metric of floats and any values, in float64.
-__device__ __noinline__ double carefully_between(const PairParams& p, Row a, Row b, Team team) {
+TENON_OUT_OF_LINE double carefully_between(const PairParams& p, Row a, Row b, Team team) {
   const uint32_t width = p.sides[0].width;
   const auto difference = [&](uint32_t c) { return a.at<double>(c) - b.at<double>(c); };
   if (p.metric == METRIC_COSINE) {

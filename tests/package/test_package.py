@@ -280,10 +280,10 @@ def test_a_target_folder_outlives_the_checkout_that_filled_it(tmp_path, git_url,
 
 def test_a_launch_with_another_kernels_parameters_does_not_compile(tmp_path, git_url, cargo_target):
     run("git", "clone", "-q", git_url, tmp_path)
-    source = tmp_path / "kernels/sparse/sort.cu"
-    source.write_text(source.read_text().replace("(sparse_fill, FillParams)", "(sparse_fill, SortParams)"))
+    source = tmp_path / "kernels/sparse/merge.cu"
+    source.write_text(source.read_text().replace("(sparse_site_sums, MergeParams)", "(sparse_site_sums, MapParams)"))
     build = "cargo", "build", "--release", "--locked", "-p", "tenon-sparse", "--manifest-path", tmp_path / "Cargo.toml"
-    with pytest.raises(AssertionError, match="expected `&SortParams`, found `&FillParams`"):
+    with pytest.raises(AssertionError, match="expected `&MapParams`, found `&MergeParams`"):
         run(*build, TENON_NVCC="none", CARGO_TARGET_DIR=str(cargo_target))
 
 

@@ -55,7 +55,7 @@ def test_gpus_and_libraries_are_listed(tmp_path):
 
 
 def test_a_gpu_that_computes_wrongly_fails_the_self_test(doctor):
-    assert "network fails on GPU 1" in doctor()["self-test"]
+    assert "features fails on GPU 1" in doctor()["self-test"]
 
 
 def test_two_copies_of_cublas_are_named(doctor, tmp_path):
