@@ -16,7 +16,7 @@ static void check_index(const Context& context) {
   const Tensor queries = points({0, 0, 8, 9});
   index.add(points({0, 1}));
   CHECK_THAT(indices(index.knn(queries, 2).indices) == Indices{0, 3, 2, 1});
-  CHECK_THAT(indices(index.on(Context()).knn(queries, 2, 1.0).indices) == Indices{0, 3, 2, -1});
+  CHECK_THAT(indices(index.on(Context(context.device())).knn(queries, 2, 1.0).indices) == Indices{0, 3, 2, -1});
   const Index::Within near = index.within(queries, 5);
   CHECK_THAT(indices(near.offsets) == Indices{0, 3, 4} && indices(near.indices) == Indices{0, 3, 1, 2} &&
              context.download<float>(near.distances) == Floats{0, 1, 5, 1});
