@@ -14,7 +14,7 @@ use crate::params::*;
 /// A screened search keeps 48 bytes for each query and share, which must stay far below the matrix.
 const MAX_BOUND_BYTES: usize = 256 << 20;
 
-/// With fewer pairs or fewer queries for each tree, comparing everything is faster than its twenty launches and its sort.
+/// Estimates, not measured: below these, comparing everything should beat a tree's twenty launches and its sort.
 const MIN_TREE_PAIRS: usize = 1 << 26;
 const MIN_TREE_QUERIES: usize = 256;
 const MIN_TREE_POINTS: usize = 1024;
