@@ -69,7 +69,11 @@ LARGE = [
     Case("edvr", 5, 64, 64, 180, 320, 8),
     Case("basicvsr", 1, 128, 64, 180, 320, 16),
 ]
-GROUPED = [Case("depthwise", 8, 128, 128, 56, 56, 8, groups=128), Case("resnext", 2, 512, 512, 50, 84, groups=32)]
+GROUPED = [
+    Case("depthwise", 8, 128, 128, 56, 56, 8, groups=128),
+    Case("depthwise, 64 images", 64, 128, 128, 56, 56, 8, groups=128),
+    Case("resnext", 2, 512, 512, 50, 84, groups=32),
+]
 
 
 def onnx_runtime_call(case: Case, tensors: dict[str, Tensor]) -> Callable[[], Tensor]:

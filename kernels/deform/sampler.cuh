@@ -106,6 +106,12 @@ class Sampler {
         left_(pixel.x * p.window.stride[1] - p.window.pad[1]),
         image_(pixel.image * p.planes.slabs.value * p.planes.plane_pixels) {}
 
+  // For a kernel that holds only the plane it samples.
+  TENON_DEVICE Sampler in_one_plane() const {
+    Sampler alone = *this;
+    return alone.image_ = 0, alone;
+  }
+
   // `index` is offset group * taps + tap. Unless `kMixed`, the offset and the mask have type T.
   template <bool kMixed = true>
   TENON_DEVICE Shift load_shift(const ConvParams& p, uint32_t index) const {

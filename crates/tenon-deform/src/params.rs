@@ -6,6 +6,9 @@ use tenon_cuda::params::{AnyFloats, Divisor, EpilogueParams, Strided, TileParams
 
 /// Rows of zeros above a plane: two, so that there is a whole 2x2 block of them.
 pub const BORDER_TOP: u32 = 2;
+/// Of a plane in shared memory: the chunks of a pixel, and the most threads. With one chunk there is no gain.
+pub const RESIDENT_CHUNKS: usize = 2;
+pub const RESIDENT_THREADS: u32 = 448;
 /// The packed routes keep every row and column below this, to split offsets without conversion instructions.
 pub const MAX_PACKED_EXTENT: u32 = 1048576;
 /// Channels that one thread of the columns route samples at one position.
@@ -73,6 +76,13 @@ pub struct ConvParams {
     pub runs: u32,
     pub offset_group_runs: Divisor,
     pub epilogue: EpilogueParams,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ResidentParams {
+    pub conv: ConvParams,
+    pub input: Strided,
 }
 
 #[repr(C)]

@@ -1,6 +1,7 @@
 //! The fused and depthwise routes: pack some images, convolve them, and go on to the next.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 use tenon_core::{Result, Tensor, Workspace};
 use tenon_cuda::params::{CHUNK_BYTES, Divisor, EpilogueParams, STEP_CHUNKS, Strided, TileParams};
@@ -9,8 +10,8 @@ use tenon_cuda::{Gpu, Launch};
 use super::kernels;
 use crate::check::{Conv, Shape};
 use crate::pack::cuda::weights_and_planes;
-use crate::params::{ConvParams, PlaneParams, WindowParams};
-use crate::plan::{PackedKernel, PackedWork, fused_shared_bytes, is_lean};
+use crate::params::{ConvParams, PlaneParams, RESIDENT_THREADS, ResidentParams, WindowParams};
+use crate::plan::{PackedKernel, PackedWork, Planes, fused_shared_bytes, is_lean};
 
 const THREADS: usize = Launch::THREADS as usize;
 
@@ -27,7 +28,9 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
         let images = first..shape.batch.min(first + work.images);
         let pixels = images.len() * shape.image_pixels();
         let params = conv_params(conv, work, workspace, first, pixels);
-        weights_and_planes(gpu, conv, work, params, first == 0 && !workspace.is_packed(), images)?;
+        let is_resident = matches!(work.kernel, PackedKernel::Resident(_));
+        let packed_images = if is_resident { 0..0 } else { images.clone() };
+        weights_and_planes(gpu, conv, work, params, first == 0 && !workspace.is_packed(), packed_images)?;
 
         if let PackedKernel::Fused(tiling, _) = &work.kernel {
             let lean = if is_lean(tiling, pixels, &gpu.limits()) { "_lean" } else { "" };
@@ -35,6 +38,8 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
             let shared_bytes = fused_shared_bytes(tiling.math, tiling.width, &gpu.limits());
             gpu.launch(&kernel, Launch { shared_bytes, ..tiling.product_launch(&gpu.limits(), pixels) }, &params)?;
             gpu.launch(&kernels::MERGE.of(dtype.tag()), tiling.merge_launch(pixels), &params)?;
+        } else if is_resident {
+            run_resident(gpu, conv, planes, params, images)?;
         } else {
             let blocks = (pixels.div_ceil(2) * planes.slab_chunks).div_ceil(THREADS) * planes.slabs;
             gpu.launch(&kernels::DEPTHWISE.of(dtype.tag()), Launch::blocks(blocks), &params)?;
@@ -43,12 +48,27 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
     Ok(())
 }
 
+fn run_resident(gpu: &Gpu, conv: &Conv, planes: &Planes, params: ConvParams, images: Range<usize>) -> Result<()> {
+    let (shape, pixels) = (&conv.shape, conv.shape.image_pixels());
+    let launch = Launch {
+        threads: pixels.div_ceil(pixels.div_ceil(RESIDENT_THREADS as usize)).next_multiple_of(32) as u32,
+        shared_bytes: planes.shared_bytes(shape),
+        ..Launch::blocks(images.len() * planes.slabs)
+    };
+    let params = ResidentParams {
+        // With no cache to please, whole rows are best for the offsets and the output.
+        conv: ConvParams { window: window_params(shape, images.len() * pixels, shape.output[1]), ..params },
+        input: Strided::new(&conv.input.skip(images.start)),
+    };
+    gpu.launch(&kernels::RESIDENT.of(conv.input.dtype.tag()), launch, &params)
+}
+
 /// For `pixels` from the image `first` on.
 fn conv_params(conv: &Conv, work: &PackedWork, workspace: &Workspace, first: usize, pixels: usize) -> ConvParams {
     let (shape, planes, dtype) = (&conv.shape, &work.planes, conv.input.dtype);
     let tiles = match &work.kernel {
         PackedKernel::Fused(tiling, regions) => tiling.params(workspace, regions),
-        PackedKernel::Depthwise(weights) => {
+        PackedKernel::Depthwise(weights) | PackedKernel::Resident(weights) => {
             TileParams { weights: workspace.pointer(*weights), ..TileParams::default() }
         }
     };
@@ -57,7 +77,7 @@ fn conv_params(conv: &Conv, work: &PackedWork, workspace: &Workspace, first: usi
     let step_slabs = STEP_CHUNKS as usize / planes.slab_chunks;
     ConvParams {
         planes: plane_params(shape, work, workspace),
-        window: window_params(shape, pixels),
+        window: window_params(shape, pixels, STRIP_WIDTH),
         offset: from_first(Some(&conv.offset)),
         mask: from_first(conv.mask.as_ref()),
         offset_bytes: channel_bytes(&conv.offset),
@@ -93,15 +113,15 @@ fn plane_params(shape: &Shape, work: &PackedWork, workspace: &Workspace) -> Plan
     }
 }
 
-fn window_params(shape: &Shape, pixels: usize) -> WindowParams {
+fn window_params(shape: &Shape, pixels: usize, strip_width: usize) -> WindowParams {
     let ([height, width], narrow) = (shape.output, |pair: [usize; 2]| pair.map(|value| value as u32));
     WindowParams {
         pixels: pixels as u32,
         image_pixels: Divisor::new(shape.image_pixels()),
         width: width as u32,
-        strip_pixels: Divisor::new(STRIP_WIDTH * height),
-        full_strip: Divisor::new(STRIP_WIDTH),
-        last_strip: Divisor::new(width % STRIP_WIDTH),
+        strip_pixels: Divisor::new(strip_width * height),
+        full_strip: Divisor::new(strip_width),
+        last_strip: Divisor::new(width % strip_width),
         taps: Divisor::new(shape.taps()),
         kernel_width: Divisor::new(shape.kernel[1]),
         stride: narrow(shape.stride),

@@ -23,7 +23,7 @@ pub fn weights_and_planes(
         PackedKernel::Fused(tiling, _) => {
             (kernels::PACK.of(format_args!("fused_{}", tiling.math.tag())), tiling.weight_pack_blocks())
         }
-        PackedKernel::Depthwise(_) => (
+        PackedKernel::Depthwise(_) | PackedKernel::Resident(_) => (
             kernels::PACK.of(format_args!("depthwise_{}", conv.input.dtype.tag())),
             (planes.slabs * conv.shape.taps() * planes.slab_chunks).div_ceil(THREADS),
         ),

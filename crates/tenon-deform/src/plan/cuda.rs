@@ -7,7 +7,7 @@ use tenon_cuda::product::Product;
 use tenon_cuda::tiles::{MAX_BLOCK_STEPS, Math, Split, TileRegions, Tiling};
 
 use crate::check::Shape;
-use crate::params::{BORDER_TOP, MAX_PACKED_EXTENT};
+use crate::params::{BORDER_TOP, MAX_PACKED_EXTENT, RESIDENT_CHUNKS};
 
 /// Scratch that grows with the batch is cut into pieces of about this size.
 const PIECE_BYTES: usize = 128 << 20;
@@ -23,6 +23,8 @@ pub enum Route {
         split: Split,
     },
     Depthwise,
+    /// Depthwise with one output a channel, from planes that fit in shared memory.
+    Resident,
     /// Bounded column buffers and a plain product: for float64, and for sizes beyond the packed kernels.
     Columns,
 }
@@ -32,7 +34,7 @@ impl Route {
         let Some(math) = Math::of(dtype, allow_tf32) else { return Self::Columns };
         // Past a few outputs for each input channel, tensor cores beat packing that channel again for each.
         if shape.is_depthwise() && shape.group_output_channels() <= 8 && Planes::depthwise(shape, math).fit(shape) {
-            return Self::Depthwise;
+            return if gains_from_residence(shape, math, limits) { Self::Resident } else { Self::Depthwise };
         }
         let planes = Planes::fused(shape, math);
         if !planes.fit(shape) || planes.steps(shape) > MAX_BLOCK_STEPS {
@@ -44,6 +46,15 @@ impl Route {
         let best = tilings.min_by_key(|tiling| fused_cycles(tiling, &planes, pixels, limits));
         best.map_or(Self::Columns, |Tiling { width, split, .. }| Self::Fused { width, split })
     }
+}
+
+/// Whether the resident route can run a depthwise layer, and has a plane for each multiprocessor.
+fn gains_from_residence(shape: &Shape, math: Math, limits: &Limits) -> bool {
+    let planes = Planes::resident(shape, math);
+    shape.group_output_channels() == 1
+        && planes.segment_channels > math.chunk_elements()
+        && planes.shared_bytes(shape) <= limits.shared_bytes
+        && shape.batch.saturating_mul(planes.slabs) >= limits.multiprocessors
 }
 
 /// Whether a width takes the kernel of `kernels/deform/fused_wide.cuh`.
@@ -121,11 +132,19 @@ impl Planes {
         Self::new(shape, math, shape.offset_group_channels() * multiplier, multiplier)
     }
 
+    fn resident(shape: &Shape, math: Math) -> Self {
+        Self::with_slabs(shape, math, [shape.offset_group_channels(), RESIDENT_CHUNKS], 1)
+    }
+
     fn new(shape: &Shape, math: Math, segment_channels: usize, multiplier: usize) -> Self {
         let chunks = segment_channels.div_ceil(math.chunk_elements());
         // Wide slabs gather faster, and are worth a third more chunks of padding.
         let slab_chunks = [4, 2].into_iter().find(|&slab| 3 * chunks.next_multiple_of(slab) <= 4 * chunks).unwrap_or(1);
-        let segment_slabs = chunks.div_ceil(slab_chunks);
+        Self::with_slabs(shape, math, [segment_channels, slab_chunks], multiplier)
+    }
+
+    fn with_slabs(shape: &Shape, math: Math, [segment_channels, slab_chunks]: [usize; 2], multiplier: usize) -> Self {
+        let segment_slabs = segment_channels.div_ceil(math.chunk_elements() * slab_chunks);
         Self {
             segment_channels,
             segment_slabs,
@@ -138,13 +157,18 @@ impl Planes {
         }
     }
 
-    /// The order of the channels, which the weights follow. It fixes the slabs too.
+    /// The order of the channels, which the weights follow.
     fn order(&self) -> usize {
         self.segment_channels
     }
 
     pub fn plane_pixels(&self) -> usize {
         self.rows * self.pitch
+    }
+
+    /// For one plane and its widened weights.
+    pub fn shared_bytes(&self, shape: &Shape) -> usize {
+        (self.plane_pixels() + 2 * shape.taps()).saturating_mul(self.slab_chunks * CHUNK_BYTES as usize)
     }
 
     fn image_chunks(&self) -> usize {
@@ -186,8 +210,9 @@ impl Planes {
 #[derive(Clone, Copy, Debug)]
 pub enum PackedKernel {
     Fused(Tiling, TileRegions),
-    /// With its packed weights.
+    /// These two have their packed weights.
     Depthwise(Region),
+    Resident(Region),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -228,15 +253,21 @@ impl Work {
 }
 
 fn packed_work(shape: &Shape, math: Math, route: Route, layout: &mut Layout) -> Result<PackedWork> {
-    let planes = if route == Route::Depthwise { Planes::depthwise(shape, math) } else { Planes::fused(shape, math) };
+    let (planes, is_resident) = match route {
+        Route::Depthwise => (Planes::depthwise(shape, math), false),
+        Route::Resident => (Planes::resident(shape, math), true),
+        _ => (Planes::fused(shape, math), false),
+    };
     let images = planes.images_at_once(shape);
-    let region = layout.reserve(&[images, planes.image_chunks(), CHUNK_BYTES as usize])?;
+    let region = layout.reserve(&[(!is_resident).into(), images, planes.image_chunks(), CHUNK_BYTES as usize])?;
     let kernel = if let Route::Fused { width, split } = route {
         let tiling = planes.tiling(shape, math, width, split);
         PackedKernel::Fused(tiling, tiling.keep(layout, images * shape.image_pixels(), planes.order())?)
     } else {
         let chunks = [planes.slabs, shape.taps(), planes.slab_chunks, CHUNK_BYTES as usize];
-        PackedKernel::Depthwise(layout.keep(&chunks, [math.dtype() as usize, planes.slabs, 0, 0, 0, planes.order()])?)
+        let weights =
+            layout.keep(&chunks, [math.dtype() as usize, planes.slabs, planes.slab_chunks, 0, 0, planes.order()])?;
+        if is_resident { PackedKernel::Resident(weights) } else { PackedKernel::Depthwise(weights) }
     };
     Ok(PackedWork { planes, region, images, kernel })
 }

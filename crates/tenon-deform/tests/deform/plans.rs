@@ -47,6 +47,8 @@ fn routes_follow_the_problem() {
     assert_eq!(route(layer(1, 8, [1, 1 << 21]), DType::F16), Route::Columns);
     assert_eq!(route(layer(1, 64, [1 << 15, 1 << 15]), DType::F16), Route::Columns);
     assert_eq!(route(Shape { groups: 64, ..layer(1, 64, [50, 50]) }, DType::F16), Route::Depthwise);
+    assert_eq!(route(Shape { groups: 64, ..layer(64, 64, [28, 28]) }, DType::F16), Route::Resident);
+    assert_eq!(route(Shape { groups: 64, ..layer(64, 64, [200, 200]) }, DType::F16), Route::Depthwise);
     assert_eq!(route(layer(16, 64, [128, 128]), DType::F16), Route::Fused { width: 64, split: Split::WHOLE });
     assert!(matches!(route(layer(1, 128, [12, 39]), DType::F32), Route::Fused { split: Split { parts: 2.., .. }, .. }));
     let split_in_two = |limits| Route::choose(&layer(2, 256, [50, 84]), DType::F16, false, &limits);

@@ -41,7 +41,9 @@ pub fn run_every_route(
     let splits = |width| [1, 2 + width / 32 % 3].into_iter().flat_map(|parts| Split::ways(parts, limits));
     let fused = widths.flat_map(|width| splits(width).map(move |split| Route::Fused { width, split }));
     let depthwise = (math.is_some() && case.groups == case.channels).then_some(Route::Depthwise);
-    for route in fused.chain(depthwise).chain([Route::Columns]) {
+    let is_small = case.output_channels == case.channels && case.size.iter().all(|&side| side <= 32);
+    let resident = depthwise.filter(|_| is_small).map(|_| Route::Resident);
+    for route in fused.chain(depthwise).chain(resident).chain([Route::Columns]) {
         fixture.output.write(&poison);
         _ = fixture.run_route(&conv, route);
         check(&fixture.output.read(), &format!("{route:?}, {what}"));
