@@ -197,9 +197,12 @@ TENON_DEVICE void within(const SearchParams& p) {
 
 }  // namespace tenon
 
-#define TENON_SEARCH(among, length, List, Real)                             \
-  TENON_KERNEL(distance_search_##among##_##length##_##Real, SearchParams) { \
-    tenon::search<tenon::Among::among, tenon::List, Real>(p);               \
+// A descent waits on each step, so it needs many warps. Only the rare comparison with every point then spills.
+#define TENON_SEARCH(among, length, List, Real)                                                          \
+  TENON_RESIDENT_KERNEL(                                                                                 \
+      distance_search_##among##_##length##_##Real, SearchParams,                                         \
+      tenon::Among::among == tenon::Among::space && sizeof(Real) == 4 && __CUDA_ARCH__ >= 800 ? 5 : 2) { \
+    tenon::search<tenon::Among::among, tenon::List, Real>(p);                                            \
   }
 #define TENON_SEARCHES(Real)                   \
   TENON_SEARCH(all, short, ShortList, Real)    \

@@ -14,8 +14,9 @@ use crate::params::*;
 /// A screened search keeps 48 bytes for each query and share, which must stay far below the matrix.
 const MAX_BOUND_BYTES: usize = 256 << 20;
 
-/// Estimates, not measured: below these, comparing everything should beat a tree's twenty launches and its sort.
+/// Below this many pairs times k, comparing everything beats a tree's twenty launches, as measured on a Hopper card.
 const MIN_TREE_PAIRS: usize = 1 << 26;
+/// Estimates of what pays for each cloud's sort.
 const MIN_TREE_QUERIES: usize = 256;
 const MIN_TREE_POINTS: usize = 1024;
 
@@ -94,7 +95,7 @@ impl Knn {
             && points.rows() >= MIN_TREE_POINTS.max(self.k.saturating_mul(2))
             && points.batch().saturating_mul(points.rows()) <= MAX_ROWS
             && self.queries() >= points.batch() * MIN_TREE_QUERIES
-            && self.queries().saturating_mul(points.rows()) >= MIN_TREE_PAIRS
+            && self.queries().saturating_mul(points.rows()).saturating_mul(self.k) >= MIN_TREE_PAIRS
     }
 
     pub(crate) fn plan_search(&self, for_a_match: bool, limits: &Limits, layout: &mut Layout) -> Result<SearchPlan> {
