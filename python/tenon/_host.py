@@ -28,7 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def outside_graphs(function: Function) -> Function:
-    """``torch.compile`` breaks its graph at this function, whose results' sizes depend on the data.
+    """``torch.compile`` breaks its graph at this function, whose results' sizes, for one, depend on the data.
 
     ``torch.compiler.disable`` alone would import the compiler with Tenon, and slow every call.
     """
@@ -72,6 +72,8 @@ def lend_to_bridge(tf32_flag: int, deterministic_flag: int) -> None:
     # The older query raises once a program has used the newer settings.
     precision = getattr(_C, "_get_fp32_precision_getter", None)
 
+    # The bridge calls this under any frame, and the compiler would take it for one to compile.
+    @outside_graphs
     def settings(device: int) -> tuple[int, int, int]:
         """The stream, the number of threads and the flags."""
         flags = deterministic_flag if _C._get_deterministic_algorithms() else 0

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tenon._autograd import without_gradient
+from tenon._host import outside_graphs
 from tenon._ops import sites, sparse
 from tenon.ocnn._maps import copy_rows, kernel_map, kernel_of, level_rows, longest_side
 from tenon.ocnn._nodes import ByDepth, Nodes, Tree, all_keys, child_keys, keys_of, own_nodes
@@ -107,6 +108,7 @@ class Octree:
             for keys, children in zip(self.keys, self.children, strict=True)
         ]
 
+    @outside_graphs
     def build_octree(self, point_cloud: Any, bbmin: Tensor | float = -1.0, bbmax: Tensor | float = 1.0) -> Tensor:
         """From positions in the cube that starts at ``bbmin`` and just reaches ``bbmax``. Returns each point's leaf."""
         parts = [part for part in (point_cloud.points, point_cloud.normals, point_cloud.features) if part is not None]
