@@ -1,6 +1,6 @@
 // A tile of a product with only a few thousand rows, which larger tiles would leave to a few multiprocessors.
 //
-// A block of STAGED_THREADS threads computes 64 rows by 64 columns, or 128 by 16; each warp has 32 of the rows. Both
+// A block of STAGED_THREADS threads computes 64 rows by 64 columns, and each warp a quarter of that. Both
 // operands pass through shared memory in the swizzled lines of stage.cuh. The columns are permuted as in tile.cuh, so
 // that a lane's sums are a run of adjacent columns.
 #pragma once
@@ -16,10 +16,10 @@ struct Source {
   bool present;
 };
 
-template <class T, int kWidth>
+template <class T>
 class SmallTile {
  public:
-  static constexpr int kWarpsAcross = kWidth == SMALL_TILE ? 2 : 1, kRows = STAGED_THREADS / kWarpsAcross;
+  static constexpr int kWarpsAcross = 2, kRows = SMALL_TILE, kWidth = SMALL_TILE;
   static constexpr int kRun = kWidth / kWarpsAcross / 4;
   // A thread copies one chunk of every so many lines.
   static constexpr int kLineStep = STAGED_THREADS / kStageChunks, kCopiedRows = kRows / kLineStep;
@@ -55,7 +55,7 @@ class SmallTile {
       wait_for_copies<kSlots - 2>();
       __syncthreads();
       fill(stage + kSlots - 1);
-      add_stage(stage, chunks - stage * kStageChunks);
+      add_stage(stage);
     }
   }
 
@@ -70,14 +70,13 @@ class SmallTile {
     return dynamic_shared() + stage % kSlots * kLines * kStageChunks + place_in_stage(line, chunk) / CHUNK_BYTES;
   }
 
-  TENON_DEVICE void add_stage(uint32_t stage, uint32_t chunks_left) {
+  TENON_DEVICE void add_stage(uint32_t stage) {
     const uint32_t lane = threadIdx.x % 32;
     // Tensor cores truncate as they add, so float32 moves its sums out of them after each stage.
     float fresh[2][kSums] = {};
     auto& target = kSame<T, f32> ? fresh : sums_;
 #pragma unroll
     for (uint32_t chunk = 0; chunk < kStageChunks; chunk += 2) {
-      if (kWidth < SMALL_TILE && chunk >= chunks_left) break;
       const auto strip = [&](int s) {
         return RowFragment<T>(load_fragment(place(stage, warp_row() + 16 * s + lane % 16, chunk + lane / 16)));
       };

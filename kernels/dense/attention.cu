@@ -1,148 +1,317 @@
 // softmax(queries * keys) * values for each head, without the matrix. The queries carry any scale.
 //
-// A block owns ATTENTION_ROWS queries of one head and one segment, and each of its warps sixteen of them. The keys and
-// values arrive a batch at a time in two slots of shared memory, whose rows are padded against bank conflicts. A
-// batch's similarities never leave the registers: a product's sums lie just where the next product wants its rows.
+// A block owns kRows queries of one head and one segment. The keys and values pass through a ring in shared memory, a
+// batch at a time. Each warp takes some strips of sixteen queries through its part of every batch, and at the end the
+// warps with the same queries join their sums. The similarities never leave the registers: a product's sums lie just
+// where the next product wants its rows.
+#include "common/epilogue.cuh"
+#include "common/fast_math.cuh"
 #include "common/fragment.cuh"
+#include "common/stage.cuh"
 #include "rows.cuh"
 
 namespace tenon {
 
-template <class T, int kHead>
-struct KeyBatch {
-  static constexpr int kKeys = 128 / sizeof(T), kChunks = kHead / kChunkElements<T>;
-  Chunk keys[kKeys][kChunks + 1], values[kKeys][kChunks + 1];
+#ifdef TENON_HOPPER
+// d = or += a (64 rows by 16, in registers) times a swizzled operand, whose lines are its 64 columns or, transposed,
+// its rows.
+template <int kAdds, int kTransposed>
+TENON_DEVICE void group_product(float* d, const Chunk& a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" TENON_FIRST_32
+               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
+               : TENON_SUMS_32(0)
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "n"(kAdds), "n"(kTransposed));
+}
 
-  // Rows past `count` are zeros.
-  TENON_DEVICE void fill(const AttentionParams& p, int64_t first_row, uint32_t count) {
+TENON_DEVICE void finish_group_products(float (&sums)[32]) {
+  wgmma_commit();
+  wgmma_wait();
 #pragma unroll
-    for (uint32_t item = 0; item < kKeys * kChunks; item += STAGED_THREADS) {
-      const uint32_t key = (item + threadIdx.x) / kChunks, chunk = threadIdx.x % kChunks;
-      const uint32_t column = blockIdx.y * kHead + chunk * kChunkElements<T>;
-      copy_if(key < count, &keys[key][chunk], row_of<T>(p.keys, first_row + key) + column);
-      copy_if(key < count, &values[key][chunk], row_of<T>(p.values, first_row + key) + column);
-    }
-    commit_copies();
+  for (float& sum : sums) pin(sum);
+}
+
+// Four warps take their 64 queries through 64 keys together.
+TENON_DEVICE void compare_as_group(const Chunk* keys, const Chunk (&queries)[4], float (&similarities)[32]) {
+  const uint64_t first = swizzled_descriptor(shared_address(keys));
+  wgmma_fence();
+  group_product<0, 0>(similarities, queries[0], first);
+#pragma unroll
+  for (int slice = 1; slice < 4; ++slice) group_product<1, 0>(similarities, queries[slice], first + 2 * slice);
+  finish_group_products(similarities);
+}
+
+TENON_DEVICE void add_values_as_group(const Chunk* values, const float (&weights)[32], float (&sums)[32]) {
+  Chunk rows[4];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) pin(rows[i / 4].at[i % 4] = pack_pair<f16>(weights[2 * i], weights[2 * i + 1]));
+#pragma unroll
+  for (float& sum : sums) pin(sum);
+  const uint64_t first = swizzled_descriptor(shared_address(values));
+  wgmma_fence();
+#pragma unroll
+  for (int key = 0; key < 64; key += 16) group_product<1, 1>(sums, rows[key / 16], first + key * kStageChunks);
+  finish_group_products(sums);
+}
+#endif
+
+// A strip's sums of weighted values so far. Sum i belongs to row i / 2 % 2.
+template <int kHead>
+struct Attended {
+  // A row's weights are relative to 2^top. The top starts finite, since a warp may meet no key at all.
+  float tops[2] = {-0x1p126f, -0x1p126f};
+  // Of this lane's own keys.
+  float totals[2] = {};
+  float sums[kHead / 2] = {};
+
+  TENON_DEVICE void raise(int r, float top) {
+    top = fmaxf(top, tops[r]);
+    const float factor = power_of_two(tops[r] - top);
+    tops[r] = top, totals[r] *= factor;
+#pragma unroll
+    for (int i = 0; i < kHead / 4; ++i) sums[sum_index(r, i)] *= factor;
   }
 
-  TENON_DEVICE void compare(const Chunk (&queries)[kChunks / 2], float (&similarities)[kKeys / 2]) const {
-    const uint32_t lane = threadIdx.x % 32;
+  // Turns similarities into weights.
+  template <int N>
+  TENON_DEVICE void exponentiate(float (&values)[N]) {
 #pragma unroll
-    for (int slice = 0; slice < kChunks / 2; ++slice) {
-      const RowFragment<T> rows(queries[slice]);
+    for (int r = 0; r < 2; ++r) {
+      float top = -INFINITY;
 #pragma unroll
-      for (int j = 0; j < kKeys / 16; ++j) {
-        const Chunk* named = &keys[16 * j + lane / 16 * 8 + lane % 8][2 * slice + lane / 8 % 2];
-        add_product(similarities + 8 * j, rows, ColumnFragment<T>(load_fragment(named)));
-      }
+      for (int i = 0; i < N / 2; ++i) top = fmaxf(top, values[sum_index(r, i)]);
+      raise(r, kLog2E * across_quad(top, [](float a, float b) { return fmaxf(a, b); }));
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i)
+        totals[r] += values[sum_index(r, i)] = power_of_two(fmaf(values[sum_index(r, i)], kLog2E, -tops[r]));
     }
   }
 
-  TENON_DEVICE void add_values(const float (&weights)[kKeys / 2], float (&sums)[kHead / 2]) const {
-    const uint32_t lane = threadIdx.x % 32;
-    constexpr int kStepKeys = 2 * kChunkElements<T>;
+  TENON_DEVICE void join(const Attended& other) {
 #pragma unroll
-    for (int step = 0; step < kKeys / kStepKeys; ++step) {
-      const float* w = weights + step * kStepKeys / 2;
-      if constexpr (sizeof(T) == 2) {
-        const RowFragment<T> rows(Chunk{
-            {pack_pair<T>(w[0], w[1]), pack_pair<T>(w[2], w[3]), pack_pair<T>(w[4], w[5]), pack_pair<T>(w[6], w[7])}});
+    for (int r = 0; r < 2; ++r) {
+      raise(r, other.tops[r]);
+      const float factor = power_of_two(other.tops[r] - tops[r]);
+      totals[r] += factor * other.totals[r];
 #pragma unroll
-        for (int j = 0; j < kHead / 16; ++j)
-          add_product(sums + 8 * j, rows,
-                      ColumnFragment<T>(load_transposed_fragment(&values[16 * step + lane % 16][2 * j + lane / 16])));
-      } else {
-        // Lane t has the weights of keys 2t and 2t + 1, so the even keys count as the first chunk.
-        const RowFragment<T> rows(bit_cast<Chunk>(Vector<float, 4>{{w[0], w[2], w[1], w[3]}}));
-        const auto word = [&](int odd, int column) {
-          return values[8 * step + 2 * quad_lane() + odd][column / 4 + lane / 16].at[lane / 4 % 4];
-        };
-#pragma unroll
-        for (int c = 0; c < kHead; c += 16)
-          add_product(sums + c / 2, rows,
-                      ColumnFragment<T>(Chunk{{word(0, c), word(1, c), word(0, c + 8), word(1, c + 8)}}));
-      }
+      for (int i = 0; i < kHead / 4; ++i) sums[sum_index(r, i)] += factor * other.sums[sum_index(r, i)];
     }
   }
 };
 
-template <class T, int kHead>
-TENON_DEVICE void attend(const AttentionParams& p) {
-  using Batch = KeyBatch<T, kHead>;
-  constexpr int kKeys = Batch::kKeys;
-  __shared__ Batch batches[2];
-  const uint32_t span = p.queries.span.value, source = p.crosses ? gridDim.z - 1 - blockIdx.z : blockIdx.z;
-  const uint32_t first_row = blockIdx.z * span + blockIdx.x * ATTENTION_ROWS, keys = p.keys.counts[source];
-  if (!has_row(p.queries, first_row)) return;
-  batches[0].fill(p, source * span, keys);
-
-  // 1. Load the queries straight into their places.
-  const auto own_row = [&](int r) { return first_row + threadIdx.x / 32 * 16 + 8 * r + threadIdx.x % 32 / 4; };
-  Chunk queries[Batch::kChunks / 2];
+template <class T, int kHead, int kRows, int kThreads>
+class Attention {
+ public:
+  static TENON_DEVICE void run(const AttentionParams& p) {
+    const uint32_t span = p.queries.span.value, source = p.crosses ? gridDim.z - 1 - blockIdx.z : blockIdx.z;
+    const uint32_t first_row = blockIdx.z * span + blockIdx.x * kRows, keys = p.keys.counts[source];
+    const uint32_t end = blockIdx.z * span + p.queries.counts[blockIdx.z];
+    if (first_row >= end) return;
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const bool present = has_row(p.queries, own_row(r));
-    const auto* chunks = reinterpret_cast<const Chunk*>(row_of<T>(p.queries, own_row(r)) + blockIdx.y * kHead);
-#pragma unroll
-    for (int c = 0; c < Batch::kChunks; ++c) queries[c / 2].at[c % 2 * 2 + r] = present ? chunks[c].at[quad_lane()] : 0;
-  }
+    for (uint32_t batch = 0; batch < kAhead; ++batch) fill(p, source * span, keys, batch);
 
-  // Sum i belongs to row i / 2 % 2. A lane's totals are those of its own keys.
-  float sums[kHead / 2] = {}, tops[2] = {-INFINITY, -INFINITY}, totals[2] = {};
+    // 1. Load the queries straight into their places.
+    const auto own_row = [&](int s, int r) {
+      return first_row + (threadIdx.x / 32 % kQueryWarps * kStrips + s) * 16 + 8 * r + threadIdx.x % 32 / 4;
+    };
+    Chunk queries[kStrips][kChunks / 2];
+#pragma unroll
+    for (int row = 0; row < 2 * kStrips; ++row) {
+      const int s = row / 2, r = row % 2;
+      const bool present = own_row(s, r) < end;
+      const auto* chunks = reinterpret_cast<const Chunk*>(row_of<T>(p.queries, own_row(s, r)) + blockIdx.y * kHead);
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) queries[s][c / 2].at[c % 2 * 2 + r] = present ? chunks[c].at[quad_lane()] : 0;
+    }
+
+    // 2. Attend to one batch while the next ones arrive. Of four groups, two lag by half a batch, so that they
+    // exponentiate while the others multiply.
+    Strip strips[kStrips];
+    float weights[kStrips][kKeys / 2];
+    const uint32_t batches = (keys + kBatchKeys - 1) / kBatchKeys, lag = kByGroups ? uniform(part() % 2) : 0;
+    const auto own_keys = [](uint32_t batch) { return slot(batch) + part() * kKeys * kChunks; };
 #pragma unroll 1
-  for (uint32_t first = 0; first < keys; first += kKeys) {
-    // 2. Compare with one batch while the next arrives.
-    wait_for_copies<0>();
+    for (uint32_t batch = 0; batch < batches + kByGroups; ++batch) {
+      wait_for_copies<kAhead - 1>();
+#ifdef TENON_HOPPER
+      if constexpr (kByGroups) fence_async_proxy();
+#endif
+      __syncthreads();
+      fill(p, source * span, keys, batch + kAhead);
+      if (!lag && batch < batches) compare(own_keys(batch), queries, weights);
+      if (const uint32_t compared = batch - lag; compared < batches) {
+        hide_past(int(keys - compared * kBatchKeys - part() * kKeys), weights);
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) strips[s].exponentiate(weights[s]);
+        add_values(own_keys(compared) + kBatchKeys * kChunks, weights, strips);
+      }
+      if (lag && batch < batches) compare(own_keys(batch), queries, weights);
+    }
+
+    // 3. Join the parts, and divide by the totals.
+    if (!join_parts(strips)) return;
+#pragma unroll
+    for (int row = 0; row < 2 * kStrips; ++row) {
+      const int s = row / 2, r = row % 2;
+      const float total = across_quad(strips[s].totals[r], [](float a, float b) { return a + b; }),
+                  factor = keys > 0 ? 1 / total : 0;
+      if (own_row(s, r) >= end) continue;
+      auto* const pairs = reinterpret_cast<Vector<T, 2>*>(row_of<T>(p.output, own_row(s, r)) + blockIdx.y * kHead);
+      const float* const sums = strips[s].sums + 2 * r;
+#pragma unroll
+      for (int j = 0; j < kHead / 8; ++j)
+        pairs[4 * j + quad_lane()] = {{narrow<T>(factor * sums[4 * j]), narrow<T>(factor * sums[4 * j + 1])}};
+    }
+  }
+
+ private:
+  using Strip = Attended<kHead>;
+  static constexpr bool kByGroups = kThreads == 512;
+  // The batches on their way. Groups that lag keep one slot longer.
+  static constexpr int kAhead = ATTENTION_SLOTS - 1 - kByGroups;
+  // A second strip halves a warp's reads of shared memory. Float32 has no registers for it.
+  static constexpr int kStrips = sizeof(T) == 2 && kThreads == 256 ? 2 : 1;
+  static constexpr int kQueryWarps = kRows / 16 / kStrips, kParts = kThreads / 32 / kQueryWarps;
+  static constexpr int kBatchKeys = kByGroups ? 64 * kParts : kThreads / sizeof(T), kKeys = kBatchKeys / kParts;
+  static constexpr int kChunks = kHead / kChunkElements<T>;
+
+  static TENON_DEVICE uint32_t part() { return threadIdx.x / 32 / kQueryWarps; }
+
+  // A batch's keys, and then its values.
+  static TENON_DEVICE Chunk* slot(uint32_t batch) {
+    return static_cast<Chunk*>(__cvta_shared_to_generic(first_stage_address())) +
+           batch % ATTENTION_SLOTS * 2 * kBatchKeys * kChunks;
+  }
+
+  // Swizzled, so that one chunk of eight keys in a row covers all the banks.
+  static TENON_DEVICE uint32_t place(uint32_t first_key, uint32_t key, uint32_t chunk) {
+    return (first_key + key) * kChunks + (chunk ^ (kChunks < 8 ? key / 2 % 4 : key % 8));
+  }
+
+  // Rows past the count are zeros.
+  static TENON_DEVICE void fill(const AttentionParams& p, uint32_t first_row, uint32_t keys, uint32_t batch) {
+    constexpr int kStep = kThreads / kChunks;
+    const uint32_t own = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks, first = batch * kBatchKeys + own;
+    const uint32_t column = blockIdx.y * kHead + chunk * kChunkElements<T>;
+#pragma unroll
+    for (int key = 0; key < kBatchKeys && batch * kBatchKeys < keys; key += kStep) {
+      Chunk* const target = slot(batch) + place(key, own, chunk);
+      const int64_t row = first_row + first + key;
+      copy_if(first + key < keys, target, row_of<T>(p.keys, row) + column);
+      copy_if(first + key < keys, target + kBatchKeys * kChunks, row_of<T>(p.values, row) + column);
+    }
+    commit_copies();
+  }
+
+  static TENON_DEVICE void compare(const Chunk* keys, const Chunk (&queries)[kStrips][kChunks / 2],
+                                   float (&similarities)[kStrips][kKeys / 2]) {
+#ifdef TENON_HOPPER
+    if constexpr (kByGroups) return compare_as_group(keys, queries[0], similarities[0]);
+#endif
+    const uint32_t lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < kStrips * kKeys / 2; ++i) similarities[i % kStrips][i / kStrips] = 0;
+#pragma unroll
+    for (int slice = 0; slice < kChunks / 2; ++slice) {
+#pragma unroll
+      for (int j = 0; j < kKeys / 16; ++j) {
+        const ColumnFragment<T> columns(
+            load_fragment(keys + place(16 * j, lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2)));
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s)
+          add_product(similarities[s] + 8 * j, RowFragment<T>(queries[s][slice]), columns);
+      }
+    }
+  }
+
+  static TENON_DEVICE void hide_past(int count, float (&similarities)[kStrips][kKeys / 2]) {
+    if (count >= kKeys) return;
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        if (int(i / 4 * 8 + 2 * quad_lane() + i % 2) >= count) similarities[s][i] = -INFINITY;
+      }
+    }
+  }
+
+  static TENON_DEVICE void add_values(const Chunk* values, const float (&weights)[kStrips][kKeys / 2],
+                                      Strip (&strips)[kStrips]) {
+#ifdef TENON_HOPPER
+    if constexpr (kByGroups) return add_values_as_group(values, weights[0], strips[0].sums);
+#endif
+    const uint32_t lane = threadIdx.x % 32;
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+#pragma unroll
+        for (int j = 0; j < kHead / 16; ++j) {
+          const ColumnFragment<T> columns(load_transposed_fragment(values + place(key, lane % 16, 2 * j + lane / 16)));
+#pragma unroll
+          for (int s = 0; s < kStrips; ++s)
+            add_product(strips[s].sums + 8 * j,
+                        RowFragment<T>(bit_cast<Chunk>(narrow_all<T, 8>(weights[s] + key / 2, 1))), columns);
+        }
+      }
+    } else {
+      // Tensor cores truncate as they add, so each batch starts from zero.
+      float fresh[kHead / 2] = {};
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 8) {
+        // Lane t has the weights of keys 2t and 2t + 1, so the even keys count as the first chunk.
+        const float* w = weights[0] + key / 2;
+        const RowFragment<T> rows(bit_cast<Chunk>(Vector<float, 4>{{w[0], w[2], w[1], w[3]}}));
+        const auto word = [&](int odd, int column) {
+          return values[place(key, 2 * quad_lane() + odd, column / 4 + lane / 16)].at[lane / 4 % 4];
+        };
+#pragma unroll
+        for (int c = 0; c < kHead; c += 16)
+          add_product(fresh + c / 2, rows,
+                      ColumnFragment<T>(Chunk{{word(0, c), word(1, c), word(0, c + 8), word(1, c + 8)}}));
+      }
+#pragma unroll
+      for (int i = 0; i < kHead / 2; ++i) strips[0].sums[i] += fresh[i];
+    }
+  }
+
+  // Through the ring's memory. Returns whether this warp has the result.
+  static TENON_DEVICE bool join_parts(Strip (&strips)[kStrips]) {
+    if (kParts == 1) return true;
+    // An odd number of chunks keeps the lanes' banks apart.
+    using Passed = Vector<float, sizeof(Strip) / sizeof(float)>;
+    static_assert(kThreads * kStrips * sizeof(Passed) <= ATTENTION_SLOTS * 2 * kBatchKeys * kChunks * CHUNK_BYTES);
+    const auto passed = [&](int s, uint32_t thread) -> Passed& {
+      return reinterpret_cast<Passed*>(slot(0))[s * kThreads + thread];
+    };
     __syncthreads();
-    const Batch& batch = batches[first / kKeys % 2];
-    if (first + kKeys < keys)
-      batches[1 - first / kKeys % 2].fill(p, source * span + first + kKeys, keys - first - kKeys);
-    float weights[kKeys / 2] = {};
-    batch.compare(queries, weights);
 #pragma unroll
-    for (int i = 0; i < kKeys / 2 && first + kKeys > keys; ++i) {
-      if (first + i / 4 * 8 + 2 * quad_lane() + i % 2 >= keys) weights[i] = -INFINITY;
+    for (int s = 0; s < kStrips && part() > 0; ++s) passed(s, threadIdx.x) = bit_cast<Passed>(strips[s]);
+    __syncthreads();
+    if (part() > 0) return false;
+#pragma unroll
+    for (int other = 1; other < kParts; ++other) {
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s)
+        strips[s].join(bit_cast<Strip>(Passed(passed(s, threadIdx.x + other * 32 * kQueryWarps))));
     }
-
-    // 3. Exponentiate beside the largest similarity so far, and bring the earlier sums to that scale.
-    float factors[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float top = tops[r];
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) top = fmaxf(top, weights[sum_index(r, i)]);
-      top = across_quad(top, [](float a, float b) { return fmaxf(a, b); });
-      factors[r] = __expf(tops[r] - top), tops[r] = top, totals[r] *= factors[r];
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i)
-        totals[r] += weights[sum_index(r, i)] = __expf(weights[sum_index(r, i)] - top);
-    }
-
-    // 4. Add the values, outside the tensor cores, which truncate.
-    float fresh[kHead / 2] = {};
-    batch.add_values(weights, fresh);
-#pragma unroll
-    for (int i = 0; i < kHead / 2; ++i) sums[i] = sums[i] * factors[i / 2 % 2] + fresh[i];
+    return true;
   }
-
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const float total = across_quad(totals[r], [](float a, float b) { return a + b; }),
-                factor = keys > 0 ? 1 / total : 0;
-    if (!has_row(p.queries, own_row(r))) continue;
-    auto* const pairs = reinterpret_cast<Vector<T, 2>*>(row_of<T>(p.output, own_row(r)) + blockIdx.y * kHead);
-#pragma unroll
-    for (int j = 0; j < kHead / 8; ++j)
-      pairs[4 * j + quad_lane()] = {
-          {narrow<T>(factor * sums[4 * j + 2 * r]), narrow<T>(factor * sums[4 * j + 2 * r + 1])}};
-  }
-}
+};
 
 }  // namespace tenon
 
-#define TENON_ATTENTION(T, head) \
-  TENON_BOUNDED_KERNEL(dense_attention_##T##_##head, AttentionParams, STAGED_THREADS) { tenon::attend<T, head>(p); }
-TENON_ATTENTION(f16, 32)
-TENON_ATTENTION(f16, 64)
-TENON_ATTENTION(f32, 32)
-TENON_ATTENTION(f32, 64)
+// Older chips lack the shared memory for the larger blocks.
+#define TENON_ATTENTION(T, head, rows, threads)                                                       \
+  TENON_BOUNDED_KERNEL(dense_attention_##T##_##head##_##rows##_##threads, AttentionParams, threads) { \
+    if constexpr (__CUDA_ARCH__ >= (threads == 512 ? 900 : threads == 256 ? 800 : 0))                 \
+      tenon::Attention<T, head, rows, threads>::run(p);                                               \
+  }
+#define TENON_HEAD(head)               \
+  TENON_ATTENTION(f16, head, 64, 128)  \
+  TENON_ATTENTION(f16, head, 64, 256)  \
+  TENON_ATTENTION(f16, head, 128, 256) \
+  TENON_ATTENTION(f32, head, 64, 128)  \
+  TENON_ATTENTION(f32, head, 64, 256)
+TENON_HEAD(32)
+TENON_HEAD(64)
+TENON_ATTENTION(f16, 64, 64, 512)
+TENON_ATTENTION(f16, 64, 128, 512)

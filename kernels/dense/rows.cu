@@ -1,8 +1,15 @@
 // The layers that need no product: layer norm with GELU, and average pooling. Both move whole chunks.
 #include "common/epilogue.cuh"
+#include "common/fast_math.cuh"
 #include "rows.cuh"
 
 namespace tenon {
+
+// By value, or the compiler reads a byte at a time.
+template <class T>
+TENON_DEVICE Vector<float, kChunkElements<T>> widened(Chunk chunk) {
+  return widen_chunk<T>(chunk);
+}
 
 template <class T>
 TENON_DEVICE void store_chunk(Chunk* target, const Vector<float, kChunkElements<T>>& values) {
@@ -18,22 +25,22 @@ TENON_DEVICE void layer_norm_gelu(const NormParams& p) {
     Chunk* const chunks = reinterpret_cast<Chunk*>(row_of<T>(p.rows, item / 32));
     const auto mean_of = [&](auto term) {
       float sum = 0;
+#pragma unroll 2
       for (uint32_t c = item % 32; c < p.channels / N; c += 32) {
-        const auto values = widen_chunk<T>(chunks[c]);
+        const auto values = widened<T>(chunks[c]);
 #pragma unroll
         for (float value : values.at) sum += term(value);
       }
-      return warp_sum(sum) / p.channels;
+      return __fdividef(warp_sum(sum), p.channels);
     };
     const float mean = mean_of([](float x) { return x; });
     const float factor = rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + 1e-5f);
     for (uint32_t c = item % 32; c < p.channels / N; c += 32) {
-      auto values = widen_chunk<T>(chunks[c]);
+      auto values = widened<T>(chunks[c]);
+      const auto scale = reinterpret_cast<const Vector<float, N>*>(p.scale)[c],
+                 shift = reinterpret_cast<const Vector<float, N>*>(p.shift)[c];
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const float x = (values.at[i] - mean) * factor * p.scale[c * N + i] + p.shift[c * N + i];
-        values.at[i] = x / 2 * (1 + erff(x * 0.70710678f));
-      }
+      for (int i = 0; i < N; ++i) values.at[i] = gelu((values.at[i] - mean) * factor * scale.at[i] + shift.at[i]);
       store_chunk<T>(chunks + c, values);
     }
   });
@@ -47,8 +54,9 @@ TENON_DEVICE void pool(const PoolParams& p) {
     const uint32_t chunk = take(item, chunks), pixel = item, width = p.input.span.value;
     const uint32_t corner = (pixel / p.output.span * width + pixel % p.output.span) * p.side;
     Vector<float, kChunkElements<T>> means = {};
+#pragma unroll 4
     for (uint32_t at = 0; at < p.side * p.side; ++at) {
-      const auto values = widen_chunk<T>(
+      const auto values = widened<T>(
           reinterpret_cast<const Chunk*>(row_of<T>(p.input, corner + at / p.side * width + at % p.side))[chunk]);
 #pragma unroll
       for (int i = 0; i < kChunkElements<T>; ++i) means.at[i] += values.at[i] * (1.0f / (p.side * p.side));

@@ -3,13 +3,14 @@
 //
 // A block takes one tile of a side's points through one share of the other side. Each of its two columns of warps
 // leaves a part for each point, and the next kernel joins the parts.
+#include "common/fast_math.cuh"
 #include "common/scan.cuh"
 #include "common/small_tile.cuh"
 #include "features_params.h"
 
 namespace tenon {
 
-using Similarities = SmallTile<float, SMALL_TILE>;
+constexpr uint32_t kPartsOfShare = SmallTile<float>::kWarpsAcross;
 
 // The sum of exponentials is total * exp(top).
 struct alignas(8) Exponentials {
@@ -20,7 +21,7 @@ struct alignas(8) Exponentials {
   }
 
   TENON_DEVICE void join(const Exponentials& other) {
-    const float factor = expf(-fabsf(top - other.top));
+    const float factor = power_of_two(-kLog2E * fabsf(top - other.top));
     total = other.top > top ? total * factor + other.total : total + factor * other.total;
     top = fmaxf(top, other.top);
   }
@@ -36,34 +37,39 @@ struct alignas(8) Partner {
   }
 
   TENON_DEVICE void join(const Partner& other) {
-    if (other.value > value || (other.value == value && other.point < point)) *this = other;
+    // Without a branch, the loads of all parts overlap.
+    const bool is_better = (other.value > value) | ((other.value == value) & (other.point < point));
+    value = is_better ? other.value : value, point = is_better ? other.point : point;
   }
 };
 
 template <class Part>
-TENON_DEVICE Part* parts_of(const AssignParams& p, uint32_t row) {
-  return static_cast<Part*>(p.parts) + size_t{row} * p.shares * Similarities::kWarpsAcross;
+TENON_DEVICE Part& part_of(const AssignParams& p, uint32_t row, uint32_t index) {
+  return static_cast<Part*>(p.parts)[size_t{index} * 2 * p.capacity + row];
 }
 
 template <class Part>
 TENON_DEVICE Part joined(const AssignParams& p, uint32_t row) {
   Part all;
-  for (uint32_t i = 0; i < p.shares * Similarities::kWarpsAcross; ++i) all.join(parts_of<Part>(p, row)[i]);
+#pragma unroll 8
+  for (uint32_t i = 0; i < p.shares * kPartsOfShare; ++i) all.join(part_of<Part>(p, row, i));
   return all;
 }
 
-template <class Part>
+template <class T, class Part>
 TENON_DEVICE void scan(const AssignParams& p) {
+  using Similarities = SmallTile<T>;
   const uint32_t side = blockIdx.z, count = p.progress->finished[side], others = p.progress->finished[1 - side];
   const uint32_t first = blockIdx.x * SMALL_TILE, start = side * p.capacity, other_start = (1 - side) * p.capacity;
   if (first >= count) return;
   const auto source = [&](uint32_t row, bool present, uint32_t chunk) {
-    return Source{reinterpret_cast<const Chunk*>(p.projected + size_t{row} * p.width) + chunk, present};
+    return Source{reinterpret_cast<const Chunk*>(static_cast<const T*>(p.projected) + size_t{row} * p.width) + chunk,
+                  present};
   };
   Part parts[4];
   for (uint32_t column = blockIdx.y * SMALL_TILE; column < others; column += p.shares * SMALL_TILE) {
     const Similarities tile(
-        p.width / kChunkElements<float>,
+        p.width / kChunkElements<T>,
         [&](int i, uint32_t chunk) {
           return source(start + first + Similarities::copied_row(i), first + Similarities::copied_row(i) < count,
                         chunk);
@@ -82,14 +88,19 @@ TENON_DEVICE void scan(const AssignParams& p) {
       return part.join(bit_cast<Part>(other)), bit_cast<uint64_t>(part);
     });
     const uint32_t place = blockIdx.y * Similarities::kWarpsAcross + threadIdx.x / 32 % Similarities::kWarpsAcross;
-    if (quad_lane() == 0) parts_of<Part>(p, start + first + Similarities::row(r))[place] = bit_cast<Part>(bits);
+    if (quad_lane() == 0) part_of<Part>(p, start + first + Similarities::row(r), place) = bit_cast<Part>(bits);
   }
 }
 
 }  // namespace tenon
 
-TENON_BOUNDED_KERNEL(features_exponentials, AssignParams, STAGED_THREADS) { tenon::scan<tenon::Exponentials>(p); }
-TENON_BOUNDED_KERNEL(features_partners, AssignParams, STAGED_THREADS) { tenon::scan<tenon::Partner>(p); }
+#define TENON_SCANS(T)                                                            \
+  TENON_BOUNDED_KERNEL(features_exponentials_##T, AssignParams, STAGED_THREADS) { \
+    tenon::scan<T, tenon::Exponentials>(p);                                       \
+  }                                                                               \
+  TENON_BOUNDED_KERNEL(features_partners_##T, AssignParams, STAGED_THREADS) { tenon::scan<T, tenon::Partner>(p); }
+TENON_SCANS(f16)
+TENON_SCANS(f32)
 
 // Turns each point's logit of matchability into its own term of the log probability.
 TENON_KERNEL(features_own_terms, AssignParams) {
@@ -103,23 +114,31 @@ TENON_KERNEL(features_own_terms, AssignParams) {
   });
 }
 
-// One block lists, in order, the pairs that are each other's best and likely enough.
+// Gives each point of the first side its match, if they are each other's best and likely enough.
+TENON_KERNEL(features_choose, AssignParams) {
+  using namespace tenon;
+  for_each_item(p.progress->finished[0], [&](int64_t point) {
+    const auto partner = joined<Partner>(p, point);
+    const float score = expf(partner.value + p.own[point]);
+    const bool passes = score > p.progress->threshold && joined<Partner>(p, p.capacity + partner.point).point == point;
+    // Rounding can carry a certain match past 1.
+    p.choices[point] = {passes ? p.origins[p.capacity + partner.point] : -1, fminf(score, 1)};
+  });
+}
+
+// One block lists them in order.
 TENON_KERNEL(features_collect, AssignParams) {
   using namespace tenon;
   const uint32_t count = p.progress->finished[0];
   uint32_t matches = 0;
   for (uint32_t first = 0; first < count; first += BLOCK_THREADS) {
     const uint32_t point = min(first + threadIdx.x, count - 1);
-    const auto partner = joined<Partner>(p, point);
-    const float score = expf(partner.value + p.own[point]);
-    const bool passes = first + threadIdx.x < count && score > p.progress->threshold &&
-                        joined<Partner>(p, p.capacity + partner.point).point == point;
+    const Choice choice = p.choices[point];
+    const int32_t origin = p.origins[point];
+    const bool passes = first + threadIdx.x < count && choice.partner >= 0;
     const Scanned places = block_scan(passes);
-    if (const uint32_t place = matches + places.before; passes) {
-      p.pairs[2 * place] = p.origins[point], p.pairs[2 * place + 1] = p.origins[p.capacity + partner.point];
-      // Rounding can carry a certain match past 1.
-      p.scores[place] = fminf(score, 1);
-    }
+    if (const uint32_t place = matches + places.before; passes)
+      p.pairs[2 * place] = origin, p.pairs[2 * place + 1] = choice.partner, p.scores[place] = choice.score;
     matches += places.total;
     __syncthreads();
   }

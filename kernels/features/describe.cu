@@ -1,78 +1,63 @@
-// What ALIKED's descriptor head reads of the feature map, which is never built. A warp makes one vector, and its lanes
-// share the channels of each level.
+// What ALIKED's descriptor head reads of the feature map, which is never built. A warp makes one vector, and a lane
+// four channels of it.
+#include "common/epilogue.cuh"
 #include "pyramid.cuh"
 
 namespace tenon {
 
-TENON_DEVICE float unit_factor(float squares) { return 1 / fmaxf(sqrtf(warp_sum(squares)), 1e-12f); }
+TENON_DEVICE float unit_factor(float squares) { return rsqrtf(fmaxf(warp_sum(squares), 1e-24f)); }
 
-// The map's vector at a whole pixel of the picture.
-struct MapPixel {
-  uint32_t y, x;
-  // What gives it the length 1, or 0 outside the picture.
-  float factor;
-
-  template <class T>
-  static TENON_DEVICE MapPixel at(const PyramidParams& p, float y, float x) {
-    const bool inside = y >= 0 && x >= 0 && y < p.frame.size[0] && x < p.frame.size[1];
-    if (!inside) return {0, 0, 0};
-    MapPixel pixel{uint32_t(y) + p.frame.origin[0], uint32_t(x) + p.frame.origin[1], 1};
-    float squares = 0;
+// This lane's part of the map's vector at a whole pixel: of length 1, or zeros outside the picture.
+template <class T>
+TENON_DEVICE Four map_at(const PyramidParams& p, float y, float x) {
+  const uint32_t first = threadIdx.x % 32 * 4;
+  const bool exists = y >= 0 && x >= 0 && y < p.frame.size[0] && x < p.frame.size[1] && first < LEVELS * p.channels;
+  // Without a branch, the loads of several pixels overlap.
+  Four values = enlarged<T>(p, first / p.channels % LEVELS, (exists ? uint32_t(y) : 0) + p.frame.origin[0],
+                            (exists ? uint32_t(x) : 0) + p.frame.origin[1], first % p.channels);
+  float squares = 0;
 #pragma unroll
-    for (int level = 0; level < LEVELS; ++level) {
-      for (uint32_t channel = threadIdx.x % 32; channel < p.channels; channel += 32) {
-        const float value = pixel.value<T>(p, level, channel);
-        squares += value * value;
-      }
-    }
-    return pixel.factor = unit_factor(squares), pixel;
-  }
+  for (float& value : values.at) value = exists ? value : 0, squares += value * value;
+  const float factor = unit_factor(squares);
+#pragma unroll
+  for (float& value : values.at) value *= factor;
+  return values;
+}
 
-  template <class T>
-  TENON_DEVICE float value(const PyramidParams& p, int level, uint32_t channel) const {
-    return factor * enlarged<T>(p, level, Surroundings(p, level, y, x), channel);
-  }
-};
-
-// Calls `body(keypoint, which, store)` for `each` vectors of every keypoint. `store` takes a function of a level and a
-// channel.
+// Stores `vector(keypoint, which)` for `each` vectors of every keypoint.
 template <class T, class Body>
-TENON_DEVICE void for_each_vector(const DescribeParams& p, uint32_t each, Body body) {
+TENON_DEVICE void store_vectors(const DescribeParams& p, uint32_t each, Body vector) {
   for_each_item(int64_t{32} * p.detection->count * each, [&](int64_t item) {
-    T* const vector = static_cast<T*>(p.vectors) + item / 32 * LEVELS * p.pyramid.channels;
+    auto* const target = static_cast<Vector<T, 4>*>(p.vectors) + item / 32 * p.pyramid.channels;
+    static_assert(LEVELS == 4);
     const uint32_t lane = take(item, 32), which = take(item, each);
-    body(uint32_t(item), which, [&](auto value) {
-#pragma unroll
-      for (int level = 0; level < LEVELS; ++level) {
-        for (uint32_t channel = lane; channel < p.pyramid.channels; channel += 32)
-          vector[level * p.pyramid.channels + channel] = narrow<T>(value(level, channel));
-      }
-    });
+    const Four values = vector(uint32_t(item), which);
+    if (lane < p.pyramid.channels) target[lane] = narrow_all<T, 4>(values.at, 1);
   });
 }
 
 template <class T>
 TENON_DEVICE void patches(const DescribeParams& p) {
-  for_each_vector<T>(p, 9, [&](uint32_t keypoint, uint32_t which, auto store) {
+  store_vectors<T>(p, 9, [&](uint32_t keypoint, uint32_t which) {
     const float* place = p.keypoints + 2 * keypoint;
-    const auto pixel = MapPixel::at<T>(p.pyramid, floorf(place[1]) - 1 + which / 3, floorf(place[0]) - 1 + which % 3);
-    store([&](int level, uint32_t channel) { return pixel.template value<T>(p.pyramid, level, channel); });
+    return map_at<T>(p.pyramid, floorf(place[1]) - 1 + which / 3, floorf(place[0]) - 1 + which % 3);
   });
 }
 
 // A keypoint's shifts are every sample's x, and then every sample's y.
 template <class T>
 TENON_DEVICE void samples(const DescribeParams& p) {
-  for_each_vector<T>(p, p.samples, [&](uint32_t keypoint, uint32_t which, auto store) {
+  store_vectors<T>(p, p.samples, [&](uint32_t keypoint, uint32_t which) {
     const float* shifts = element<float>(p.shifts, keypoint * p.shifts.strides[0] + which);
     const float x = p.keypoints[2 * keypoint] + shifts[0], y = p.keypoints[2 * keypoint + 1] + shifts[p.samples];
-    MapPixel corners[4];
+    Four corners[4], values;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) corners[i] = MapPixel::at<T>(p.pyramid, floorf(y) + i / 2, floorf(x) + i % 2);
-    store([&](int level, uint32_t channel) {
-      const auto at = [&](int i) { return corners[i].template value<T>(p.pyramid, level, channel); };
-      return blend(at(0), at(1), at(2), at(3), x - floorf(x), y - floorf(y));
-    });
+    for (int i = 0; i < 4; ++i) corners[i] = map_at<T>(p.pyramid, floorf(y) + i / 2, floorf(x) + i % 2);
+#pragma unroll
+    for (int c = 0; c < 4; ++c)
+      values.at[c] =
+          blend(corners[0].at[c], corners[1].at[c], corners[2].at[c], corners[3].at[c], x - floorf(x), y - floorf(y));
+    return values;
   });
 }
 

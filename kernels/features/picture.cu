@@ -1,6 +1,6 @@
-// ALIKED before its detector: the caller's image as the network takes it, and the sum that starts the score head.
+// The caller's image as ALIKED takes it.
 #include "common/epilogue.cuh"
-#include "pyramid.cuh"
+#include "features_params.h"
 
 namespace tenon {
 
@@ -38,24 +38,3 @@ TENON_DEVICE void take_picture(const PictureParams& p) {
   TENON_KERNEL(features_picture_##T, PictureParams) { tenon::take_picture<T>(p); }
 TENON_PICTURE(f16)
 TENON_PICTURE(f32)
-
-// Adds the coarser levels' shares of the score head's first layer to the finest's, and applies SELU. A thread takes
-// four channels of a pixel.
-TENON_KERNEL(features_sum_shares, PyramidParams) {
-  using namespace tenon;
-  for_each_item(int64_t{p.frame.padded[0]} * p.frame.padded[1] * (p.channels / 4), [&](int64_t item) {
-    auto& own = static_cast<Vector<float, 4>*>(p.levels[0])[item];
-    const uint32_t channel = 4 * take(item, p.channels / 4), x = take(item, p.frame.padded[1]);
-    Vector<float, 4> sums = own;
-#pragma unroll
-    for (int level = 1; level < LEVELS; ++level) {
-      const Surroundings around(p, level, item, x);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums.at[i] += enlarged<float>(p, level, around, channel + i);
-    }
-    EpilogueParams selu{};
-    selu.activation = TENON_ACTIVATION_SELU;
-    activate(selu, sums.at);
-    own = sums;
-  });
-}

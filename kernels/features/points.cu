@@ -1,6 +1,5 @@
 // The caller's points as LightGlue's layers carry them. The second axis of a launch is the side.
-#include "common/scan.cuh"
-#include "features_params.h"
+#include "totals.cuh"
 
 namespace tenon {
 
@@ -20,6 +19,8 @@ TENON_DEVICE float checked(const PointsParams& p, Field field, uint32_t row, uin
 template <class T>
 TENON_DEVICE void embed(const PointsParams& p) {
   const uint32_t side = blockIdx.y;
+  float all_squares = 0;
+  uint32_t non_zero_rows = 0;
   for_each_item(32 * p.sides[side].count, [&](int64_t item) {
     const uint32_t lane = item % 32, point = item / 32;
     const int64_t row = side * p.capacity + point;
@@ -31,9 +32,7 @@ TENON_DEVICE void embed(const PointsParams& p) {
       *element<T>(p.descriptors, row * p.descriptors.strides[0] + column) = narrow<T>(value);
       squares += value * value;
     }
-    squares = warp_sum(squares);
-    if (lane == 0 && squares > 0)
-      atomicAdd(&p.progress->squares[side], squares), atomicAdd(&p.progress->non_zero_rows[side], 1);
+    all_squares += squares, non_zero_rows += __any_sync(kAllLanes, squares > 0) && lane == 0;
     if (lane == 0) p.origins[row] = point;
 
     // 2. Turn the position into angles.
@@ -51,6 +50,8 @@ TENON_DEVICE void embed(const PointsParams& p) {
       reinterpret_cast<float2*>(p.turns)[row * p.angles + index] = {cosf(angle), sinf(angle)};
     }
   });
+  add_from_block(&p.progress->squares[side], all_squares);
+  add_from_block(&p.progress->non_zero_rows[side], non_zero_rows);
 }
 
 }  // namespace tenon

@@ -37,10 +37,13 @@ add_device_test(test_sparse SOURCES sparse.cpp LINK Tenon::sparse)
 add_executable(features features.cpp)
 target_link_libraries(features PRIVATE Tenon::features Threads::Threads)
 
-add_executable(encoder_bench ../../bench/encoder_bench.cpp)
-target_include_directories(encoder_bench PRIVATE ../../examples-cpp)
-target_compile_options(encoder_bench PRIVATE -O2)
+foreach(bench encoder_bench network_bench)
+  add_executable(${bench} ../../bench/${bench}.cpp)
+  target_include_directories(${bench} PRIVATE ../../examples-cpp)
+  target_compile_options(${bench} PRIVATE -O2)
+endforeach()
 target_link_libraries(encoder_bench PRIVATE Tenon::sparse)
+target_link_libraries(network_bench PRIVATE Tenon::network)
 
 # torchvision's library loads only into Python, so the program is also a module.
 add_library(front_end_code OBJECT front_end.cpp)

@@ -122,7 +122,9 @@ CALL(cuStreamSynchronize, (uintptr_t stream), code = capture ? NOT_WHILE_CAPTURI
 CALL(cuStreamGetId, (uintptr_t stream, uint64_t* id), IN_CONTEXT; if (capture) return NOT_WHILE_CAPTURING;
      *id = stream ? stream : contexts[depth])
 CALL(cuStreamIsCapturing, (uintptr_t stream, int* status), *status = capture != 0)
-CALL(cuStreamGetCaptureInfo_v2, (uintptr_t stream, int* status, uint64_t* id), *status = capture != 0, *id = capture)
+CALL(cuStreamGetCaptureInfo_v2, (uintptr_t stream, int* status, uint64_t* id), *status = capture != 0;
+     if (id) * id = capture)
+CALL(cuStreamUpdateCaptureDependencies, (uintptr_t stream), code = capture ? 0 : INVALID_VALUE)
 CALL(cuStreamBeginCapture_v2, (uintptr_t stream, int mode), capture = (uint64_t)++captures)
 int cuStreamEndCapture(uintptr_t stream, uintptr_t* graph) {
   const int code = capture ? failed() : INVALID_VALUE;

@@ -8,6 +8,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("{0}")]
     Invalid(String),
+    /// Rows that share a site, which a caller that can wait takes another way.
+    #[error("{0}")]
+    RepeatedSites(String),
     #[error("{0}")]
     Unsupported(String),
     #[error("workspace has {given} bytes; this call needs {needed}")]
@@ -29,7 +32,7 @@ pub enum Error {
 impl Error {
     pub fn status(&self) -> tenon_status {
         match self {
-            Self::Invalid(_) => TENON_ERROR_INVALID_ARGUMENT,
+            Self::Invalid(_) | Self::RepeatedSites(_) => TENON_ERROR_INVALID_ARGUMENT,
             Self::Unsupported(_) => TENON_ERROR_UNSUPPORTED,
             Self::WorkspaceTooSmall { .. } => TENON_ERROR_WORKSPACE_TOO_SMALL,
             Self::OutOfMemory { .. } => TENON_ERROR_OUT_OF_MEMORY,
@@ -50,6 +53,7 @@ impl Error {
     pub fn within(self, place: impl std::fmt::Display) -> Self {
         match self {
             Self::Invalid(message) => Self::Invalid(format!("{place}: {message}")),
+            Self::RepeatedSites(message) => Self::RepeatedSites(format!("{place}: {message}")),
             Self::Unsupported(message) => Self::Unsupported(format!("{place}: {message}")),
             other => other,
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
+use cudarc::driver::sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
 use cudarc::driver::sys::{CUdevice, CUstream_flags, CUstreamCaptureMode};
 use tenon_core::ffi::catch;
 use tenon_core::{Result, require};
@@ -150,12 +151,40 @@ impl Stream {
 
     /// Such a number for the capture that the stream is in, if any.
     pub fn capture(&self) -> Result<Option<u64>> {
-        let (mut status, mut id, none) = (0, 0, null_mut());
+        let (driver, mut status, mut id) = (self.context.driver, 0, 0);
         // SAFETY: the pointers are to locals, or null for what is not wanted.
         self.context.enter(|| unsafe {
-            call!(self.context.driver, cuStreamGetCaptureInfo_v2(self.raw as _, &mut status, &mut id, none, none, none))
+            call!(
+                driver,
+                cuStreamGetCaptureInfo_v2(self.raw as _, &mut status, &mut id, null_mut(), null_mut(), null_mut())
+            )
         })?;
         Ok((status != 0).then_some(id))
+    }
+
+    /// In a capture, the nodes that the next one will follow.
+    pub fn last_nodes(&self) -> Result<Vec<usize>> {
+        let (driver, mut nodes, mut count) = (self.context.driver, std::ptr::null(), 0);
+        // SAFETY: the pointers are to locals, or null. The driver's list lasts until the next call on this stream.
+        self.context.enter(|| unsafe {
+            call!(
+                driver,
+                cuStreamGetCaptureInfo_v2(self.raw as _, &mut 0, null_mut(), null_mut(), &mut nodes, &mut count)
+            )?;
+            Ok((0..count).map(|at| *nodes.add(at)).collect())
+        })
+    }
+
+    /// Replaces them.
+    ///
+    /// # Safety
+    /// The nodes are from [`Self::last_nodes`] in this capture.
+    pub unsafe fn follow(&self, nodes: &[usize]) -> Result<()> {
+        let (driver, replace) = (self.context.driver, CU_STREAM_SET_CAPTURE_DEPENDENCIES as u32);
+        // SAFETY: the caller's promise.
+        self.context.enter(|| unsafe {
+            call!(driver, cuStreamUpdateCaptureDependencies(self.raw as _, nodes.as_ptr(), nodes.len(), replace))
+        })
     }
 
     /// For a call that will wait.

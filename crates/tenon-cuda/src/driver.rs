@@ -39,7 +39,8 @@ function_table!(Driver {
     cuStreamSynchronize(CUstream);
     cuStreamBeginCapture_v2(CUstream, c_int);
     cuStreamEndCapture(CUstream, *mut CUgraph);
-    cuStreamGetCaptureInfo_v2(CUstream, *mut c_int, *mut u64, *mut c_void, *mut c_void, *mut c_void);
+    cuStreamGetCaptureInfo_v2(CUstream, *mut c_int, *mut u64, *mut c_void, *mut *const usize, *mut usize);
+    cuStreamUpdateCaptureDependencies(CUstream, *const usize, usize, c_uint);
     cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
     cuGraphLaunch(CUgraphExec, CUstream);
     cuGraphDestroy(CUgraph);

@@ -2,10 +2,14 @@
 
 use std::ffi::c_void;
 
-use tenon_cuda::params::{Divisor, EpilogueParams};
+use tenon_cuda::params::Divisor;
 
-/// The queries of one block.
-pub const ATTENTION_ROWS: u32 = 64;
+/// Of a warp on the direct route.
+pub const DIRECT_ROWS: u32 = 32;
+/// What every card from sm_80 on has.
+pub const LINEAR_RING_BYTES: u32 = 98304;
+/// The batches of keys that a block holds at a time.
+pub const ATTENTION_SLOTS: u32 = 3;
 
 /// See `cuda::Rows`.
 #[repr(C)]
@@ -37,7 +41,14 @@ pub struct LayerParams {
     pub origins: *const i32,
     pub head_width: u32,
     pub turned_outputs: u32,
-    pub epilogue: EpilogueParams,
+    /// Null data means none.
+    pub residual: RowsParams,
+    pub applies_selu: bool,
+    pub output: RowsParams,
+    /// Whether the output is float32.
+    pub is_wide: bool,
+    /// On the direct route, whether a block has one tile.
+    pub shares_steps: bool,
 }
 
 #[repr(C)]

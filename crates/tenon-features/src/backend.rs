@@ -11,6 +11,8 @@ pub trait Backend {
     type Linear;
     type Conv;
     type Deformable;
+    /// Of a few channels, in float32 and without a bias.
+    type SmallConv;
     /// Float32.
     type Values;
 
@@ -23,6 +25,7 @@ pub trait Backend {
     ) -> Result<Self::Linear>;
     /// As [`tenon_dense::Conv::new`].
     fn conv(&self, sizes: [usize; 3], weights: &[f32], bias: &[f32], step: usize) -> Result<Self::Conv>;
+    fn small_conv(&self, sizes: [usize; 3], weights: Vec<f32>, step: usize) -> Result<Self::SmallConv>;
     fn deformable(&self, sizes: [usize; 3], weights: Vec<f32>, bias: Vec<f32>) -> Result<Self::Deformable>;
     fn values(&self, values: Vec<f32>) -> Result<Self::Values>;
     /// For the layers that stay float32 in a float16 model.
@@ -34,6 +37,7 @@ pub struct Cpu(pub Isa);
 impl Backend for Cpu {
     type Linear = tenon_dense::Linear;
     type Conv = tenon_dense::Conv;
+    type SmallConv = tenon_dense::Conv;
     /// The weights and the bias.
     type Deformable = [Vec<f32>; 2];
     type Values = Vec<f32>;
@@ -49,6 +53,10 @@ impl Backend for Cpu {
 
     fn conv(&self, sizes: [usize; 3], weights: &[f32], bias: &[f32], step: usize) -> Result<Self::Conv> {
         tenon_dense::Conv::new(self.0, sizes, weights, bias, step)
+    }
+
+    fn small_conv(&self, sizes: [usize; 3], weights: Vec<f32>, step: usize) -> Result<Self::SmallConv> {
+        self.conv(sizes, &weights, &vec![0.0; sizes[0]], step)
     }
 
     fn deformable(&self, _: [usize; 3], weights: Vec<f32>, bias: Vec<f32>) -> Result<Self::Deformable> {
@@ -85,6 +93,8 @@ impl Cuda {
 impl Backend for Cuda {
     type Linear = Layer;
     type Conv = Layer;
+    /// The weights, which travel among a kernel's parameters.
+    type SmallConv = Vec<f32>;
     type Deformable = Layer;
     type Values = Array;
 
@@ -101,6 +111,10 @@ impl Backend for Cuda {
         let weight =
             |output: usize, input: usize, tap: usize| weights[(output * inputs + input) * kernel * kernel + tap];
         Layer::new(&self.queue.0, self.dtype, sizes, weight, |output| bias[output])
+    }
+
+    fn small_conv(&self, _: [usize; 3], weights: Vec<f32>, _: usize) -> Result<Vec<f32>> {
+        Ok(weights)
     }
 
     fn deformable(&self, sizes: [usize; 3], weights: Vec<f32>, bias: Vec<f32>) -> Result<Layer> {

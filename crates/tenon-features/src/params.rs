@@ -3,11 +3,18 @@
 use std::ffi::c_void;
 
 use bytemuck::{Pod, Zeroable};
-use tenon_cuda::params::{AnyFloats, Strided};
+use tenon_cuda::params::{AnyFloats, Divisor, Strided};
 
 pub const LEVELS: usize = 4;
 /// Of the window in which a keypoint is the maximum.
 pub const DETECTOR_RADIUS: usize = 2;
+/// The pixels of one block.
+pub const SCORE_TILE_WIDTH: usize = 32;
+pub const SCORE_TILE_HEIGHT: usize = 16;
+pub const MAXIMA_TILE: usize = 32;
+/// Scores are summed in fixed point, so that their mean does not depend on the order.
+#[expect(dead_code, reason = "only kernels read it")]
+pub const SCORE_UNITS: u32 = 1 << 26;
 /// The bits of a float32 from 0 to 1 fit this many.
 pub const RANK_BITS: u32 = 30;
 
@@ -66,7 +73,22 @@ pub struct PyramidParams {
     pub levels: [*mut c_void; LEVELS],
     /// One pixel of a level spans two to this power of the picture's.
     pub shifts: [u32; LEVELS],
+    /// From the padded picture's first row or column to its last.
+    pub steps: [Divisor; 2],
     pub channels: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ScoreParams {
+    /// Float32, with eight channels.
+    pub shares: PyramidParams,
+    pub detection: *mut Detection,
+    pub scores: *mut f32,
+    /// The weights from 8 channels to 4, from 4 to 4, and from 4 to 1.
+    pub first: [f32; 288],
+    pub second: [f32; 144],
+    pub last: [f32; 36],
 }
 
 #[repr(C)]
@@ -74,11 +96,9 @@ pub struct PyramidParams {
 pub struct DetectParams {
     pub frame: FrameParams,
     pub detection: *mut Detection,
-    pub logits: Strided,
     /// One for each pixel.
     pub allowed: *const u8,
-    pub scores: *mut f32,
-    pub unhidden: *mut f32,
+    pub scores: *const f32,
     pub maxima: *mut f32,
     pub keys: *mut u64,
     pub order: *const u32,
@@ -180,17 +200,26 @@ pub struct AdaptParams {
     pub next_states: Strided,
 }
 
+/// A point's match, or -1.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Choice {
+    pub partner: i32,
+    pub score: f32,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AssignParams {
     pub progress: *mut Progress,
     pub capacity: u32,
     pub width: u32,
-    pub projected: *const f32,
+    pub projected: *const c_void,
     /// At first the logits of matchability.
     pub own: *mut f32,
     pub shares: u32,
     pub parts: *mut c_void,
+    pub choices: *mut Choice,
     pub origins: *const i32,
     pub pairs: *mut i32,
     pub scores: *mut f32,

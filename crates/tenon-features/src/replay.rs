@@ -8,6 +8,7 @@ use tenon_cuda::Gpu;
 use tenon_cuda::sort::fill;
 use tenon_dense::cuda::Pass;
 use tenon_runtime::arena::Arena;
+use tenon_runtime::branches::Branches;
 use tenon_runtime::{Array, Context, Graph, Place, Queue};
 
 /// Beyond these, the one that was used longest ago is freed.
@@ -78,7 +79,7 @@ impl<M: Recordable> Replay<M> {
         // One graph serves callers of any settings.
         (exec.allow_tf32, exec.deterministic, exec.cublas) = (false, false, CublasUse::Never);
         let buffers = with_pass(&exec, ordinal, |pass| model.buffers(pass, form))?;
-        let work = |lent: &Exec| with_pass(lent, ordinal, |pass| model.pass(pass, form, &buffers));
+        let work = |lent: &Exec, _: &Branches| with_pass(lent, ordinal, |pass| model.pass(pass, form, &buffers));
         let requests = Arena::rehearse(&exec, device, work)?;
         context.synchronize()?;
         context.trim();

@@ -2,19 +2,28 @@
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tenon_core::abi::*;
 use tenon_core::allocator::Block;
 use tenon_core::ffi::{Growable, destroy_handle, guard, new_handle, write_result};
 use tenon_core::{Device, Error, Exec, Result};
 
-/// A block that is in use from one event up to another. An event is a request or a release.
+use crate::branches::{Branches, Moment};
+
+/// A block that is in use from one moment up to another, or for good.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Request {
-    pub bytes: usize,
-    pub taken: usize,
-    pub released: usize,
+    bytes: usize,
+    taken: Moment,
+    released: Option<Moment>,
+}
+
+impl Request {
+    fn meets(&self, other: &Self) -> bool {
+        let is_before = |a: &Self, b: &Self| a.released.is_some_and(|released| released.precedes(&b.taken));
+        !is_before(self, other) && !is_before(other, self)
+    }
 }
 
 /// Each request's offset, and the bytes for all. The largest go first, each to the lowest place that is free while it
@@ -23,12 +32,12 @@ pub fn place(requests: &[Request]) -> (Vec<usize>, usize) {
     let mut order: Vec<_> = (0..requests.len()).collect();
     order.sort_by_key(|&index| std::cmp::Reverse(requests[index].bytes));
     // Those placed so far, by offset.
-    let (mut offsets, mut placed) = (vec![0; requests.len()], Vec::<(usize, usize, Request)>::new());
+    let (mut offsets, mut placed) = (vec![0; requests.len()], Vec::<(usize, usize, &Request)>::new());
     for index in order {
-        let (own, mut offset) = (requests[index], 0);
+        let (own, mut offset) = (&requests[index], 0);
         let bytes = own.bytes.next_multiple_of(TENON_WORKSPACE_ALIGNMENT);
         for &(start, end, other) in &placed {
-            if other.taken < own.released && own.taken < other.released && start < offset + bytes {
+            if start < offset + bytes && own.meets(other) {
                 offset = offset.max(end);
             }
         }
@@ -47,44 +56,50 @@ pub struct Arena {
 
 #[derive(Default)]
 struct Log {
-    requests: Vec<Request>,
-    events: usize,
+    requests: Mutex<Vec<Request>>,
+    branches: Branches,
+}
+
+impl Log {
+    fn requests(&self) -> MutexGuard<'_, Vec<Request>> {
+        self.requests.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// A block of a rehearsal, which logs its release.
 struct Logged {
-    log: Arc<Mutex<Log>>,
+    log: Arc<Log>,
     index: usize,
     _block: Block,
 }
 
 impl Drop for Logged {
     fn drop(&mut self) {
-        let mut log = self.log.lock().unwrap_or_else(PoisonError::into_inner);
-        log.events += 1;
-        log.requests[self.index].released = log.events;
+        self.log.requests()[self.index].released = Some(self.log.branches.now());
     }
 }
 
 impl Arena {
     /// Runs `work` once on `exec`'s memory, and returns its requests. What it returns counts as living for good.
-    pub fn rehearse<T>(exec: &Exec, device: Device, work: impl FnOnce(&Exec) -> Result<T>) -> Result<Vec<Request>> {
+    pub fn rehearse<T>(
+        exec: &Exec,
+        device: Device,
+        work: impl FnOnce(&Exec, &Branches) -> Result<T>,
+    ) -> Result<Vec<Request>> {
         unsafe extern "C" fn release(owner: *mut c_void) {
             // SAFETY: it is the handle below, and is released once.
             unsafe { destroy_handle(owner.cast::<Logged>()) }
         }
-        let log = Arc::new(Mutex::new(Log::default()));
+        let log = Arc::new(Log::default());
         let take = |bytes| {
-            let (block, mut entries) =
-                (exec.allocate(device, bytes)?, log.lock().unwrap_or_else(PoisonError::into_inner));
-            let (data, index, taken) = (block.address() as _, entries.requests.len(), entries.events + 1);
-            entries.events = taken;
-            entries.requests.push(Request { bytes, taken, released: usize::MAX });
+            let (block, mut requests) = (exec.allocate(device, bytes)?, log.requests());
+            let (data, index) = (block.address() as _, requests.len());
+            requests.push(Request { bytes, taken: log.branches.now(), released: None });
             let owner = new_handle(Logged { log: log.clone(), index, _block: block }).cast();
             Ok(tenon_memory { data, owner, release: Some(release) })
         };
-        let _alive = with_allocator(exec, &take, work)?;
-        let requests = log.lock().unwrap_or_else(PoisonError::into_inner).requests.clone();
+        let _alive = with_allocator(exec, &take, |lent| work(lent, &log.branches))?;
+        let requests = log.requests().clone();
         Ok(requests)
     }
 
@@ -98,7 +113,7 @@ impl Arena {
     ///
     /// # Safety
     /// What `work` returns is used only while the arena lives, and until it runs again.
-    pub unsafe fn run<T>(&self, exec: &Exec, work: impl FnOnce(&Exec) -> Result<T>) -> Result<T> {
+    pub unsafe fn run<T>(&self, exec: &Exec, work: impl FnOnce(&Exec, &Branches) -> Result<T>) -> Result<T> {
         let next = AtomicUsize::new(0);
         let take = |bytes| match self.places.get(next.fetch_add(1, Relaxed)) {
             Some(&(offset, rehearsed)) if bytes == rehearsed => Ok(tenon_memory {
@@ -108,7 +123,7 @@ impl Arena {
             }),
             _ => Err(Error::Internal("a frame asks for other memory than its rehearsal did".into())),
         };
-        with_allocator(exec, &take, work)
+        with_allocator(exec, &take, |lent| work(lent, &Branches::default()))
     }
 }
 
@@ -139,16 +154,30 @@ mod tests {
 
     #[test]
     fn blocks_share_a_place_only_if_they_never_meet() {
+        let branches = Branches::default();
+        let (moments, end): (Vec<_>, _) =
+            ((0..310).map(|_| branches.now()).collect(), |at: usize| at + 1 + at * 31 % 9);
         let requests: Vec<_> = (0..300)
-            .map(|taken| Request { bytes: 1 + taken * 7919 % 5000, taken, released: taken + 1 + taken * 31 % 9 })
+            .map(|at| Request { bytes: 1 + at * 7919 % 5000, taken: moments[at], released: Some(moments[end(at)]) })
             .collect();
         let (offsets, bytes) = place(&requests);
         for (i, a) in requests.iter().enumerate() {
             assert!(offsets[i] % 256 == 0 && offsets[i] + a.bytes <= bytes);
-            for (j, b) in requests[..i].iter().enumerate().filter(|(_, b)| b.released > a.taken) {
+            for (j, b) in requests[..i].iter().enumerate().filter(|&(j, _)| end(j) > i) {
                 assert!(offsets[i] + a.bytes <= offsets[j] || offsets[j] + b.bytes <= offsets[i], "{a:?} and {b:?}");
             }
         }
         assert!(bytes <= 9 * 5120, "{bytes}");
+    }
+
+    #[test]
+    fn a_branch_reuses_only_the_memory_of_work_that_it_follows() {
+        let branches = Branches::default();
+        let on = |(branch, after)| {
+            branches.reorder(branch, after);
+            Request { bytes: 256, taken: branches.now(), released: Some(branches.now()) }
+        };
+        let requests = [(0, 0), (1, 1), (1, 1), (0, 0), (2, 1), (0, 2)].map(on);
+        assert_eq!(place(&requests), (vec![0, 256, 256, 0, 256, 0], 512));
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod arena;
 mod array;
+pub mod branches;
 mod buffer;
 mod context;
 pub mod export;

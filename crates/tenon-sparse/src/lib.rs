@@ -14,5 +14,3 @@ pub mod params;
 pub mod plan;
 mod report;
 mod self_test;
-
-pub use report::is_about_repeats;

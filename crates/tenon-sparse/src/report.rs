@@ -22,17 +22,15 @@ pub fn fault_in(words: Words) -> Option<(&'static str, Error)> {
 
 const REPEAT_RULE: &str = "a site must not be duplicated, except in a layer or a dense form in a frame that waits";
 
-/// Whether a call refused rows that share a site.
-pub fn is_about_repeats(error: &Error) -> bool {
-    matches!(error, Error::Invalid(message) if message.ends_with(REPEAT_RULE))
-}
-
+/// With whatever follows it in the tensor.
 pub fn clear(exec: &Exec, report: &Tensor) -> Result<()> {
     match report.device {
-        Device::Cpu => Cells::<i64>::new(report).write(0, 1, &Words::default(), |word| word),
+        Device::Cpu => {
+            (0..report.count()).for_each(|at| Cells::<i64>::new(report).write(at as isize, 1, &[0], |word| word))
+        }
         Device::Cuda(ordinal) => Gpu::with(ordinal, exec, |gpu| {
             gpu.expect_reachable([report].into_iter(), None)?;
-            tenon_cuda::sort::fill(gpu, report.address(), size_of::<Words>(), 0)
+            tenon_cuda::sort::fill(gpu, report.address(), report.count() * size_of::<i64>(), 0)
         })?,
     }
     Ok(())
@@ -109,7 +107,7 @@ impl Fault {
             FAULT_OUTSIDE => Error::Invalid(format!("row {row} of {list} is {site:?}, outside {bounds}")),
             FAULT_DUPLICATE => {
                 let (low, high) = (row.min(other), row.max(other));
-                Error::Invalid(format!("rows {low} and {high} of {list} are both {site:?}; {REPEAT_RULE}"))
+                Error::RepeatedSites(format!("rows {low} and {high} of {list} are both {site:?}; {REPEAT_RULE}"))
             }
             FAULT_CAPACITY => {
                 Error::CapacityExceeded(format!("{list} has a capacity of {other} rows; {row} are needed"))

@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tenon_core::Device;
 use tenon_stress::scene::Scene;
 use tenon_stress::{catalogue, hostile};
-use tenon_testkit::{Rng, seeds};
+use tenon_testkit::{Rng, Runner, seeds};
 
 const USAGE: &str = "usage: tenon-stress list | faults [NAME] | launches SEEDS | no-memory | crowded | full | \
-                     hostile cpu|gpu SEEDS [FIRST] | calls cpu|gpu COUNT | handles cpu|gpu SEEDS";
+                     hostile cpu|gpu SEEDS [FIRST] | each cpu|gpu | calls cpu|gpu COUNT | handles cpu|gpu SEEDS";
 
 fn attack(device: Device, count: u64, first: u64) {
     static CURRENT: AtomicU64 = AtomicU64::new(0);
@@ -63,6 +63,14 @@ fn main() {
         ["hostile", on, count] => attack(device(on), count.parse().expect(USAGE), 0),
         ["hostile", on, count, first] => attack(device(on), count.parse().expect(USAGE), first.parse().expect(USAGE)),
         ["handles", on, count] => lifetimes::run_rounds(device(on), count.parse().expect(USAGE)),
+        ["each", on] => {
+            for entry in catalogue::all() {
+                let scene = Scene::new(device(on), Vec::new());
+                let call = (entry.build)(&scene);
+                call.run(&call.prepare(&scene).unwrap()).unwrap();
+                Runner::new(device(on), 0).finish();
+            }
+        }
         ["calls", on, count] => endurance::many_calls(device(on), count.parse().expect(USAGE)),
         _ => panic!("{USAGE}"),
     }

@@ -6,9 +6,11 @@ use tenon_core::abi::TENON_FLAG_ALLOW_TF32;
 
 pub use fastrand::Rng;
 
-/// The seeds of a random test: `count` fixed ones, or only `TENON_TEST_SEED` to replay a failure.
+/// The seeds of a random test: `count` fixed ones, up to `TENON_TEST_MOST_SEEDS`, or only `TENON_TEST_SEED` to replay a failure.
 pub fn seeds(count: u64) -> std::ops::Range<u64> {
-    std::env::var("TENON_TEST_SEED").map_or(0..count, |seed| seed.parse().map(|seed| seed..seed + 1).expect("a number"))
+    let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().expect("a number"));
+    let most = setting("TENON_TEST_MOST_SEEDS").unwrap_or(count);
+    setting("TENON_TEST_SEED").map_or(0..count.min(most), |seed| seed..seed + 1)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,16 +1,12 @@
 //! A linear layer, or a convolution with a kernel of 1 or 3, a stride of 1, and the padding that keeps the size.
 
 use tenon_core::memory::room_for;
-use tenon_core::{Activation, DType, Result};
-use tenon_cuda::Launch;
-use tenon_cuda::params::{CHUNK_BYTES, Divisor, EpilogueParams, SMALL_TILE, SMALL_TILE_BYTES, STAGED_THREADS};
+use tenon_core::{DType, Result};
+use tenon_cuda::params::{CHUNK_BYTES, Divisor};
 use tenon_runtime::{Array, Queue};
 
-use super::{Pass, Rows, kernels};
+use super::{Pass, Route, Rows};
 use crate::params::LayerParams;
-
-/// The columns of the tile for few outputs, which has twice the rows.
-const NARROW_TILE: usize = 16;
 
 /// Its inputs and outputs are padded with zeros to what [`Rows`] take.
 pub struct Layer {
@@ -20,36 +16,36 @@ pub struct Layer {
     pub bias: Array,
     pub outputs: usize,
     pub inputs: usize,
-    kernel: usize,
+    pub(super) kernel: usize,
 }
 
 /// Rotary encoding of the first `outputs`.
 #[derive(Clone, Copy)]
 pub struct Rotation<'a> {
-    /// Float32 [segments, rows, a head's width]: a (cosine, sine) for each pair of channels.
+    /// Float32 [segments, rows, a head's width], which is a power of two: a (cosine, sine) for each pair of channels.
     pub turns: &'a Array,
     /// Int32: each row's turns within its segment.
     pub origins: &'a Array,
     pub outputs: usize,
 }
 
-/// activation(rotation(clamp(sums + bias)) + residual)
+/// selu(rotation(clamp(sums + bias)) + residual)
 #[derive(Clone, Copy)]
 pub struct Finish<'a> {
     pub limit: f32,
     pub rotation: Option<Rotation<'a>>,
-    /// Of the output's type. It may be the output.
+    /// Of the input's type. It may be the output.
     pub residual: Option<&'a Rows>,
-    pub activation: Activation,
+    pub applies_selu: bool,
     /// Whether a new output is float32, whatever the input.
     pub is_wide: bool,
 }
 
 impl Finish<'_> {
     pub const PLAIN: Self =
-        Self { limit: f32::INFINITY, rotation: None, residual: None, activation: Activation::None, is_wide: false };
+        Self { limit: f32::INFINITY, rotation: None, residual: None, applies_selu: false, is_wide: false };
     pub const WIDE: Self = Self { is_wide: true, ..Self::PLAIN };
-    pub const SELU: Self = Self { activation: Activation::Selu, ..Self::PLAIN };
+    pub const SELU: Self = Self { applies_selu: true, ..Self::PLAIN };
 }
 
 impl Layer {
@@ -89,12 +85,15 @@ impl Layer {
 
     /// Writes the rows that the input has in use.
     pub fn apply_into(&self, pass: Pass, input: &Rows, finish: Finish, output: &Rows) -> Result<()> {
-        let (dtype, (activation, negative_slope)) = (self.weights.tensor().dtype, finish.activation.to_abi());
+        self.apply_by(Route::choose(self, input, &pass.gpu.limits()), pass, input, finish, output)
+    }
+
+    pub fn apply_by(&self, route: Route, pass: Pass, input: &Rows, finish: Finish, output: &Rows) -> Result<()> {
+        let dtype = self.weights.tensor().dtype;
         assert_eq!(
             (input.dtype(), input.channels, input.sizes, output.channels),
             (dtype, self.inputs, output.sizes, self.outputs)
         );
-        let residual = finish.residual.map(Rows::strided).unwrap_or_default();
         let mut params = LayerParams {
             input: input.params(),
             weights: self.weights.address() as _,
@@ -103,24 +102,16 @@ impl Layer {
             taps: (self.kernel * self.kernel) as u32,
             tap_chunks: Divisor::new(self.inputs * dtype.size() / CHUNK_BYTES as usize),
             limit: finish.limit,
-            epilogue: EpilogueParams {
-                output: output.strided(),
-                residual,
-                activation,
-                negative_slope,
-                ..Default::default()
-            },
+            residual: finish.residual.map(Rows::params).unwrap_or_default(),
+            applies_selu: finish.applies_selu,
+            output: output.params(),
+            is_wide: output.dtype() == DType::F32,
             ..LayerParams::default()
         };
         if let Some(Rotation { turns, origins, outputs }) = finish.rotation {
             (params.turns, params.origins) = (turns.address() as _, origins.address() as _);
             (params.head_width, params.turned_outputs) = (turns.tensor().shape()[2] as u32, outputs as u32);
         }
-        let side = SMALL_TILE as usize;
-        let (rows, width) = if self.outputs <= NARROW_TILE { (2 * side, NARROW_TILE) } else { (side, side) };
-        let blocks = [input.count().div_ceil(rows), self.outputs.div_ceil(width), 1];
-        let launch =
-            Launch { blocks, threads: STAGED_THREADS, shared_bytes: SMALL_TILE_BYTES as usize, clustered: false };
-        pass.gpu.launch(&kernels::LAYER.of(format_args!("{}_{width}", dtype.tag())), launch, &params)
+        route.launch(pass.gpu, dtype, params)
     }
 }

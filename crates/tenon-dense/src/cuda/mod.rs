@@ -1,15 +1,18 @@
 //! The plain layers on a GPU, in float32 or float16. They launch at once, on memory that is the model's own.
 
+mod attention;
 mod layer;
+mod route;
 mod rows;
 
 use tenon_core::Result;
-use tenon_cuda::params::STAGED_THREADS;
 use tenon_cuda::{Gpu, Launch};
 use tenon_runtime::{Array, Queue};
 
 use crate::params::*;
+pub use attention::{AttentionBlock, HEAD_WIDTHS};
 pub use layer::{Finish, Layer, Rotation};
+pub use route::Route;
 pub use rows::Rows;
 
 pub mod kernels {
@@ -17,9 +20,6 @@ pub mod kernels {
     use tenon_cuda::{Family, Image, Kernel, Module};
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
-
-/// The widths of a head that attention has kernels for.
-pub const HEAD_WIDTHS: [usize; 2] = [32, 64];
 
 /// Where a model's layers launch and allocate.
 #[derive(Clone, Copy)]
@@ -47,15 +47,5 @@ impl Pass<'_> {
         let (scale, shift) = (scale.address() as _, shift.address() as _);
         let params = NormParams { rows: rows.params(), channels: rows.channels as u32, scale, shift };
         self.gpu.launch(&kernels::NORM.of(rows.dtype().tag()), Launch::striding(32 * rows.count()), &params)
-    }
-
-    /// Takes the queries, keys, values and output, which are counted alike and have their heads side by side. With
-    /// `crosses`, each of two segments attends to the other.
-    pub fn attend(self, operands: [&Rows; 4], head_width: usize, crosses: bool) -> Result<()> {
-        let ([queries, keys, values, output], first) = (operands.map(Rows::params), operands[0]);
-        let blocks = [first.sizes[1] / ATTENTION_ROWS as usize, first.channels / head_width, first.sizes[0]];
-        let kernel = kernels::ATTENTION.of(format_args!("{}_{head_width}", first.dtype().tag()));
-        let launch = Launch { blocks, threads: STAGED_THREADS, ..Launch::blocks(1) };
-        self.gpu.launch(&kernel, launch, &AttentionParams { queries, keys, values, output, crosses })
     }
 }

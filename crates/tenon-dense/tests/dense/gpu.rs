@@ -2,7 +2,7 @@
 
 use tenon_core::{DType, Device};
 use tenon_cuda::Gpu;
-use tenon_dense::cuda::{Finish, Layer, Pass, Rotation, Rows};
+use tenon_dense::cuda::{AttentionBlock, Finish, Layer, Pass, Rotation, Route, Rows};
 use tenon_testkit::{Array, Host, Precision, Rng};
 
 use crate::cpu::places;
@@ -54,6 +54,16 @@ impl Bench<'_> {
         Layer::new(&self.host.queue, self.precision.dtype(), sizes, weight, |output| bias[[output]] as f32).unwrap()
     }
 
+    #[track_caller]
+    fn check_routes(&self, layer: &Layer, input: &Rows, finish: Finish, expected: impl Fn([usize; 3]) -> f64) {
+        for route in Route::all(layer, input.dtype(), &self.pass.gpu.limits()) {
+            println!("{route:?}, {:?} by {}", input.sizes, layer.outputs);
+            let got = self.rows(&Array::full(&[input.sizes[0], input.sizes[1], layer.outputs], UNTOUCHED));
+            layer.apply_by(route, self.pass, input, finish, &got).unwrap();
+            self.check(&got, &expected);
+        }
+    }
+
     /// `expected` takes a segment or a line, a row and a channel.
     #[track_caller]
     fn check(&self, got: &Rows, expected: impl Fn([usize; 3]) -> f64) {
@@ -64,7 +74,8 @@ impl Bench<'_> {
     }
 }
 
-const CAPACITY: usize = 256;
+const CAPACITY: usize = 896;
+const UNTOUCHED: f64 = 7.0;
 
 /// Two segments, whose rows past the counts are NaN.
 fn counted(bench: &mut Bench, counts: [usize; 2], channels: usize, deviation: f64) -> Array {
@@ -80,17 +91,21 @@ fn upload_counts(bench: &Bench, counts: [usize; 2]) -> tenon_runtime::Array {
 }
 
 fn convolution(bench: &mut Bench) {
-    for [height, width, outputs, inputs, kernel] in
-        [[1, 1, 24, 8, 3], [5, 61, 8, 8, 3], [9, 16, 16, 40, 3], [70, 1, 136, 16, 3], [1, 70, 64, 4096, 1]]
-    {
+    for [height, width, outputs, inputs, kernel] in [
+        [1, 1, 24, 8, 3],
+        [5, 61, 8, 8, 3],
+        [9, 16, 16, 40, 3],
+        [70, 1, 136, 16, 3],
+        [1, 70, 64, 4096, 1],
+        [3, 50, 200, 72, 1],
+    ] {
         let (x, residual) = (bench.normal(&[height, width, inputs], 1.0), bench.normal(&[height, width, outputs], 1.0));
         let (weights, bias) = (
             bench.normal(&[outputs, inputs, kernel * kernel], (inputs as f64).sqrt().recip()),
             bench.normal(&[outputs], 1.0),
         );
         let finish = Finish { residual: Some(&bench.rows(&residual)), limit: 2.0, ..Finish::SELU };
-        let got = bench.layer(&weights, &bias).apply(bench.pass, &bench.rows(&x), finish).unwrap();
-        bench.check(&got, |[y, column, output]| {
+        bench.check_routes(&bench.layer(&weights, &bias), &bench.rows(&x), finish, |[y, column, output]| {
             let term = |[input, i, j]: [usize; 3]| {
                 let (y, column) = ((y + i).wrapping_sub(kernel / 2), (column + j).wrapping_sub(kernel / 2));
                 if y < height && column < width {
@@ -113,16 +128,14 @@ fn rotary_encoding(bench: &mut Bench) {
         (bench.normal(&[192, 64, 1], 0.1), bench.normal(&[192], 1.0), bench.normal(&[2, CAPACITY, 32], 1.0));
     let origins = bench.upload(&Array::from_fn(&[2, CAPACITY], |at| (CAPACITY - 1 - at % CAPACITY) as f64), DType::I32);
     let rotation = Some(Rotation { turns: &bench.upload(&turns, DType::F32), origins: &origins, outputs: 128 });
-    let (input, got) =
-        (bench.rows(&x).counted(on_device.address()), bench.rows(&Array::full(&[2, CAPACITY, 192], 7.0)));
-    bench.layer(&weights, &bias).apply_into(bench.pass, &input, Finish { rotation, ..Finish::PLAIN }, &got).unwrap();
-    bench.check(&got, |[side, row, output]| {
+    let (input, finish) = (bench.rows(&x).counted(on_device.address()), Finish { rotation, ..Finish::PLAIN });
+    bench.check_routes(&bench.layer(&weights, &bias), &input, finish, |[side, row, output]| {
         let sum = |output: usize| {
             (0..64).map(|input| weights[[output, input, 0]] * x[[side, row, input]]).sum::<f64>() + bias[[output]]
         };
         let [cosine, sine] = [0, 1].map(|part| turns[[side, CAPACITY - 1 - row, output % 32 / 2 * 2 + part]]);
         match output {
-            _ if row >= counts[side] => 7.0,
+            _ if row >= counts[side] => UNTOUCHED,
             128.. => sum(output),
             _ => sum(output) * cosine + sum(output ^ 1) * if output % 2 == 0 { -sine } else { sine },
         }
@@ -130,24 +143,29 @@ fn rotary_encoding(bench: &mut Bench) {
 }
 
 fn attention(bench: &mut Bench) {
-    for (counts, head, crosses, deviation) in
-        [([1, 256], 32, true, 0.5), ([97, 65], 64, false, 0.3), ([33, 200], 64, true, 0.8)]
-    {
+    let cases = [([1, 512], 32, true, 0.5), ([97, 65], 64, false, 0.3), ([33, 830], 64, true, 0.8)];
+    let (dtype, limits) = (bench.precision.dtype(), bench.pass.gpu.limits());
+    let blocks =
+        |case: ([usize; 2], usize, bool, f64)| AttentionBlock::all(dtype, case.1, &limits).map(move |it| (it, case));
+    for (block, (counts, head, crosses, deviation)) in cases.into_iter().flat_map(blocks) {
         let (x, on_device, width) =
             (counted(bench, counts, 6 * head, deviation), upload_counts(bench, counts), 2 * head);
         let (all, got) =
             (bench.rows(&x).counted(on_device.address()), bench.rows(&Array::full(&[2, CAPACITY, width], 0.0)));
         let [queries, keys, values] = [0, 1, 2].map(|part| all.part(part * width..(part + 1) * width));
-        bench.pass.attend([&queries, &keys, &values, &got], head, crosses).unwrap();
+        bench.pass.attend_with(block, [&queries, &keys, &values, &got], head, crosses).unwrap();
+        let weights_of = |[side, row, first]: [usize; 3]| -> Vec<f64> {
+            let (source, first) = (side ^ usize::from(crosses), first * head);
+            let similarity =
+                |key| (first..first + head).map(|c| x[[side, row, c]] * x[[source, key, width + c]]).sum::<f64>();
+            (0..counts[source]).filter(|_| row < counts[side]).map(|key| similarity(key).exp()).collect()
+        };
+        let weights: Vec<_> = places([2, CAPACITY, 2]).map(weights_of).collect();
         bench.check(&got, |[side, row, channel]| {
-            let (source, first) = (side ^ usize::from(crosses), channel / head * head);
-            let weight = |key: usize| {
-                (first..first + head).map(|c| x[[side, row, c]] * x[[source, key, width + c]]).sum::<f64>().exp()
-            };
-            let terms = (0..counts[source]).map(|key| (weight(key), x[[source, key, 2 * width + channel]]));
-            let sums =
-                || terms.fold((0.0, 0.0), |(total, sum), (weight, value)| (total + weight, sum + weight * value));
-            (row < counts[side]).then(sums).map_or(0.0, |(total, sum)| sum / total)
+            let own = &weights[(side * CAPACITY + row) * 2 + channel / head];
+            let total: f64 = own.iter().sum();
+            let value = |key| x[[side ^ usize::from(crosses), key, 2 * width + channel]];
+            own.iter().enumerate().map(|(key, weight)| weight / total * value(key)).sum()
         });
     }
 }

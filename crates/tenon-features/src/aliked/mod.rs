@@ -51,7 +51,7 @@ impl Aliked {
     pub fn load(file: Vec<u8>, target: &Target) -> Result<Self> {
         Ok(match target {
             Target::Cpu(on) => Self::Cpu(Model::load(file, on)?.into()),
-            Target::Cuda(on) => Self::Cuda(cuda::Extractor::new(Model::load(file, on)?, on).into()),
+            Target::Cuda(on) => Self::Cuda(cuda::Extractor::new(Model::load(file, on)?, on)?.into()),
         })
     }
 
@@ -78,7 +78,7 @@ impl Aliked {
             times.push(1e3 * std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64());
             Ok(())
         };
-        let requests = Arena::rehearse(exec, self.device(), |lent| match self {
+        let requests = Arena::rehearse(exec, self.device(), |lent, _| match self {
             Self::Cpu(model) => model.extract(lent, picture, selection, lap).map(drop),
             Self::Cuda(extractor) => extractor.run_in_stages(lent, picture, selection, lap),
         })?;

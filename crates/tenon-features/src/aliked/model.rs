@@ -31,7 +31,7 @@ pub struct Block<B: Backend> {
 /// Its first layer is linear, so each level passes its share of that before it is enlarged.
 pub struct ScoreHead<B: Backend> {
     pub shares: Vec<B::Conv>,
-    pub layers: [B::Conv; 3],
+    pub layers: [B::SmallConv; 3],
 }
 
 /// A keypoint's patch says where to sample, and the samples make its descriptor.
@@ -115,7 +115,8 @@ impl<B: Backend> ScoreHead<B> {
         };
         // Maxima of float16 scores would tie.
         let layer = |index: usize, outputs, inputs| {
-            conv(file, &on.wide(), &format!("score_head.{index}"), [outputs, inputs, 3], false, width_step(0))
+            let weights = file.values(&format!("score_head.{index}.weight"), &[outputs, inputs, 3, 3])?;
+            on.small_conv([outputs, inputs, 3], weights, width_step(0))
         };
         Ok(Self {
             shares: (0..LEVELS).map(share).collect::<Result<_>>()?,

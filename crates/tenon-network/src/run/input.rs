@@ -8,9 +8,8 @@ use tenon_core::memory::Operands;
 use tenon_core::{DType, Device, Error, Result, Tensor, require, supported};
 use tenon_runtime::plan::run;
 use tenon_runtime::{Array, Queue};
-use tenon_sparse::check::Sites;
 use tenon_sparse::ffi::*;
-use tenon_sparse::handles::{Frame, SiteSet, VoxelOutputs, voxelize};
+use tenon_sparse::handles::{Frame, List, SiteSet, VoxelOutputs, voxelize};
 
 use super::Network;
 use crate::graph::Graph;
@@ -149,6 +148,17 @@ impl Buffers {
         })
     }
 
+    /// Layers carry the rows past a count along, which should not be whatever the memory held.
+    pub fn clear(&self, queue: &Queue) -> Result<()> {
+        // Indices are cleared as the floats with the same bits.
+        let indices = self.indices.iter().map(|it| it.view(DType::F32, 0, it.tensor().shape(), it.tensor().strides()));
+        let zeros = queue.upload(DType::F64, &[1], &[0; 8])?;
+        indices.chain([self.values.clone()]).try_for_each(|target| {
+            let (dtype, shape) = (target.tensor().dtype, target.tensor().shape());
+            run(Pointwise::copy(zeros.view(dtype, 0, shape, &[0, 0]).tensor(), target.tensor()), &queue.exec)
+        })
+    }
+
     pub fn capacity(&self) -> usize {
         self.values.tensor().shape()[0]
     }
@@ -170,20 +180,10 @@ impl Buffers {
         let Graph { voxelizer, levels, dimensions, .. } = &network.graph;
         let spatial_shape = levels[0].spatial_shape;
         if let Some(indices) = &self.indices {
-            let raw = tenon_sparse_sites {
-                coordinates: indices.raw(),
-                count: self.counts.raw(),
-                batch_size: self.form.batch_size as i64,
-                spatial_shape,
-                expected_count: self.expected as i64,
-                ..Growable::new()
-            };
-            // SAFETY: the arrays are alive.
-            let sites = unsafe { Sites::read(Sites::INPUT, &raw) }?;
-            return Ok((
-                self.values.clone(),
-                SiteSet::copy_of(frame, &queue.exec, &sites, false, SiteSet::new_origin())?,
-            ));
+            let (coordinates, count, batch_size) =
+                (indices.clone(), Some(self.counts.clone()), self.form.batch_size as i64);
+            let list = List { coordinates, count, batch_size, spatial_shape, expected: self.expected };
+            return Ok((self.values.clone(), SiteSet::new(frame, list, false)));
         }
         let voxelizer = voxelizer.expect("points are taken only with one");
         let settings = tenon_sparse_voxelize_args {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tenon_core::abi::tenon_epilogue;
 use tenon_core::ffi::Growable;
 use tenon_core::{Exec, Problem, Result};
+use tenon_runtime::branches::Branches;
 use tenon_runtime::plan::run;
 use tenon_runtime::{Array, PackedWeights, Plan, Queue};
 use tenon_sparse::check::{Conv, GlobalPool, Pool, ToDense};
@@ -12,9 +13,16 @@ use tenon_sparse::ffi::*;
 use tenon_sparse::handles::{Frame, KernelMap, SiteSet, ThroughMap};
 
 use super::Network;
+use super::input::Buffers;
 use super::weights::Weights;
 use crate::graph::{Kind, Node, Op, Value, Window};
 use crate::pointwise::Pointwise;
+
+/// The branches of a frame's graph. Sites and maps need no features, so they are made while earlier layers compute.
+const LAYERS: usize = 0;
+const SITES: usize = 1;
+const FIRST_MAPS: usize = 2;
+const MAP_BRANCHES: usize = 2;
 
 /// A value, with its sites unless it is dense.
 #[derive(Clone)]
@@ -32,19 +40,32 @@ pub struct Kept<'a> {
 pub struct Pass<'a> {
     network: &'a Network,
     queue: &'a Queue,
+    branches: &'a Branches,
     frame: &'a Frame,
     values: Vec<Option<Array>>,
     levels: Vec<Option<Arc<SiteSet>>>,
     maps: Vec<Option<KernelMap>>,
+    maps_built: usize,
     batch_size: usize,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(network: &'a Network, queue: &'a Queue, frame: &'a Frame, features: Array, sites: Arc<SiteSet>) -> Self {
+    /// Makes the first features and sites.
+    pub fn start(
+        network: &'a Network,
+        queue: &'a Queue,
+        branches: &'a Branches,
+        frame: &'a Arc<Frame>,
+        buffers: &Buffers,
+    ) -> Result<Self> {
+        branches.switch(queue, SITES, LAYERS)?;
+        let (features, sites) = buffers.start(network, queue, frame.clone())?;
+        branches.switch(queue, LAYERS, SITES)?;
         let (graph, batch_size) = (&network.graph, sites.list.batch_size as usize);
         let (mut values, mut levels) = (vec![None; graph.values.len()], vec![None; graph.levels.len()]);
         (values[0], levels[0]) = (Some(features), Some(sites));
-        Self { network, queue, frame, values, levels, maps: vec![None; graph.nodes.len()], batch_size }
+        let maps = vec![None; graph.nodes.len()];
+        Ok(Self { network, queue, branches, frame, values, levels, maps, maps_built: 0, batch_size })
     }
 
     /// Returns the graph's outputs. `after` sees each node's result.
@@ -67,7 +88,7 @@ impl<'a> Pass<'a> {
         Ok(graph.outputs.iter().map(|output| computed(output.value)).collect())
     }
 
-    fn value(&self, value: Value) -> &Array {
+    pub fn value(&self, value: Value) -> &Array {
         self.values[value].as_ref().expect("a value lives until its last reader")
     }
 
@@ -90,8 +111,13 @@ impl<'a> Pass<'a> {
             return Ok(map.clone());
         }
         let (input, window) = (self.sites(node.inputs[0]).expect("its input is sparse").clone(), window.raw());
+        let branch = FIRST_MAPS + self.maps_built % MAP_BRANCHES;
+        self.maps_built += 1;
+        self.branches.switch(self.queue, SITES, SITES)?;
         let output = self.sites(node.output).cloned().map_or_else(|| input.after(self.queue, &window, None), Ok)?;
+        self.branches.switch(self.queue, branch, SITES)?;
         let map = output.map_from(&input, self.queue, &window, false)?;
+        self.branches.switch(self.queue, LAYERS, branch)?;
         self.levels[self.network.graph.rows(node.output)?.0] = Some(output);
         Ok(self.maps[number].insert(map).clone())
     }
@@ -199,7 +225,7 @@ impl<'a> Pass<'a> {
         let own = self.frame.report().is_none().then(|| Frame::no_wait(self.queue, Vec::new(), 1.0)).transpose()?;
         let report = own.as_ref().unwrap_or(self.frame).report().expect("one of them has it").raw();
         let (features, output) = (input.raw(), output.raw());
-        let check = || own.as_ref().map_or(Ok(()), |own| own.check(self.queue));
+        let check = || own.as_ref().map_or(Ok(()), |own| own.check(self.queue).map(drop));
         // SAFETY: every pointer is to a local or to a live array.
         unsafe {
             if let Op::GlobalPool { reduction } = node.op {

@@ -10,9 +10,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use tenon_core::{DType, Device, Error, Exec, Result, require, supported};
+use tenon_runtime::branches::Branches;
 use tenon_runtime::plan::run;
 use tenon_runtime::{Array, Context, Place, Queue};
-use tenon_sparse::handles::Frame;
+use tenon_sparse::handles::{Frame, List};
 
 use crate::graph::{Graph, Node};
 use crate::passes::{Step, optimise};
@@ -32,6 +33,17 @@ pub struct Output {
     pub values: Array,
     /// With the grid, if it is a sparse tensor.
     pub indices: Option<(Array, [i64; 4])>,
+}
+
+impl Output {
+    fn trimmed(mut copies: Vec<Self>, computed: &[Computed], rows: impl Fn(&List) -> usize) -> Vec<Self> {
+        for (copy, sites) in copies.iter_mut().zip(computed).filter_map(|(copy, it)| Some((copy, it.sites.as_ref()?))) {
+            for array in [&mut copy.values].into_iter().chain(copy.indices.as_mut().map(|(array, _)| array)) {
+                *array = array.rows(0..rows(&sites.list).min(sites.list.rows()));
+            }
+        }
+        copies
+    }
 }
 
 pub struct LayerTime {
@@ -110,7 +122,7 @@ impl Network {
                 self.put_back(session);
                 return match result {
                     // Only a frame that waits can take them.
-                    Err(fault) if tenon_sparse::is_about_repeats(&fault) => {
+                    Err(Error::RepeatedSites(_)) => {
                         self.run_exactly(queue, input, |_, _| Ok(())).map(|(outputs, _)| outputs)
                     }
                     result => result,
@@ -186,15 +198,16 @@ impl Network {
         let buffers = Buffers::new(self, queue, input.form, input.rows(), input.rows())?;
         // SAFETY: the queue is waited for at once.
         unsafe { buffers.fill(queue, input) }.and_then(|()| queue.synchronize())?;
-        let (features, sites) = buffers.start(self, queue, frame.clone())?;
-        after(None, &features)?;
-        let computed = Pass::new(self, queue, &frame, features, sites).run(None, |node, it| after(Some(node), it))?;
+        let branches = &Branches::default();
+        let pass = Pass::start(self, queue, branches, &frame, &buffers)?;
+        after(None, pass.value(Graph::INPUT))?;
+        let computed = pass.run(None, |node, it| after(Some(node), it))?;
         let lists = lock(&lists).clone();
-        Ok((self.deliver(queue, &computed)?, Counts { rows: input.rows(), lists }))
+        Ok((self.copy_results(queue, &computed)?, Counts { rows: input.rows(), lists }))
     }
 
-    /// Contiguous copies with exactly their own rows, from the queue's allocator.
-    fn deliver(&self, queue: &Queue, computed: &[Computed]) -> Result<Vec<Output>> {
+    /// Contiguous copies from the queue's allocator, with any rows past the counts.
+    fn copy_results(&self, queue: &Queue, computed: &[Computed]) -> Result<Vec<Output>> {
         let copy = |array: &Array| {
             let (source, target) = (array.tensor(), queue.empty(array.tensor().dtype, array.tensor().shape())?);
             if source.is_row_major() {
@@ -206,14 +219,9 @@ impl Network {
             Ok(target)
         };
         let output = |Computed { values, sites }: &Computed, sparse: bool| {
-            let Some(list) = sites.as_ref().map(|sites| &sites.list) else {
-                return Ok(Output { values: copy(values)?, indices: None });
-            };
-            let mut count = [list.rows() as i32];
-            list.count.iter().try_for_each(|on_device| queue.download(on_device.tensor(), &mut count))?;
-            let rows = 0..list.rows().min(count[0] as usize);
-            let indices = sparse.then(|| copy(&list.coordinates.rows(rows.clone()))).transpose()?;
-            Ok(Output { values: copy(&values.rows(rows))?, indices: indices.map(|it| (it, list.spatial_shape)) })
+            let list = sites.as_ref().filter(|_| sparse).map(|sites| &sites.list);
+            let indices = list.map(|list| copy(&list.coordinates).map(|it| (it, list.spatial_shape))).transpose()?;
+            Ok(Output { values: copy(values)?, indices })
         };
         computed.iter().zip(&self.graph.outputs).map(|(computed, declared)| output(computed, declared.sparse)).collect()
     }

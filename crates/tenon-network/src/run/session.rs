@@ -3,13 +3,18 @@
 use std::sync::Arc;
 
 use tenon_core::{Device, Exec, Result};
+use tenon_cuda::Limits;
 use tenon_runtime::arena::Arena;
+use tenon_runtime::branches::Branches;
 use tenon_runtime::{Context, Graph, PackedWeights, Place, Queue};
-use tenon_sparse::handles::Frame;
+use tenon_sparse::handles::{Frame, List};
 
 use super::input::{Buffers, Form, Input, MAX_ROWS};
 use super::layers::{Computed, Kept, Pass};
 use super::{Network, Output};
+
+/// For each multiprocessor. Branches gain a third at 125 rows and a sixth at 1,000, and take nearly three times the memory.
+const MAX_BRANCHING_ROWS: usize = 2048;
 
 /// The most that frames of one form have had: input rows, and sites in each list that a pass makes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,11 +47,21 @@ pub struct Session {
     packed: Vec<Option<PackedWeights>>,
 }
 
-fn pass(network: &Network, exec: &Exec, buffers: &Buffers, counts: &Counts, kept: Kept) -> Result<Finished> {
+fn pass(
+    network: &Network,
+    (exec, branches): (&Exec, &Branches),
+    buffers: &Buffers,
+    counts: &Counts,
+    kept: Kept,
+) -> Result<Finished> {
     let queue = Queue::new(exec, network.device)?;
     let frame = Arc::new(Frame::no_wait(&queue, counts.lists.clone(), network.margin)?);
-    let (features, sites) = buffers.start(network, &queue, frame.clone())?;
-    let outputs = Pass::new(network, &queue, &frame, features, sites).run(Some(kept), |_, _| Ok(()))?;
+    if let Device::Cuda(ordinal) = network.device
+        && counts.rows <= MAX_BRANCHING_ROWS * Limits::of(ordinal, exec)?.multiprocessors
+    {
+        branches.enable();
+    }
+    let outputs = Pass::start(network, &queue, branches, &frame, buffers)?.run(Some(kept), |_, _| Ok(()))?;
     Ok(Finished { frame, outputs })
 }
 
@@ -59,10 +74,12 @@ impl Session {
             context.lend(settings).map(|exec| (context, exec))?
         };
         let capacity = ((counts.rows as f64 * network.margin).ceil() as usize).min(MAX_ROWS);
-        let buffers = Buffers::new(network, &Queue::new(&exec, network.device)?, purpose.form, counts.rows, capacity)?;
+        let queue = Queue::new(&exec, network.device)?;
+        let buffers = Buffers::new(network, &queue, purpose.form, counts.rows, capacity)?;
+        buffers.clear(&queue)?;
         let mut packed: Vec<_> = network.graph.nodes.iter().map(|_| None).collect();
-        let requests = Arena::rehearse(&exec, network.device, |lent| {
-            pass(network, lent, &buffers, &counts, Kept { weights: &mut packed, pack_in: Some(&exec) })
+        let requests = Arena::rehearse(&exec, network.device, |lent, branches| {
+            pass(network, (lent, branches), &buffers, &counts, Kept { weights: &mut packed, pack_in: Some(&exec) })
         })?;
         context.synchronize()?;
         context.trim();
@@ -77,7 +94,9 @@ impl Session {
     fn pass_in_arena(&mut self, network: &Network, exec: &Exec) -> Result<Finished> {
         let kept = Kept { weights: &mut self.packed, pack_in: None };
         // SAFETY: the results stay inside the session, and are copied before it runs again.
-        unsafe { self.arena.run(exec, |lent| pass(network, lent, &self.buffers, &self.counts, kept)) }
+        unsafe {
+            self.arena.run(exec, |lent, branches| pass(network, (lent, branches), &self.buffers, &self.counts, kept))
+        }
     }
 
     pub fn capacity(&self) -> usize {
@@ -101,7 +120,11 @@ impl Session {
             passed = self.pass_in_arena(network, &queue.exec)?;
             &passed
         };
-        finished.frame.check(queue)?;
-        network.deliver(queue, &finished.outputs)
+        // Queued before the wait, the copies cost the host no time of their own.
+        let copies = network.copy_results(queue, &finished.outputs)?;
+        let counted = finished.frame.check(queue)?;
+        // The one count that is not the frame's is the input's.
+        let rows = |list: &List| list.count.as_ref().and_then(|count| counted.get(count)).unwrap_or(input.rows());
+        Ok(Output::trimmed(copies, &finished.outputs, rows))
     }
 }

@@ -235,8 +235,8 @@ pub struct MapBuild {
     pub output: Option<Sites>,
     pub geometry: Geometry,
     pub map: Map,
-    /// Whether the output sites go unchecked. Only a transposed window can do without their being distinct.
-    pub(crate) outputs_repeat: bool,
+    /// Whether the output sites go unchecked: they are known to be sound, or the window is transposed and lets them repeat.
+    pub(crate) trusts_output: bool,
     pub(crate) report: Report,
     descriptor: *mut tenon_sparse_map,
 }
@@ -285,7 +285,7 @@ impl Problem for MapBuild {
             output,
             geometry,
             map,
-            outputs_repeat: false,
+            trusts_output: false,
             report: Report::new(report, &input.coordinates)?,
             descriptor: args.map,
         })

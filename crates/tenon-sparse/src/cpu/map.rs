@@ -88,8 +88,8 @@ impl OnCpu for MapBuild {
         let from_output = output.is_none() || window.transposed;
         let (walked, indexed) =
             if from_output { (output.unwrap_or(input), input) } else { (input, output.unwrap_or(input)) };
-        let fault =
-            output.filter(|_| !self.outputs_repeat).and_then(|_| index.fill(&walked)).or_else(|| index.fill(&indexed));
+        let checks_walked = output.is_some() && !(from_output && self.trusts_output);
+        let fault = checks_walked.then(|| index.fill(&walked)).flatten().or_else(|| index.fill(&indexed));
         self.report.record(fault)?;
 
         let (words, count, taps) =

@@ -46,7 +46,11 @@ impl OnGpu for MapBuild {
 
     fn plan(&self, _: &Exec, _: &Limits, layout: &mut Layout) -> Result<Self::Plan> {
         Ok((
-            HashPlan::for_index(layout, self.most_sites(), 1 + usize::from(self.output.is_some()))?,
+            HashPlan::for_index(
+                layout,
+                self.most_sites(),
+                1 + usize::from(self.output.is_some() && !self.trusts_output),
+            )?,
             OrderPlan::of_map(&self.map, layout)?,
         ))
     }
@@ -58,7 +62,7 @@ impl OnGpu for MapBuild {
             input,
             output: output.unwrap_or(input),
             window: self.geometry.window,
-            hash: hash.index(gpu, workspace, input, output.filter(|_| !self.outputs_repeat))?,
+            hash: hash.index(gpu, workspace, input, output.filter(|_| !self.trusts_output))?,
             map: MapView::new(&self.map),
             ..MapParams::default()
         };

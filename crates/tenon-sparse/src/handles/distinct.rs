@@ -29,7 +29,7 @@ impl Distinct {
         let list = all.reached(&frame, queue, &one_tap(TENON_SPARSE_REGULAR))?;
         let watch = Watch::unless(true, &frame, queue, 0)?;
         let (to_rows, _) = kernel_map::build([&list, all], &one_tap(TENON_SPARSE_INVERSE), queue, &watch, |build| {
-            build.outputs_repeat = true;
+            build.trusts_output = true;
         })?;
         let (mut words, [order, _]) = (zeroed_words(Groups::words(rows, list.rows()))?, Groups::starts(rows));
         queue.download(to_rows.tensor(), &mut words[..order])?;

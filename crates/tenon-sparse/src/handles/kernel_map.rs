@@ -30,8 +30,10 @@ impl KernelMap {
         window: &tenon_sparse_window,
         queue: &Queue,
         watch: &Watch,
+        trusts_output: bool,
     ) -> Result<Self> {
-        build(lists, window, queue, watch, |_| ()).map(|(memory, map)| Self::of(memory, &map))
+        build(lists, window, queue, watch, |build| build.trusts_output = trusts_output)
+            .map(|(memory, map)| Self::of(memory, &map))
     }
 
     /// For lists in which some rows share a site; None if none do. It waits.

@@ -83,7 +83,8 @@ impl List {
         let input = self.checked()?;
         // SAFETY: it is a reference.
         let (shape, most) = unsafe { Geometry::read(window, &input.grid) }?.output_shape(&input)?;
-        let (room, watch) = (frame.next_room(most)?, Watch::new(frame, queue, 1)?);
+        let room = frame.next_room(most)?;
+        let watch = Watch::for_list(frame, queue, &room)?;
         let list = Self::with_room(queue, &room, &watch, (self.dimensions(), self.batch_size, shape))?;
         let (input, output, report) = (&self.raw(), &list.raw(), watch.report.raw());
         let args = tenon_sparse_find_sites_args { input, window, output, report, ..Growable::new() };

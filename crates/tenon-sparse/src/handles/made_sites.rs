@@ -57,7 +57,7 @@ pub unsafe fn voxelize(
         let counted = unsafe { voxelize(Arc::default(), exec, settings, dimensions, spatial_shape, nothing) }?;
         room.capacity = counted.sites.list.rows().max(1).min(rows);
     }
-    let watch = Watch::new(&frame, &queue, 1)?;
+    let watch = Watch::for_list(&frame, &queue, &room)?;
     let mut list = List::with_room(&queue, &room, &watch, (dimensions, batch_size as i64, spatial_shape))?;
 
     let made = |dtype: Option<DType>, shape: &[usize]| dtype.map(|dtype| queue.empty(dtype, shape)).transpose();
@@ -111,7 +111,7 @@ pub unsafe fn dense_sites(
     let spatial_shape = std::array::from_fn(|axis| shape.get(2 + axis).map_or(0, |&size| size as i64));
     let queue = Queue::new(exec, tensor.device)?;
     let room = frame.next_room((tensor.count() / shape[1].max(1)).min(MAX_ROWS))?;
-    let watch = Watch::new(&frame, &queue, 1)?;
+    let watch = Watch::for_list(&frame, &queue, &room)?;
     let list = List::with_room(&queue, &room, &watch, (shape.len() - 2, shape[0] as i64, spatial_shape))?;
     let sites = list.raw();
     let args = tenon_sparse_dense_args { sites: &sites, dense, report: watch.report.raw(), ..Growable::new() };

@@ -155,7 +155,7 @@ pub unsafe fn execute_through<P: ThroughMap>(
 impl ToDense {
     /// Runs it again on the distinct sites, if their repeating was its `fault`. It waits.
     pub fn recover(self, exec: &Exec, fault: Error) -> Result<()> {
-        if !(crate::is_about_repeats(&fault) && exec.can_allocate()) {
+        if !(matches!(fault, Error::RepeatedSites(_)) && exec.can_allocate()) {
             return Err(fault);
         }
         let (mut merger, Self(dense, features)) = (Merger::new(&self, exec)?, self);

@@ -12,9 +12,10 @@ mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tenon_core::{Error, Result};
+use tenon_core::Result;
+use tenon_core::memory::room_for;
 
-pub use frame::{Frame, Observer};
+pub use frame::{Counted, Frame, Observer};
 pub use kernel_map::KernelMap;
 pub use list::List;
 pub use made_sites::{VoxelOutputs, Voxels, dense_sites, voxelize};
@@ -29,5 +30,7 @@ fn lock<T>(cache: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn zeroed_words(count: usize) -> Result<Vec<i32>> {
-    bytemuck::try_zeroed_vec(count).map_err(|()| Error::no_host_memory(4 * count))
+    let mut words = room_for(count)?;
+    words.resize(count, 0);
+    Ok(words)
 }

@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-use tenon_core::{Device, Exec, Result, require};
+use tenon_core::{Device, Error, Exec, Result, require};
 use tenon_runtime::{Place, Queue};
 
 use super::watch::Watch;
@@ -50,7 +50,8 @@ pub struct SiteSet {
 }
 
 impl SiteSet {
-    pub(super) fn new(frame: Arc<Frame>, list: List, sound: bool) -> Arc<Self> {
+    /// Nothing may change the list while the set is in use.
+    pub fn new(frame: Arc<Frame>, list: List, sound: bool) -> Arc<Self> {
         Self::descended(frame, list, sound, (Self::new_origin(), Vec::new()))
     }
 
@@ -133,16 +134,14 @@ impl SiteSet {
         let sound = [&input.sound, &self.sound];
         let watch = Watch::unless(sound.iter().all(|sound| sound.load(Relaxed)), &input.frame, queue, 0)?;
         let lists = [&input.list, &self.list];
-        let map = KernelMap::between(lists, window, queue, &watch)?;
+        let map = KernelMap::between(lists, window, queue, &watch, self.sound.load(Relaxed))?;
         match watch.finish(queue) {
             Ok(waited) => {
                 waited.iter().flat_map(|_| sound).for_each(|sound| sound.store(true, Relaxed));
                 Ok(map)
             }
             // Repeats are looked for only now, so that distinct sites pay nothing.
-            Err(fault) if crate::is_about_repeats(&fault) => {
-                KernelMap::among_repeats(lists, window, queue)?.ok_or(fault)
-            }
+            Err(fault @ Error::RepeatedSites(_)) => KernelMap::among_repeats(lists, window, queue)?.ok_or(fault),
             Err(error) => Err(error),
         }
     }

@@ -6,6 +6,7 @@ use tenon_core::{DType, Device, Error, Exec, Problem, Result, require};
 use tenon_runtime::{Array, Queue};
 
 use super::Frame;
+use super::frame::Room;
 use crate::ffi::TENON_SPARSE_REPORT_SIZE as REPORT_WORDS;
 use crate::report::{self, Words, fault_in};
 
@@ -23,8 +24,16 @@ impl Watch {
             return Ok(Self { report: report.clone(), counts: queue.empty(DType::I32, &[counts])?, awaited: None });
         }
         let (watch, both) = Self::joined(queue, counts)?;
-        report::clear(&queue.exec, watch.report.tensor())?;
+        report::clear(&queue.exec, both.tensor())?;
         Ok(Self { awaited: Some(both), ..watch })
+    }
+
+    /// For a call that makes one list.
+    pub fn for_list(frame: &Frame, queue: &Queue, room: &Room) -> Result<Self> {
+        match frame.report().cloned().zip(frame.count_of(room)) {
+            Some((report, counts)) => Ok(Self { report, counts, awaited: None }),
+            None => Self::new(frame, queue, 1),
+        }
     }
 
     /// For a call on sites that are known to be sound, which saves a wait and the launch that clears a report.

@@ -4,7 +4,7 @@ mod pass;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tenon_core::{Exec, Result};
+use tenon_core::{Exec, Result, supported};
 use tenon_cuda::Launch;
 use tenon_cuda::params::AnyFloats;
 use tenon_dense::cuda::{Pass, Rows};
@@ -18,6 +18,8 @@ use crate::params::{Detection, PictureParams, Rule};
 use crate::replay::{Recordable, Replays, clear, deliver, reachable, with_pass};
 use pass::{Buffers, Form, Network};
 
+/// A lane takes four channels of a descriptor.
+const MAX_WIDTH: usize = 4 * 32;
 /// The room for keypoints under a higher limit, until an image has more.
 const FIRST_CAPACITY: usize = 8192;
 /// Limits that differ a little share a graph.
@@ -61,8 +63,13 @@ fn take_in(pass: Pass, picture: &Picture, rule: Rule, buffers: &Buffers) -> Resu
 }
 
 impl Extractor {
-    pub fn new(model: Model<Cuda>, on: &Cuda) -> Self {
-        Self { replays: Replays::new(Network { model, dtype: on.dtype }, on.ordinal), capacity: FIRST_CAPACITY.into() }
+    pub fn new(model: Model<Cuda>, on: &Cuda) -> Result<Self> {
+        let width = model.descriptor_head.width;
+        supported!(width <= MAX_WIDTH, "its descriptors are {width} wide; a GPU takes up to {MAX_WIDTH}");
+        Ok(Self {
+            replays: Replays::new(Network { model, dtype: on.dtype }, on.ordinal),
+            capacity: FIRST_CAPACITY.into(),
+        })
     }
 
     fn form(&self, frame: Frame, rule: Rule) -> Form {

@@ -3,11 +3,13 @@
 use std::mem::offset_of;
 
 use tenon_core::memory::Operands;
-use tenon_core::{DType, Layout, Result};
+use tenon_core::{DType, Device, Layout, Result};
 use tenon_cuda::Launch;
+use tenon_cuda::params::Divisor;
 use tenon_cuda::sort::SortPlan;
 use tenon_dense::cuda::{Finish, Pass, Rows};
 use tenon_runtime::Array;
+use tenon_runtime::plan::launch_over;
 
 use crate::aliked::model::{Block, Model, PATCH, Unit};
 use crate::aliked::picture::Frame;
@@ -18,8 +20,8 @@ use crate::kernels;
 use crate::params::*;
 use crate::replay::{Recordable, clear, zeros};
 
-/// Kernels that add up over the pixels give each thread several, for fewer atomic additions.
-const SUMMED_PIXELS: usize = 4;
+/// Counting gives each thread several, for fewer atomic additions.
+const COUNTED_PIXELS: usize = 4;
 
 pub struct Network {
     pub model: Model<Cuda>,
@@ -56,6 +58,7 @@ fn pyramid(frame: Frame, levels: &[Rows]) -> PyramidParams {
         frame: frame.into(),
         levels: std::array::from_fn(|level| levels[level].strided().data),
         shifts,
+        steps: frame.padded.map(|side| Divisor::new(side - 1)),
         channels,
     }
 }
@@ -87,10 +90,10 @@ impl Model<Cuda> {
     pub(super) fn stages(&self, pass: Pass, form: Form, buffers: &Buffers, lap: Lap) -> Result<()> {
         let levels = self.encode(pass, &buffers.padded)?;
         lap()?;
-        let logits = self.score(pass, form.frame, &levels)?;
+        let scores = self.score(pass, form.frame, &levels, buffers)?;
         lap()?;
-        detect(pass, form, &logits, buffers)?;
-        drop(logits);
+        detect(pass, form, &scores, buffers)?;
+        drop(scores);
         lap()?;
         self.describe(pass, form.frame, &levels, buffers)?;
         lap()
@@ -109,18 +112,21 @@ impl Model<Cuda> {
         Ok(levels)
     }
 
-    /// The scores before their sigmoid, in the first channel.
-    fn score(&self, pass: Pass, frame: Frame, levels: &[Rows]) -> Result<Rows> {
+    fn score(&self, pass: Pass, frame: Frame, levels: &[Rows], buffers: &Buffers) -> Result<Array> {
         let ([first, second, last], shares) = (&self.score_head.layers, self.score_head.shares.iter().zip(levels));
-        let mut shares =
-            shares.map(|(share, level)| share.apply(pass, level, Finish::WIDE)).collect::<Result<Vec<_>>>()?;
-        let launch = Launch::striding(shares[0].count() * shares[0].channels / 4);
-        pass.gpu.launch(&kernels::SUM_SHARES, launch, &pyramid(frame, &shares))?;
-        let mut hidden = shares.swap_remove(0);
-        for (layer, finish) in [(first, Finish::SELU), (second, Finish::SELU), (last, Finish::PLAIN)] {
-            hidden = layer.apply(pass, &hidden, finish)?;
-        }
-        Ok(hidden)
+        let shares = shares.map(|(share, level)| share.apply(pass, level, Finish::WIDE)).collect::<Result<Vec<_>>>()?;
+        let scores = pass.queue.empty(DType::F32, &frame.size)?;
+        let params = ScoreParams {
+            shares: pyramid(frame, &shares),
+            detection: buffers.detection.address() as _,
+            scores: scores.address() as _,
+            first: std::array::from_fn(|at| first[at]),
+            second: std::array::from_fn(|at| second[at]),
+            last: std::array::from_fn(|at| last[at]),
+        };
+        pass.gpu
+            .launch(&kernels::SCORES, in_tiles(frame, [SCORE_TILE_HEIGHT, SCORE_TILE_WIDTH]), &params)
+            .map(|()| scores)
     }
 
     fn describe(&self, pass: Pass, frame: Frame, levels: &[Rows], buffers: &Buffers) -> Result<()> {
@@ -152,20 +158,20 @@ impl Model<Cuda> {
     }
 }
 
-fn detect(pass: Pass, Form { frame, capacity }: Form, logits: &Rows, buffers: &Buffers) -> Result<()> {
+fn in_tiles(Frame { size, .. }: Frame, [height, width]: [usize; 2]) -> Launch {
+    Launch { blocks: [size[1].div_ceil(width), size[0].div_ceil(height), 1], ..Launch::blocks(1) }
+}
+
+fn detect(pass: Pass, Form { frame, capacity }: Form, scores: &Array, buffers: &Buffers) -> Result<()> {
     let (pixels, mut layout) = (frame.size[0] * frame.size[1], Layout::default());
-    let [scores, unhidden, maxima] = [(); 3].map(|()| layout.reserve(&[pixels, size_of::<f32>()]));
-    let (scores, unhidden, maxima, sort) =
-        (scores?, unhidden?, maxima?, SortPlan::new(&mut layout, pixels, RANK_BITS)?);
-    pass.queue.exec.with_workspace(pass.queue.device, layout.bytes(), |exec| {
-        let (gpu, workspace) = (pass.gpu, &Operands::default().admit(exec, layout.bytes())?);
+    let (maxima, sort) = (layout.reserve(&[pixels, size_of::<f32>()])?, SortPlan::new(&mut layout, pixels, RANK_BITS)?);
+    let Device::Cuda(ordinal) = pass.queue.device else { unreachable!("a pass is on a GPU") };
+    launch_over(&Operands::default(), ordinal, &pass.queue.exec, &layout, |gpu, workspace| {
         let params = DetectParams {
             frame: frame.into(),
             detection: buffers.detection.address() as _,
-            logits: logits.strided(),
             allowed: buffers.allowed.address() as _,
-            scores: workspace.pointer(scores),
-            unhidden: workspace.pointer(unhidden),
+            scores: scores.address() as _,
             maxima: workspace.pointer(maxima),
             keys: sort.keys(workspace),
             order: std::ptr::null(),
@@ -173,16 +179,11 @@ fn detect(pass: Pass, Form { frame, capacity }: Form, logits: &Rows, buffers: &B
             keypoints: buffers.keypoints.address() as _,
             keypoint_scores: buffers.scores.address() as _,
         };
-        let (each_pixel, summing) = (Launch::striding(pixels), Launch::striding(pixels.div_ceil(SUMMED_PIXELS)));
-        gpu.launch(&kernels::SCORES, summing, &params)?;
-        gpu.launch(&kernels::MAXIMA, each_pixel, &DetectParams { unhidden: params.scores, ..params })?;
-        for kernel in [[&kernels::UNHIDDEN, &kernels::MAXIMA]; 2].as_flattened() {
-            gpu.launch(kernel, each_pixel, &params)?;
-        }
-        gpu.launch(&kernels::COUNT_CHOSEN, summing, &params)?;
-        gpu.launch(&kernels::RANK_KEYS, each_pixel, &params)?;
+        gpu.launch(&kernels::MAXIMA, in_tiles(frame, [MAXIMA_TILE; 2]), &params)?;
+        gpu.launch(&kernels::COUNT_CHOSEN, Launch::striding(pixels.div_ceil(COUNTED_PIXELS)), &params)?;
+        gpu.launch(&kernels::RANK_KEYS, Launch::striding(pixels), &params)?;
         let (_, order) = sort.run(gpu, workspace, std::ptr::null_mut())?;
-        gpu.launch(&kernels::REFINE, Launch::striding(capacity), &DetectParams { order, ..params })
+        gpu.launch(&kernels::REFINE, Launch::striding(32 * capacity), &DetectParams { order, ..params })
     })
 }
 

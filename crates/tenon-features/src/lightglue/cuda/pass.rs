@@ -13,7 +13,7 @@ use crate::backend::Cuda;
 use crate::kernels;
 use crate::lightglue::model::{Block, Kind, Model};
 use crate::lightglue::{DEPTH_CONFIDENCE, LEAST_MATCHABILITY};
-use crate::params::{AdaptParams, AssignParams, Classifier, Progress};
+use crate::params::{AdaptParams, AssignParams, Choice, Classifier, Progress};
 use crate::replay::{Recordable, zeros};
 
 /// The most blocks that share one tile of points in the assignment.
@@ -128,17 +128,19 @@ impl Network {
 
 fn assign(pass: Pass, buffers: &Buffers, projected: &Rows, logits: &Array) -> Result<()> {
     let (capacity, tiles) = (projected.sizes[1], projected.sizes[1] / SMALL_TILE as usize);
-    let shares = pass.gpu.limits().multiprocessors.div_ceil(tiles).min(MAX_SHARES);
+    let shares = (2 * pass.gpu.limits().multiprocessors / tiles).clamp(1, MAX_SHARES);
     // Each of a block's two columns of warps leaves eight bytes for a point.
-    let parts = pass.queue.empty(DType::I64, &[2, capacity, shares, 2])?;
+    let parts = pass.queue.empty(DType::I64, &[shares, 2, 2, capacity])?;
+    let (choices, tag) = (pass.queue.empty(DType::U8, &[capacity, size_of::<Choice>()])?, projected.dtype().tag());
     let params = AssignParams {
         progress: buffers.progress.address() as _,
         capacity: capacity as u32,
         width: projected.channels as u32,
-        projected: projected.strided().data.cast(),
+        projected: projected.strided().data,
         own: logits.address() as _,
         shares: shares as u32,
         parts: parts.address() as _,
+        choices: choices.address() as _,
         origins: buffers.origins.address() as _,
         pairs: buffers.pairs.address() as _,
         scores: buffers.scores.address() as _,
@@ -149,9 +151,10 @@ fn assign(pass: Pass, buffers: &Buffers, projected: &Rows, logits: &Array) -> Re
         shared_bytes: SMALL_TILE_BYTES as usize,
         clustered: false,
     };
-    pass.gpu.launch(&kernels::EXPONENTIALS, scan, &params)?;
+    pass.gpu.launch(&kernels::EXPONENTIALS.of(tag), scan, &params)?;
     pass.gpu.launch(&kernels::OWN_TERMS, on_both_sides(capacity), &params)?;
-    pass.gpu.launch(&kernels::PARTNERS, scan, &params)?;
+    pass.gpu.launch(&kernels::PARTNERS.of(tag), scan, &params)?;
+    pass.gpu.launch(&kernels::CHOOSE, Launch::striding(capacity), &params)?;
     pass.gpu.launch(&kernels::COLLECT, Launch::blocks(1), &params)
 }
 
@@ -180,8 +183,7 @@ impl Recordable for Network {
     }
 
     fn pass(&self, pass: Pass, form: Form, buffers: &Buffers) -> Result<()> {
-        // A similarity is an exponent, so the assignment is float32 in any model.
-        let projected = buffers.states.beside(pass.queue, DType::F32, self.model.sizes.width)?;
+        let projected = buffers.states.beside(pass.queue, self.dtype, self.model.sizes.width)?;
         let logits = pass.queue.empty(DType::F32, &projected.sizes)?;
         self.attend(pass, form, buffers, &projected, &logits)?;
         assign(pass, buffers, &projected, &logits)
