@@ -39,7 +39,7 @@ reported = ($(2) > build/$(1).log 2>&1; status=$$?; tail -n 60 build/$(1).log; e
 PYTEST := OMP_WAIT_POLICY=passive PYTHONPATH=$(SITE) pytest -p no:cacheprovider
 FUZZ_AND_PACKAGES = $(call beside,$(call reported,fuzz,$(MAKE) fuzz),$(call reported,package,$(PYTEST) tests/package))
 
-.PHONY: demo run-examples test lint lint-rust headers prefix examples cpp-tests python bench frameworks gpu-bundle fuzz jetson aarch64 dist packages reference clean
+.PHONY: demo run-examples test lint lint-rust headers prefix examples cpp-tests python bench frameworks gpu-bundle release-bundle fuzz jetson aarch64 dist packages reference clean
 
 demo: prefix $(call conda,images)
 	$(call consumer,examples-cpp,demo,-DCMAKE_BUILD_TYPE=Release -DCMAKE_PREFIX_PATH="$(PREFIX);$(CURDIR)/.deps/images" \
@@ -138,6 +138,9 @@ frameworks: python
 
 gpu-bundle: examples cpp-tests python
 	python tools/bundle.py build/gpu-bundle
+
+release-bundle: examples cpp-tests python dist
+	python tools/bundle.py --release build/release-bundle
 
 dist: .deps/build.installed .deps/release.conda
 	python tools/dist.py

@@ -15,10 +15,18 @@ ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".deps/release/bin"
 ARCHS = "61,75,80,86,87,89,90a,100,120,80-ptx"
 CARGO_FOLDER = ROOT / "target/dist"
+# With fewer packages their dependencies would have other features, and cargo would compile the kernels again.
+WHOLE_WORKSPACE = ["--workspace", "--exclude", "tenon-build"]
 NEWEST_GLIBC = (2, 28)
 LARGEST_FILE = 20_000_000
 # This linker has the old glibc, and adds its own folder as a search path.
 LINKER = {"CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER": str(TOOLS / "x86_64-conda-linux-gnu-gcc")}
+CARGO_SETTINGS = {
+    "TENON_NVCC": str(TOOLS / "nvcc"),
+    "TENON_CUDA_ARCHS": ARCHS,
+    "CARGO_TARGET_DIR": str(CARGO_FOLDER),
+    **LINKER,
+}
 # A fat binary's entries start with a kind, and have their header's size at 4, their own at 8 and flags at 40.
 FATBIN = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 LZ4 = 0x2000
@@ -72,8 +80,7 @@ def build(prefix: Path) -> None:
 
 def check_launches() -> None:
     cargo = "cargo", "build", "--release", "--locked", "--manifest-path", ROOT / "Cargo.toml"
-    settings = {"TENON_NVCC": str(TOOLS / "nvcc"), "TENON_CUDA_ARCHS": ARCHS, **LINKER}
-    run(*cargo, "--target-dir", CARGO_FOLDER, "-p", "tenon-stress", **settings)
+    run(*cargo, *WHOLE_WORKSPACE, **CARGO_SETTINGS)
     for architecture in sorted(set(map(int, re.findall(r"\d+", ARCHS)))):
         kernels = launches.static_shared_bytes(CARGO_FOLDER / "release", architecture)
         image = 80 if architecture >= 100 else architecture
@@ -92,9 +99,13 @@ def try_out(archive: str, folder: Path) -> None:
         raise SystemExit("a program linked with the archive gives a wrong result")
 
 
-def main() -> None:
+def archive_name() -> str:
     version = re.findall(r'^version = "(.+)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)[0]
-    name = f"tenon-{version}-linux-x86_64"
+    return f"tenon-{version}-linux-x86_64"
+
+
+def main() -> None:
+    name = archive_name()
     with tempfile.TemporaryDirectory() as staging, tempfile.TemporaryDirectory() as elsewhere:
         build(Path(staging, name))
         check_launches()
