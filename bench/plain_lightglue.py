@@ -14,7 +14,9 @@ def peer(weights: dict[str, Tensor] | None, adaptive: bool = True, **settings: A
     if not adaptive:
         settings |= {"depth_confidence": -1, "width_confidence": -1}
     with contextlib.redirect_stdout(io.StringIO()):
-        model = kornia.feature.LightGlue(None, **({"input_dim": 128} | settings)).eval()
+        model: Any = kornia.feature.LightGlue(None, **({"input_dim": 128} | settings)).eval()
+    # On a GPU it would keep all of up to 1,536 points, and so give other matches than on the CPU.
+    model.pruning_keypoint_thresholds = dict.fromkeys(model.pruning_keypoint_thresholds, -1)
     if weights is not None:
         missing = model.load_state_dict(weights, strict=False).missing_keys
         if set(missing) - {"confidence_thresholds"}:
