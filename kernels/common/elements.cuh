@@ -156,8 +156,9 @@ TENON_DEVICE Chunk gather_chunk(const T* first, int64_t stride, int count) {
   return whole ? load_chunk(first) : gather_elements(first, stride, count);
 }
 
+// By value, or the compiler reads a byte at a time.
 template <class T>
-TENON_DEVICE Vector<Sum<T>, kChunkElements<T>> widen_chunk(const Chunk& chunk) {
+TENON_DEVICE Vector<Sum<T>, kChunkElements<T>> widen_chunk(Chunk chunk) {
   const auto values = bit_cast<Vector<T, kChunkElements<T>>>(chunk);
   Vector<Sum<T>, kChunkElements<T>> wide;
 #pragma unroll

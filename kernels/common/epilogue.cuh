@@ -3,7 +3,7 @@
 
 #include <tenon/common.h>
 
-#include "elements.cuh"
+#include "fast_math.cuh"
 
 namespace tenon {
 
@@ -41,7 +41,7 @@ TENON_DEVICE void activate(const EpilogueParams& p, Real (&values)[N]) {
   if (p.activation == TENON_ACTIVATION_RELU || p.activation == TENON_ACTIVATION_LEAKY_RELU) {
     rectify(p, values);
   } else if (p.activation == TENON_ACTIVATION_SELU) {
-    each([](Real v) { return Real(1.0507009873554805) * (v < 0 ? Real(1.6732632423543772) * expm1(v) : v); });
+    each([](Real v) { return Real(kSeluScale) * (v < 0 ? Real(kSeluAlpha) * expm1(v) : v); });
   } else if (p.activation == TENON_ACTIVATION_SILU) {
     if constexpr (kSame<Real, float>) each([](float v) { return __fdividef(v, 1 + expf(-v)); });
     else each([](double v) { return v / (1 + exp(-v)); });

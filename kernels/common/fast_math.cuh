@@ -6,6 +6,7 @@
 namespace tenon {
 
 constexpr float kLog2E = 1.44269504f;
+constexpr double kSeluScale = 1.0507009873554805, kSeluAlpha = 1.6732632423543772;
 
 TENON_DEVICE float power_of_two(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
@@ -14,7 +15,7 @@ TENON_DEVICE float power_of_two(float exponent) {
 
 // Within 3e-7.
 TENON_DEVICE float selu(float x) {
-  constexpr float kScale = 1.05070099f, kDepth = kScale * 1.67326324f;
+  constexpr float kScale = kSeluScale, kDepth = kScale * float(kSeluAlpha);
   return x < 0 ? fmaf(power_of_two(x * kLog2E), kDepth, -kDepth) : kScale * x;
 }
 

@@ -78,6 +78,8 @@ TENON_DEVICE uint32_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride
   return (shared_address(start) & 0x3ffff) >> 4 | (depth_stride >> 4) << 16;
 }
 
+TENON_DEVICE uint64_t whole_descriptor(uint32_t low_word) { return uint64_t{128 >> 4} << 32 | low_word; }
+
 #define TENON_SUMS_8(i)                                                                                       \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
       "+f"(d[i + 7])
@@ -88,26 +90,29 @@ TENON_DEVICE uint32_t wgmma_descriptor(const Chunk* start, uint32_t depth_stride
 #define TENON_FIRST_32 TENON_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define TENON_FIRST_48 TENON_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define TENON_FIRST_64 TENON_FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define TENON_WGMMA_TYPED(shape_and_types, operands, tail, ...)                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64" shape_and_types " " operands ", 1, 1, 1" tail ";" \
-               : __VA_ARGS__                                                                        \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(uint64_t{128 >> 4} << 32 | b))
-#define TENON_WGMMA(columns, operands, ...)                                                                      \
-  if constexpr (kSame<Operand, f16>) TENON_WGMMA_TYPED(columns "k16.f32.f16.f16", operands, ", 0", __VA_ARGS__); \
-  else if constexpr (kSame<Operand, bf16>)                                                                       \
-    TENON_WGMMA_TYPED(columns "k16.f32.bf16.bf16", operands, ", 0", __VA_ARGS__);                                \
-  else TENON_WGMMA_TYPED(columns "k8.f32.tf32.tf32", operands, "", __VA_ARGS__)
+#define TENON_WGMMA_TYPED(shape_and_types, operands, ...)                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64" shape_and_types " " operands ";" \
+               : __VA_ARGS__                                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdds}), "n"(int{kTransposed}))
+#define TENON_WGMMA(columns, operands, transposed, ...)                                          \
+  if constexpr (kSame<Operand, f16>)                                                             \
+    TENON_WGMMA_TYPED(columns "k16.f32.f16.f16", operands ", 1, 1, " transposed, __VA_ARGS__);   \
+  else if constexpr (kSame<Operand, bf16>)                                                       \
+    TENON_WGMMA_TYPED(columns "k16.f32.bf16.bf16", operands ", 1, 1, " transposed, __VA_ARGS__); \
+  else TENON_WGMMA_TYPED(columns "k8.f32.tf32.tf32", operands ", 1, 1", __VA_ARGS__)
 
-// d += a (64 rows by 8 words, in the warpgroup's registers) times b (8 words by kColumns, in shared memory).
-template <class Operand, int kColumns>
-TENON_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint32_t b) {
+// d += or = a (64 rows by 8 words, in the warpgroup's registers) times b (8 words by kColumns, in shared memory).
+// Only a half type can be transposed.
+template <class Operand, int kColumns, bool kAdds = true, bool kTransposed = false>
+TENON_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint64_t b) {
   static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
   if constexpr (kColumns == 32) {
-    TENON_WGMMA("n32", "{" TENON_FIRST_16 "}, {%16, %17, %18, %19}, %20", TENON_SUMS_16(0));
+    TENON_WGMMA("n32", "{" TENON_FIRST_16 "}, {%16, %17, %18, %19}, %20, %21", "%22", TENON_SUMS_16(0));
   } else if constexpr (kColumns == 64) {
-    TENON_WGMMA("n64", "{" TENON_FIRST_32 "}, {%32, %33, %34, %35}, %36", TENON_SUMS_32(0));
+    TENON_WGMMA("n64", "{" TENON_FIRST_32 "}, {%32, %33, %34, %35}, %36, %37", "%38", TENON_SUMS_32(0));
   } else {
-    TENON_WGMMA("n128", "{" TENON_FIRST_64 "}, {%64, %65, %66, %67}, %68", TENON_SUMS_32(0), TENON_SUMS_32(32));
+    TENON_WGMMA("n128", "{" TENON_FIRST_64 "}, {%64, %65, %66, %67}, %68, %69", "%70", TENON_SUMS_32(0),
+                TENON_SUMS_32(32));
   }
 }
 

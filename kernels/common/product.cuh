@@ -108,8 +108,9 @@ class Product {
     for (int half = 0; half < 2 * kSteps; ++half) {
 #pragma unroll
       for (int column = 0; column < kWidth; column += kColumns) {
-        wgmma<Operand, kColumns>(sums_ + column / 2, a[half],
-                                 descriptor + half / 2 * kStepChunks<Math, kWidth> + half % 2 * 2 * kWidth + column);
+        wgmma<Operand, kColumns>(
+            sums_ + column / 2, a[half],
+            whole_descriptor(descriptor + half / 2 * kStepChunks<Math, kWidth> + half % 2 * 2 * kWidth + column));
       }
     }
   }

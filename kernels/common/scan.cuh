@@ -1,4 +1,4 @@
-// A running sum across a block.
+// Sums and running sums across a block.
 #pragma once
 
 #include "elements.cuh"
@@ -6,6 +6,19 @@
 namespace tenon {
 
 constexpr uint32_t kWarps = BLOCK_THREADS / 32;
+
+template <class T>
+TENON_DEVICE T block_sum(T value) {
+  __shared__ T of_warp[kWarps];
+  value = warp_sum(value);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  T sum = 0;
+#pragma unroll
+  for (uint32_t warp = 0; warp < kWarps; ++warp) sum += of_warp[warp];
+  return sum;
+}
 
 struct Scanned {
   uint32_t before;  // of the threads in front of this one

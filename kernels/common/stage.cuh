@@ -36,6 +36,55 @@ struct Stage {
   uint32_t strips;
 };
 
+// A thread copies the same chunk of every kLinesAtOnce-th line.
+constexpr uint32_t kLinesAtOnce = STAGED_THREADS / kStageChunks;
+TENON_DEVICE uint32_t copied_line() { return threadIdx.x / kStageChunks; }
+TENON_DEVICE uint32_t copied_chunk() { return threadIdx.x % kStageChunks; }
+
+// A ring of stages, all but one of which are on their way. `Source` knows its `stages()`, starts this thread's copies
+// of the next one in `fill(their first address)`, and has the `strips(age)` of the one that it filled `age` fills ago.
+template <int kWidth, int kSlots, class Source>
+class StageRing {
+ public:
+  TENON_DEVICE explicit StageRing(const Source& source) : source_(source) {
+#pragma unroll(Source::kUnrolledFills)
+    for (int slot = 0; slot + 1 < kSlots; ++slot) fill(slot);
+  }
+
+  TENON_DEVICE uint32_t stages() const { return source_.stages(); }
+
+  // Returns once the next stage has arrived, and every warp is done reading the one before.
+  // `publish` makes this thread's copies visible to whatever reads them besides threads.
+  template <class Publish>
+  TENON_DEVICE Stage next(Publish publish) {
+    wait_for_copies<kSlots - 2>();
+    publish();
+    __syncthreads();
+    free_ = current_, current_ = current_ + 1 == kSlots ? 0 : current_ + 1;
+    return {slot_address(current_), source_.strips(kSlots - 2) & ((1 << kStrips) - 1)};
+  }
+
+  TENON_DEVICE Stage next() {
+    return next([] {});
+  }
+
+  // Starts to overwrite that earlier stage.
+  TENON_DEVICE void refill() { fill(free_); }
+
+ private:
+  static TENON_DEVICE uint32_t slot_address(uint32_t slot) {
+    return first_stage_address() + slot * kStageBytes<kWidth>;
+  }
+
+  TENON_DEVICE void fill(uint32_t slot) {
+    source_.fill(slot_address(slot) + place_in_stage(copied_line(), copied_chunk()));
+    commit_copies();
+  }
+
+  Source source_;
+  uint32_t current_ = kSlots - 1, free_;
+};
+
 // The sums that one warp holds: kColumns adjacent columns of every kWarpsDown-th strip. Taking turns at the strips
 // shares the ones that are skipped evenly.
 template <int kWidth, int kWarpsAcross>

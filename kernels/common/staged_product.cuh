@@ -1,7 +1,4 @@
-// Three ways to multiply the stages of stage.cuh. Each takes them from a pipe, which has
-//  - `stages()`, their number;
-//  - `next()`, which returns once the next stage has arrived and every warp is done reading the one before;
-//  - `refill()`, which starts to overwrite that earlier one.
+// Three ways to multiply the stages of stage.cuh. Each takes them from a pipe, which is a `StageRing`.
 #pragma once
 
 #include "stage.cuh"

@@ -14,7 +14,7 @@ constexpr bool kScalesColumns = kSame<T, f16>;
 // Of a float32's bits: the least e for which its size is under 2^e.
 TENON_DEVICE int exponent_above(uint32_t bits) { return int(bits >> 23) - 126; }
 
-TENON_DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
+TENON_DEVICE float exact_power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
 
 // A factor and its inverse.
 struct Scale {
@@ -26,7 +26,7 @@ constexpr int kMostScaling = 60;
 
 TENON_DEVICE Scale scale_by(int exponent) {
   exponent = max(min(exponent, kMostScaling), -kMostScaling);
-  return {power_of_two(exponent), power_of_two(-exponent)};
+  return {exact_power_of_two(exponent), exact_power_of_two(-exponent)};
 }
 
 // Puts a bound on the gradient of an image's samples at 2^15.

@@ -13,16 +13,6 @@
 namespace tenon {
 
 #ifdef TENON_HOPPER
-// d = or += a (64 rows by 16, in registers) times a swizzled operand, whose lines are its 64 columns or, transposed,
-// its rows.
-template <int kAdds, int kTransposed>
-TENON_DEVICE void group_product(float* d, const Chunk& a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" TENON_FIRST_32
-               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
-               : TENON_SUMS_32(0)
-               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "n"(kAdds), "n"(kTransposed));
-}
-
 TENON_DEVICE void finish_group_products(float (&sums)[32]) {
   wgmma_commit();
   wgmma_wait();
@@ -34,9 +24,9 @@ TENON_DEVICE void finish_group_products(float (&sums)[32]) {
 TENON_DEVICE void compare_as_group(const Chunk* keys, const Chunk (&queries)[4], float (&similarities)[32]) {
   const uint64_t first = swizzled_descriptor(shared_address(keys));
   wgmma_fence();
-  group_product<0, 0>(similarities, queries[0], first);
+  wgmma<f16, 64, false>(similarities, queries[0].at, first);
 #pragma unroll
-  for (int slice = 1; slice < 4; ++slice) group_product<1, 0>(similarities, queries[slice], first + 2 * slice);
+  for (int slice = 1; slice < 4; ++slice) wgmma<f16, 64>(similarities, queries[slice].at, first + 2 * slice);
   finish_group_products(similarities);
 }
 
@@ -49,7 +39,8 @@ TENON_DEVICE void add_values_as_group(const Chunk* values, const float (&weights
   const uint64_t first = swizzled_descriptor(shared_address(values));
   wgmma_fence();
 #pragma unroll
-  for (int key = 0; key < 64; key += 16) group_product<1, 1>(sums, rows[key / 16], first + key * kStageChunks);
+  for (int key = 0; key < 64; key += 16)
+    wgmma<f16, 64, true, true>(sums, rows[key / 16].at, first + key * kStageChunks);
   finish_group_products(sums);
 }
 #endif

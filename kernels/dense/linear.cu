@@ -5,51 +5,24 @@
 
 namespace tenon {
 
-// A thread copies the same chunk of every sixteenth line.
 template <class T, int kWidth>
-class LinearPipe {
+class LinearSource {
  public:
-  TENON_DEVICE LinearPipe(const LayerParams& p, uint32_t first_row, int rows, uint32_t first_output)
+  static constexpr int kUnrolledFills = 1;
+
+  TENON_DEVICE LinearSource(const LayerParams& p, uint32_t first_row, int rows, uint32_t first_output)
       : chunks_(p.tap_chunks.value),
         row_bytes_(p.input.pitch * sizeof(T)),
-        rows_(reinterpret_cast<const Chunk*>(row_of<T>(p.input, first_row + line()))),
-        weights_(static_cast<const Chunk*>(p.weights) + size_t{first_output + output_of(line())} * chunks_),
-        rows_left_(rows - line()),
-        outputs_left_(p.outputs - first_output - output_of(line())) {
-#pragma unroll 1
-    for (int slot = 0; slot + 1 < kSlots; ++slot) fill(slot);
-  }
+        rows_(reinterpret_cast<const Chunk*>(row_of<T>(p.input, first_row + copied_line()))),
+        weights_(static_cast<const Chunk*>(p.weights) + size_t{first_output + output_of(copied_line())} * chunks_),
+        rows_left_(rows - copied_line()),
+        outputs_left_(p.outputs - first_output - output_of(copied_line())) {}
 
   TENON_DEVICE uint32_t stages() const { return (chunks_ + kStageChunks - 1) / kStageChunks; }
+  TENON_DEVICE uint32_t strips(int) const { return ~0u; }
 
-  template <class Publish>
-  TENON_DEVICE Stage next(Publish publish) {
-    wait_for_copies<kSlots - 2>();
-    publish();
-    __syncthreads();
-    free_ = current_, current_ = current_ + 1 == kSlots ? 0 : current_ + 1;
-    return {slot_address(current_), (1 << kStrips) - 1};
-  }
-
-  TENON_DEVICE Stage next() {
-    return next([] {});
-  }
-
-  TENON_DEVICE void refill() { fill(free_); }
-
- private:
-  static constexpr int kSlots = LINEAR_RING_BYTES / kStageBytes<kWidth>, kLinesAtOnce = STAGED_THREADS / kStageChunks;
-
-  static TENON_DEVICE uint32_t line() { return threadIdx.x / kStageChunks; }
-  static TENON_DEVICE uint32_t own_chunk() { return threadIdx.x % kStageChunks; }
-  // It adds up: that of a thread's first line, and that of a multiple of kLinesAtOnce.
-  static TENON_DEVICE uint32_t output_of(uint32_t column) { return channel_of_column(column, kRunOf<kWidth>); }
-  static TENON_DEVICE uint32_t slot_address(uint32_t slot) {
-    return first_stage_address() + slot * kStageBytes<kWidth>;
-  }
-
-  TENON_DEVICE void fill(uint32_t slot) {
-    const uint32_t target = slot_address(slot) + place_in_stage(line(), own_chunk()), chunk = position_ + own_chunk();
+  TENON_DEVICE void fill(uint32_t target) {
+    const uint32_t chunk = position_ + copied_chunk();
     if (position_ < chunks_) {
       const int rows = chunk < chunks_ ? rows_left_ : 0, outputs = chunk < chunks_ ? outputs_left_ : 0;
 #pragma unroll
@@ -60,15 +33,18 @@ class LinearPipe {
         copy_chunk_if(int(output_of(column)) < outputs, target + kRowsBytes + column * kLineBytes,
                       advanced(weights_ + chunk, output_of(column), chunks_ * CHUNK_BYTES));
     }
-    commit_copies();
     position_ += kStageChunks;
   }
+
+ private:
+  // It adds up: that of a thread's first line, and that of a multiple of kLinesAtOnce.
+  static TENON_DEVICE uint32_t output_of(uint32_t column) { return channel_of_column(column, kRunOf<kWidth>); }
 
   const uint32_t chunks_, row_bytes_;
   const Chunk *const rows_, *const weights_;
   // From this thread's first on.
   const int rows_left_, outputs_left_;
-  uint32_t position_ = 0, current_ = kSlots - 1, free_;
+  uint32_t position_ = 0;
 };
 
 template <class Math, int kWidth>
@@ -77,7 +53,8 @@ TENON_DEVICE void linear_layer(const LayerParams& p) {
   const uint32_t first_row = blockIdx.x * TILE_ROWS, first_output = blockIdx.y * kWidth;
   const int rows = rows_from(p.input, first_row);
   if (rows <= 0) return;
-  LinearPipe<T, kWidth> pipe(p, first_row, rows, first_output);
+  StageRing<kWidth, LINEAR_RING_BYTES / kStageBytes<kWidth>, LinearSource<T, kWidth>> pipe(
+      {p, first_row, rows, first_output});
   auto product = staged_product<Math, kWidth>();
   using Sums = typename decltype(product)::Sums;
   Sums sums;

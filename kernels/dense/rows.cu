@@ -5,12 +5,6 @@
 
 namespace tenon {
 
-// By value, or the compiler reads a byte at a time.
-template <class T>
-TENON_DEVICE Vector<float, kChunkElements<T>> widened(Chunk chunk) {
-  return widen_chunk<T>(chunk);
-}
-
 template <class T>
 TENON_DEVICE void store_chunk(Chunk* target, const Vector<float, kChunkElements<T>>& values) {
   *target = bit_cast<Chunk>(narrow_all<T, kChunkElements<T>>(values.at, 1));
@@ -27,7 +21,7 @@ TENON_DEVICE void layer_norm_gelu(const NormParams& p) {
       float sum = 0;
 #pragma unroll 2
       for (uint32_t c = item % 32; c < p.channels / N; c += 32) {
-        const auto values = widened<T>(chunks[c]);
+        const auto values = widen_chunk<T>(chunks[c]);
 #pragma unroll
         for (float value : values.at) sum += term(value);
       }
@@ -36,7 +30,7 @@ TENON_DEVICE void layer_norm_gelu(const NormParams& p) {
     const float mean = mean_of([](float x) { return x; });
     const float factor = rsqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + 1e-5f);
     for (uint32_t c = item % 32; c < p.channels / N; c += 32) {
-      auto values = widened<T>(chunks[c]);
+      auto values = widen_chunk<T>(chunks[c]);
       const auto scale = reinterpret_cast<const Vector<float, N>*>(p.scale)[c],
                  shift = reinterpret_cast<const Vector<float, N>*>(p.shift)[c];
 #pragma unroll
@@ -56,7 +50,7 @@ TENON_DEVICE void pool(const PoolParams& p) {
     Vector<float, kChunkElements<T>> means = {};
 #pragma unroll 4
     for (uint32_t at = 0; at < p.side * p.side; ++at) {
-      const auto values = widened<T>(
+      const auto values = widen_chunk<T>(
           reinterpret_cast<const Chunk*>(row_of<T>(p.input, corner + at / p.side * width + at % p.side))[chunk]);
 #pragma unroll
       for (int i = 0; i < kChunkElements<T>; ++i) means.at[i] += values.at[i] * (1.0f / (p.side * p.side));

@@ -9,18 +9,6 @@
 
 namespace tenon {
 
-TENON_DEVICE int64_t block_sum(int64_t value) {
-  __shared__ int64_t of_warp[kWarps];
-  value = warp_sum(value);
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-  __syncthreads();
-  int64_t sum = 0;
-#pragma unroll
-  for (uint32_t warp = 0; warp < kWarps; ++warp) sum += of_warp[warp];
-  return sum;
-}
-
 template <class Test>
 TENON_DEVICE void mark(const Compaction& c, Test test) {
   int64_t passed = 0;

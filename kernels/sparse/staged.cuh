@@ -16,95 +16,73 @@
 #if __CUDA_ARCH__ >= 800
 namespace tenon {
 
-// A thread copies the same chunk of every kLinesAtOnce-th line: of one row in each strip, and of as many channels.
-constexpr uint32_t kLinesAtOnce = STAGED_THREADS / kStageChunks;
+// A thread copies from one row in each strip, and from as many channels.
 static_assert(kLinesAtOnce == STRIP_ROWS);
 
 // The map's bytes are the caller's, so every count, tap and row that comes from them is checked.
-template <class T, int kWidth, int kSlots>
-class GatherPipe {
+template <class T, int kWidth>
+class GatherSource {
  public:
-  TENON_DEVICE GatherPipe(const ConvParams& p, const Tile& tile)
+  static constexpr int kUnrolledFills = 2;
+
+  TENON_DEVICE GatherSource(const ConvParams& p, const Tile& tile)
       : p_(p),
         taps_(taps_of_tile(p.map, tile.row_tile) + 1),
-        rows_(rows_of_tile(p.map, tile.row_tile) + line() * kStrips),
+        rows_(rows_of_tile(p.map, tile.row_tile) + copied_line() * kStrips),
         features_(static_cast<const Chunk*>(p.features.data) + tile.group * p.group_chunks.value),
-        weights_(advanced(static_cast<const Chunk*>(p.tiles.weights), tile.first_channel + channel_of(line()),
+        weights_(advanced(static_cast<const Chunk*>(p.tiles.weights), tile.first_channel + channel_of(copied_line()),
                           channel_bytes())),
-        channels_(tile.channels - channel_of(line())),
+        channels_(tile.channels - channel_of(copied_line())),
         chunks_(uniform(min(__ldg(taps_ - 1), p.map.taps)) * p.group_chunks.value) {
     next_ = look_up(position_);
-#pragma unroll
-    for (int slot = 0; slot + 1 < kSlots; ++slot) fill(slot);
   }
 
   TENON_DEVICE uint32_t stages() const { return (chunks_ + kStageChunks - 1) / kStageChunks; }
+  TENON_DEVICE uint32_t strips(int age) const { return strips_ >> age * kStrips; }
 
-  // `publish` makes this thread's copies visible to whatever reads them besides threads.
-  template <class Publish>
-  TENON_DEVICE Stage next(Publish publish) {
-    wait_for_copies<kSlots - 2>();
-    publish();
-    __syncthreads();
-    free_ = current_, current_ = current_ + 1 == kSlots ? 0 : current_ + 1;
-    return {slot_address(current_), strips_ >> (kSlots - 2) * kStrips & ((1 << kStrips) - 1)};
+  TENON_DEVICE void fill(uint32_t target) {
+    const Origin origin = next_;
+    // Loads return in order, so behind this stage's copies the next one's origins would arrive a stage late.
+    next_ = look_up(position_ + kStageChunks);
+    if (position_ - copied_chunk() < chunks_) copy(origin, target);
+    strips_ = strips_ << kStrips | __reduce_or_sync(kAllLanes, origin.tap.strips());
+    position_ += kStageChunks;
   }
-
-  TENON_DEVICE Stage next() {
-    return next([] {});
-  }
-
-  TENON_DEVICE void refill() { fill(free_); }
 
  private:
-  static TENON_DEVICE uint32_t line() { return threadIdx.x / kStageChunks; }
-  static TENON_DEVICE uint32_t own_chunk() { return threadIdx.x % kStageChunks; }
   // It adds up: that of a thread's first line, and that of a multiple of kLinesAtOnce.
   static TENON_DEVICE uint32_t channel_of(uint32_t column) { return channel_of_column(column, kChunkElements<T>); }
-  static TENON_DEVICE uint32_t slot_address(uint32_t slot) {
-    return first_stage_address() + slot * kStageBytes<kWidth>;
-  }
   TENON_DEVICE uint32_t channel_bytes() const { return p_.map.taps * p_.group_chunks.value * CHUNK_BYTES; }
 
   // Where this thread's chunk of one stage comes from. Past the last tap it has no strips.
-  struct Source {
+  struct Origin {
     ListedTap tap{0};
     uint32_t chunk;
     Chunk inputs[2] = {};
   };
 
-  TENON_DEVICE Source look_up(uint32_t position) const {
+  TENON_DEVICE Origin look_up(uint32_t position) const {
     const uint32_t listed = position / p_.group_chunks;
     const uint32_t* const inputs = advanced(rows_, listed, TILE_ROWS * sizeof(uint32_t));
-    Source source;
-    source.chunk = position - listed * p_.group_chunks.value;
-    if (position >= chunks_) return source;
-    source.tap = {__ldg(taps_ + listed)};
-    source.inputs[0] = load_chunk(inputs), source.inputs[1] = load_chunk(inputs + 4);
-    return source;
+    Origin origin;
+    origin.chunk = position - listed * p_.group_chunks.value;
+    if (position >= chunks_) return origin;
+    origin.tap = {__ldg(taps_ + listed)};
+    origin.inputs[0] = load_chunk(inputs), origin.inputs[1] = load_chunk(inputs + 4);
+    return origin;
   }
 
-  TENON_DEVICE void fill(uint32_t slot) {
-    const Source source = next_;
-    // Loads return in order, so behind this stage's copies the next one's sources would arrive a stage late.
-    next_ = look_up(position_ + kStageChunks);
-    if (position_ - own_chunk() < chunks_) copy(source, slot_address(slot) + place_in_stage(line(), own_chunk()));
-    commit_copies();
-    strips_ = strips_ << kStrips | __reduce_or_sync(kAllLanes, source.tap.strips());
-    position_ += kStageChunks;
-  }
-
-  TENON_DEVICE void copy(const Source& source, uint32_t first_line) const {
-    const bool present = source.tap.strips() != 0 && source.tap.tap() < p_.map.taps;
+  TENON_DEVICE void copy(const Origin& origin, uint32_t first_line) const {
+    const bool present = origin.tap.strips() != 0 && origin.tap.tap() < p_.map.taps;
     const uint32_t rows = present ? p_.map.input_rows : 0;
-    const Chunk* const features = features_ + source.chunk;
+    const Chunk* const features = features_ + origin.chunk;
 #pragma unroll
     for (uint32_t strip = 0; strip < kStrips; ++strip) {
-      const uint32_t input = source.inputs[strip / 4].at[strip % 4];
+      const uint32_t input = origin.inputs[strip / 4].at[strip % 4];
       copy_chunk_if(input < rows, first_line + strip * kStripBytes, advanced(features, input, p_.row_bytes));
     }
     const int channels = present ? channels_ : 0;
-    const Chunk* const weights = weights_ + (source.tap.tap() * p_.group_chunks.value + source.chunk);
+    const Chunk* const weights = weights_ + (origin.tap.tap() * p_.group_chunks.value + origin.chunk);
 #pragma unroll
     for (uint32_t column = 0; column < kWidth; column += kLinesAtOnce) {
       const int channel = channel_of(column);
@@ -121,10 +99,9 @@ class GatherPipe {
   const uint32_t chunks_;
 
   // This thread's chunk of the next stage to fill, counted along the reduction.
-  uint32_t position_ = own_chunk();
-  Source next_;
+  uint32_t position_ = copied_chunk();
+  Origin next_;
 
-  uint32_t current_ = kSlots - 1, free_;
   // Of the stages on their way, the latest lowest.
   uint32_t strips_ = 0;
 };
@@ -142,7 +119,7 @@ TENON_DEVICE void staged_layer(const ConvParams& p) {
 
   // 1. Fill the ring, and note where the tile's rows go.
   const MarkedRow own_row(p.map, tile.row_tile * TILE_ROWS + threadIdx.x);
-  GatherPipe<T, kWidth, kStagedSlots<kWidth>> pipe(p, tile);
+  StageRing<kWidth, kStagedSlots<kWidth>, GatherSource<T, kWidth>> pipe({p, tile});
   output_rows[threadIdx.x] = own_row.word;
 
   // 2. Multiply each stage while the next ones arrive.
