@@ -7,17 +7,22 @@ namespace tenon {
 
 constexpr uint32_t kWarps = BLOCK_THREADS / 32;
 
-template <class T>
-TENON_DEVICE T block_sum(T value) {
+template <class T, class Combine>
+TENON_DEVICE T across_block(T value, Combine combine) {
   __shared__ T of_warp[kWarps];
-  value = warp_sum(value);
+  value = across_warp(value, combine);
   __syncthreads();
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  T sum = 0;
+  value = of_warp[0];
 #pragma unroll
-  for (uint32_t warp = 0; warp < kWarps; ++warp) sum += of_warp[warp];
-  return sum;
+  for (uint32_t warp = 1; warp < kWarps; ++warp) value = combine(value, of_warp[warp]);
+  return value;
+}
+
+template <class T>
+TENON_DEVICE T block_sum(T value) {
+  return across_block(value, [](T a, T b) { return a + b; });
 }
 
 struct Scanned {

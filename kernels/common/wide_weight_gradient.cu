@@ -73,11 +73,10 @@ struct OutputRing {
   static TENON_DEVICE uint32_t filled(uint32_t stage) { return shared_address(dynamic_shared()) + stage % kSlots * 8; }
 };
 
-template <class Math>
+// Only the first kOutputs of a tile's outputs exist.
+template <class Math, int kOutputs>
 TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
-  constexpr int kChunks = kStepChunks<Math, kSide>;
-  // Float32 has one block to a multiprocessor, so no other covers its waits for memory.
-  constexpr bool kAlone = kSame<Math, f32>;
+  constexpr int kChunks = kStepChunks<Math, kOutputs>, kLaneOutputs = kOutputs / 32;
   using Ring = OutputRing<STAGE_STEPS * kChunks>;
   int64_t split = blockIdx.x;
   const uint32_t across = take(split, p.sides[1].tiles), down = take(split, p.sides[0].tiles),
@@ -85,38 +84,38 @@ TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
   const uint32_t first = p.sides[0].rows * split / p.splits, end = p.sides[0].rows * (split + 1) / p.splits;
   const uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   SideReader<2> inputs(p.sides[1], band, across * kSide + first_tile_row(), first + quad_lane(), end);
-  SideReader<4> outputs(p.sides[0], band, down * kSide + 4 * lane, first + 4 * warp, end);
+  SideReader<kLaneOutputs> outputs(p.sides[0], band, down * kSide + kLaneOutputs * lane, first + 4 * warp, end);
 
   Chunk next_inputs[STAGE_STEPS][2];
-  Chunk next_outputs[4];
+  Vector<uint32_t, kLaneOutputs> next_outputs[4];
   const auto fetch_inputs = [&] {
 #pragma unroll
     for (int i = 0; i < 4 * STAGE_STEPS; ++i) {
       const auto pair = inputs.load(4 * i);
       next_inputs[i / 4][0].at[i % 4] = pair.at[0], next_inputs[i / 4][1].at[i % 4] = pair.at[1];
     }
-    if (kAlone) inputs.prefetch(3 * kStageRows + lane / 4 * 4);
+    inputs.prefetch(3 * kStageRows + lane / 4 * 4);
     inputs.next_stage();
   };
   const auto fetch_outputs = [&] {
 #pragma unroll
     for (int t = 0; t < 4; ++t) next_outputs[t] = outputs.load(t);
-    if (kAlone) outputs.prefetch(2 * kStageRows + lane % 4);
+    outputs.prefetch(2 * kStageRows + lane % 4);
     outputs.next_stage();
   };
-  // A warp stages one word of one step. Output 4i + e goes to column 32e + i.
+  // A warp stages one word of one step. Lane i's output e goes to column 32e + i.
   const auto stage_outputs = [&](uint32_t stage) {
 #pragma unroll
-    for (int e = 0; e < 4; ++e) {
+    for (int e = 0; e < kLaneOutputs; ++e) {
       const Chunk words{{next_outputs[0].at[e], next_outputs[1].at[e], next_outputs[2].at[e], next_outputs[3].at[e]}};
-      store_weights<Math>(Ring::slot(stage) + warp / 4 * kChunks + warp % 4 * kSide + 32 * e + lane,
-                          STEP_CHUNKS * kSide, words);
+      store_weights<Math>(Ring::slot(stage) + warp / 4 * kChunks + warp % 4 * kOutputs + 32 * e + lane,
+                          STEP_CHUNKS * kOutputs, words);
     }
     Ring::publish(stage);
     fetch_outputs();
   };
 
-  Product<Math, kSide, STAGE_STEPS> product;
+  Product<Math, kOutputs, STAGE_STEPS> product;
   fetch_outputs(), fetch_inputs();
   Ring::start();
   stage_outputs(0);
@@ -132,8 +131,8 @@ TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
   float* const tile = static_cast<float*>(p.partial) + size_t{blockIdx.x} * kSide * kSide + first_tile_row();
   const auto each = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kSide / 4; ++i) {
-      const uint32_t column = i / 2 * 8 + i % 2, output = (column % 32 + 2 * quad_lane()) * 4 + column / 32;
+    for (int i = 0; i < kOutputs / 4; ++i) {
+      const uint32_t column = i / 2 * 8 + i % 2, output = (column % 32 + 2 * quad_lane()) * kLaneOutputs + column / 32;
       visit(*reinterpret_cast<float2*>(tile + output * kSide), sums[sum_index(0, i)], sums[sum_index(1, i)]);
     }
   };
@@ -142,12 +141,13 @@ TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
 }
 
 }  // namespace tenon
-#define TENON_WIDE_BODY(Math) tenon::wide_weight_gradient<Math>(p);
+#define TENON_WIDE_BODY(Math, outputs) tenon::wide_weight_gradient<Math, outputs>(p);
 #else
-#define TENON_WIDE_BODY(Math)
+#define TENON_WIDE_BODY(Math, outputs)
 #endif
 
-#define TENON_WIDE(Math, blocks) \
-  TENON_RESIDENT_KERNEL(wide_weight_gradient_##Math, OuterParams, blocks) { TENON_WIDE_BODY(Math) }
-TENON_WIDE(tf32, 2)
-TENON_WIDE(f32, 1)
+#define TENON_WIDE(Math, outputs, blocks) \
+  TENON_RESIDENT_KERNEL(wide_weight_gradient_##Math##_##outputs, OuterParams, blocks) { TENON_WIDE_BODY(Math, outputs) }
+TENON_WIDE(tf32, 128, 2)
+TENON_WIDE(f32, 64, 2)
+TENON_WIDE(f32, 128, 1)

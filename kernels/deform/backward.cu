@@ -10,6 +10,15 @@
 
 namespace tenon {
 
+template <class T>
+TENON_DEVICE void store_slopes(const BackwardParams& p, const Position& at, uint32_t shift, Sum<T> mask,
+                               const Vector<Sum<T>, 4>& slopes) {
+  const Sum<T> undo = gradient_scale<T>(p, at.image).undo;
+  for (int i = 0; i < 2 && p.grad_offset.data; ++i)
+    store_mixed<T>(p.grad_offset, at.in(p.grad_offset, 2 * shift + i), mask * (undo * slopes.at[i]));
+  if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), undo * slopes.at[2]);
+}
+
 // A block takes one tap of one offset group for a run of pixels, and a team of lanes one pixel.
 template <class T, int N>
 TENON_DEVICE void spread(const BackwardParams& p) {
@@ -61,17 +70,19 @@ TENON_DEVICE void spread(const BackwardParams& p) {
       }
       if (!p.sums || !inside[k] || weights[k] == 0) continue;
       Real* const sums = static_cast<Real*>(p.sums) + corners[k];
+#ifdef TENON_ADDS_FOURS
       if constexpr (N == 4 && kSame<Real, float>) {
-        add_four(p, sums, channel, terms);
-      } else {
-#pragma unroll
-        for (int i = 0; i < N; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
+        add_four(sums + channel, terms);
+        continue;
       }
+#endif
+#pragma unroll
+      for (int i = 0; i < N; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
     }
     if (p.keeps_samples) column = narrow_all<T, N>(samples, 1);
   }
 
-  const auto slopes = across_team(p, slopes_of(products, rows.weights[1], columns.weights[1]));
+  const auto slopes = across_team(p.spread.team, slopes_of(products, rows.weights[1], columns.weights[1]));
   if (present && lane == 0) store_slopes<T>(p, at, shift, mask, slopes);
 }
 

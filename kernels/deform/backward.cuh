@@ -8,18 +8,16 @@ namespace tenon {
 
 TENON_DEVICE int64_t image_pixels(const BackwardParams& p) { return p.conv.input_size[0] * p.conv.input_size[1]; }
 
-TENON_DEVICE int64_t plane_values(const BackwardParams& p) {
-  return p.images * image_pixels(p) * p.spread.plane_channels.value;
-}
+TENON_DEVICE int64_t plane_values(const BackwardParams& p) { return p.images * image_pixels(p) * p.spread.plane_pitch; }
 
 // Where the pixel starts in the channel's plane.
 TENON_DEVICE int64_t row_of(const BackwardParams& p, int64_t pixel, uint32_t channel) {
-  return channel / p.spread.plane_channels * plane_values(p) + pixel * p.spread.plane_channels.value;
+  return channel / p.spread.plane_channels * plane_values(p) + pixel * p.spread.plane_pitch;
 }
 
 // Among a pixel's sums in one plane.
 TENON_DEVICE uint32_t place_of(const BackwardParams& p, uint32_t channel) {
-  return p.spread.interleaved ? channel % 4 * (p.spread.plane_channels.value / 4) + channel / 4 : channel;
+  return p.spread.interleaved ? channel % 4 * (p.channels / 4) + channel / 4 : channel;
 }
 
 // Among a pixel's columns.
@@ -27,10 +25,32 @@ TENON_DEVICE uint32_t column_of(const BackwardParams& p, uint32_t tap, uint32_t 
   return column_in_runs(p.spread.run_channels, p.weight.taps, tap, channel);
 }
 
+// Four channels as words. The compiler takes half types apart as soon as they are loaded, and waits for them there.
 template <class T>
-TENON_DEVICE Vector<T, 4>& four_columns(const BackwardParams& p, uint32_t pixel, uint32_t tap, uint32_t channel) {
-  return *reinterpret_cast<Vector<T, 4>*>(static_cast<T*>(p.conv.columns) +
-                                          size_t{pixel} * (p.channels * p.weight.taps) + column_of(p, tap, channel));
+using Four = Vector<uint32_t, sizeof(T)>;
+using Floats = Vector<float, 4>;
+
+// For memory that no thread of this kernel writes.
+template <class T>
+TENON_DEVICE Four<T> load_words(const T* first) {
+  if constexpr (sizeof(T) == 2) return bit_cast<Four<T>>(__ldg(reinterpret_cast<const uint2*>(first)));
+  else return load_chunk(first);
+}
+
+template <class T>
+TENON_DEVICE Floats widen_four(Four<T> words) {
+  if constexpr (sizeof(T) == 2) {
+    const float2 low = unpack_pair<T>(words.at[0]), high = unpack_pair<T>(words.at[1]);
+    return {{low.x, low.y, high.x, high.y}};
+  } else {
+    return bit_cast<Floats>(words);
+  }
+}
+
+template <class T>
+TENON_DEVICE Four<T>& four_columns(const BackwardParams& p, uint32_t pixel, uint32_t tap, uint32_t channel) {
+  return *reinterpret_cast<Four<T>*>(static_cast<T*>(p.conv.columns) + size_t{pixel} * (p.channels * p.weight.taps) +
+                                     column_of(p, tap, channel));
 }
 
 constexpr uint32_t kEnd = ~0u;
@@ -42,15 +62,16 @@ struct alignas(16) Link {
   Real down, across, mask;
 };
 
-TENON_DEVICE void add_four(const BackwardParams& p, float* sums, uint32_t channel, const float (&terms)[4]) {
+// Whether one instruction adds four floats. Otherwise the lanes of an addition should be adjacent in memory: L2 takes
+// as long over a float as over its 32 bytes.
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + channel), "f"(terms[0]), "f"(terms[1]),
+#define TENON_ADDS_FOURS
+
+TENON_DEVICE void add_four(float* first, const float (&terms)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first), "f"(terms[0]), "f"(terms[1]),
                "f"(terms[2]), "f"(terms[3]));
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
-#endif
 }
+#endif
 
 using PerCorner = Vector<float, 4>;
 
@@ -59,27 +80,36 @@ TENON_DEVICE PerCorner corner_weights(float down, float across, float mask) {
   return {{upper * (1 - across), upper * across, lower * (1 - across), lower * across}};
 }
 
-template <class T>
-TENON_DEVICE void add_to_corners(float (&sums)[4][4], const Vector<T, 4>& gradient, const PerCorner& weights) {
+// Spreads four channels of a sample's gradient over its corners.
+TENON_DEVICE void add_to_corners(float (&sums)[4][4], const Floats& gradient, const PerCorner& weights) {
 #pragma unroll
-  for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] += weights.at[i / 4] * widen(gradient.at[i % 4]);
+  for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] += weights.at[i / 4] * gradient.at[i % 4];
 }
 
 template <class T>
-TENON_DEVICE Vector<T, 4> blend_four(const Vector<T, 4> (&corners)[4], const PerCorner& weights) {
+TENON_DEVICE Four<T> blend_four(const Floats (&corners)[4], const PerCorner& weights) {
   float blended[4] = {};
 #pragma unroll
-  for (int i = 0; i < 16; ++i) blended[i % 4] += weights.at[i / 4] * widen(corners[i / 4].at[i % 4]);
-  return narrow_all<T, 4>(blended, 1);
+  for (int i = 0; i < 16; ++i) blended[i % 4] += weights.at[i / 4] * corners[i / 4].at[i % 4];
+  return bit_cast<Four<T>>(narrow_all<T, 4>(blended, 1));
 }
 
-template <class T>
-TENON_DEVICE PerCorner corner_products(const Vector<T, 4> (&corners)[4], const Vector<T, 4>& gradient) {
-  PerCorner products = {};
+TENON_DEVICE void add_corner_products(PerCorner& products, const Floats (&corners)[4], const Floats& gradient) {
 #pragma unroll
-  for (int i = 0; i < 16; ++i) products.at[i / 4] += widen(gradient.at[i % 4]) * widen(corners[i / 4].at[i % 4]);
-  return products;
+  for (int i = 0; i < 16; ++i) products.at[i / 4] += gradient.at[i % 4] * corners[i / 4].at[i % 4];
 }
+
+// A launch's work is numbered [row][column][offset group][part], backwards, since the product's last columns are still
+// in L2. Rows count across the piece's images.
+struct SpreadItem {
+  uint32_t row, column, group, part;
+
+  TENON_DEVICE SpreadItem(const SpreadParams& p, uint32_t index) {
+    part = index % p.parts, index = index / p.parts;
+    group = index % p.offset_groups, index = index / p.offset_groups;
+    column = index % p.columns, row = index / p.columns;
+  }
+};
 
 // An unmasked sample's slope down and across, and its value, each times its gradient. `products` are the gradient times
 // each corner.
@@ -91,22 +121,13 @@ TENON_DEVICE Vector<Real, 4> slopes_of(const Vector<Real, 4>& products, Real dow
 }
 
 template <class Real>
-TENON_DEVICE Vector<Real, 4> across_team(const BackwardParams& p, Vector<Real, 4> slopes) {
+TENON_DEVICE Vector<Real, 4> across_team(uint32_t team, Vector<Real, 4> slopes) {
 #pragma unroll
-  for (uint32_t distance = 1; distance < 32 && distance < p.spread.team; distance *= 2) {
+  for (uint32_t distance = 1; distance < 32 && distance < team; distance *= 2) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) slopes.at[i] += __shfl_xor_sync(kAllLanes, slopes.at[i], distance);
   }
   return slopes;
-}
-
-template <class T>
-TENON_DEVICE void store_slopes(const BackwardParams& p, const Position& at, uint32_t shift, Sum<T> mask,
-                               const Vector<Sum<T>, 4>& slopes) {
-  const Sum<T> undo = gradient_scale<T>(p, at.image).undo;
-  for (int i = 0; i < 2 && p.grad_offset.data; ++i)
-    store_mixed<T>(p.grad_offset, at.in(p.grad_offset, 2 * shift + i), mask * (undo * slopes.at[i]));
-  if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), undo * slopes.at[2]);
 }
 
 }  // namespace tenon

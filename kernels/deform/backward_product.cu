@@ -94,9 +94,8 @@ TENON_DEVICE void fetch_incoming(const BackwardParams& p, const Tile& tile, uint
 }
 
 template <class T>
-TENON_DEVICE float column_factor(const BackwardParams& p, uint32_t pixel) {
-  return gradient_scale<T>(p, quotient(p.conv.first_pixel + pixel, p.conv.output_size[0] * p.conv.output_size[1]))
-      .apply;
+TENON_DEVICE GradientSizes pixel_sizes(const BackwardParams& p, uint32_t pixel) {
+  return gradient_sizes<T>(p, quotient(p.conv.first_pixel + pixel, p.conv.output_size[0] * p.conv.output_size[1]));
 }
 
 template <class T>
@@ -147,7 +146,7 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
   for (uint32_t index = first; index < end; ++index) {
     // Their loads arrive while the product runs.
     const uint32_t row = Tile(p.tiles, index).row_tile * TILE_ROWS + first_tile_row();
-    const float factors[2] = {column_factor<T>(p, row), column_factor<T>(p, row + 1)};
+    const GradientSizes sizes[2] = {pixel_sizes<T>(p, row), pixel_sizes<T>(p, row + 1)};
     Product<Math, kBackwardWidth, STAGE_STEPS> product;
 #pragma unroll 1
     for (uint32_t stage = 1; stage <= stages; ++stage) {
@@ -158,6 +157,7 @@ TENON_DEVICE void column_gradient(const BackwardParams& p) {
       product.wait();
       pipe.release();
     }
+    const float factors[2] = {gradient_scale<T>(p, sizes[0]).apply, gradient_scale<T>(p, sizes[1]).apply};
     store_columns<T>(p, Tile(p.tiles, index), factors, product.totals());
   }
 }
@@ -187,7 +187,8 @@ TENON_DEVICE void separate_groups(const BackwardParams& p) {
       Sum<T> sum = 0;
       for (uint32_t output = first; output < first + w.group_outputs; ++output)
         sum += widen(incoming[output]) * widen(weights[output]);
-      columns[column_of(p, tap, band * p.band_channels.value + channel)] = narrow<T>(sum * column_factor<T>(p, pixel));
+      columns[column_of(p, tap, band * p.band_channels.value + channel)] =
+          narrow<T>(sum * gradient_scale<T>(p, pixel_sizes<T>(p, pixel)).apply);
     }
   });
 }

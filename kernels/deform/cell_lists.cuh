@@ -1,4 +1,5 @@
-// A cell is the square between four pixels. Every sample is linked into the list of its cell, for backward_cells.cu.
+// A cell is the square between four pixels. Every sample is entered in the list of its cell, for backward_cells.cu.
+// A list's first CELL_SLOTS samples lie side by side, so that they can be fetched at once, and any others are chained.
 #pragma once
 
 #include "backward.cuh"
@@ -13,65 +14,129 @@ constexpr uint32_t kOutside = kEnd - 1;
 // A list names a sample as pixel * taps + tap. Links are stored as [offset group][tap][pixel].
 using CellLink = Link<float>;
 
-TENON_DEVICE uint32_t cell_columns(const BackwardParams& p) { return p.conv.input_size[1] + 1; }
-TENON_DEVICE uint32_t cell_rows(const BackwardParams& p) { return p.conv.input_size[0] + 1; }
+struct alignas(8) CellHead {
+  uint32_t count, overflow;
+};
+
+TENON_DEVICE CellHead* cell_heads(const BackwardParams& p) { return static_cast<CellHead*>(p.spread.heads); }
+TENON_DEVICE CellLink* cell_links(const BackwardParams& p) { return static_cast<CellLink*>(p.spread.links); }
+
+TENON_DEVICE uint32_t link_of(const BackwardParams& p, uint32_t group, uint32_t sample) {
+  return (group * p.taps.value + sample % p.taps) * uint32_t(p.conv.pixels) + sample / p.taps;
+}
+
 TENON_DEVICE uint32_t sample_count(const BackwardParams& p) {
   return p.conv.offset_groups * p.weight.taps * p.conv.pixels;
 }
 
+// A few samples of one pixel, so that their waits overlap. Neighbouring threads have neighbouring pixels.
+struct LinkBatch {
+  uint32_t pixel, first_shift, count;
+
+  TENON_DEVICE LinkBatch(const BackwardParams& p, int64_t item)
+      : pixel(take(item, p.conv.pixels)), first_shift(item * LINK_BATCH), count(shifts(p) - first_shift) {}
+
+  static TENON_DEVICE uint32_t shifts(const BackwardParams& p) { return p.spread.offset_groups.value * p.taps.value; }
+
+  static TENON_DEVICE uint32_t items(const BackwardParams& p) {
+    return (shifts(p) + LINK_BATCH - 1) / LINK_BATCH * uint32_t(p.conv.pixels);
+  }
+
+  TENON_DEVICE uint32_t link(const BackwardParams& p, uint32_t i) const {
+    return (first_shift + i) * uint32_t(p.conv.pixels) + pixel;
+  }
+};
+
+TENON_DEVICE PerCorner& products_of(const BackwardParams& p, uint32_t part, uint32_t link) {
+  return static_cast<PerCorner*>(p.spread.products)[size_t{part} * sample_count(p) + link];
+}
+
+// The list of the cell that a sample is in, or kOutside.
+TENON_DEVICE uint32_t list_of(const BackwardParams& p, const Position& at, uint32_t group, const Span<float>& rows,
+                              const Span<float>& columns) {
+  if (!(rows.inside[0] || rows.inside[1]) || !(columns.inside[0] || columns.inside[1])) return kOutside;
+  const uint32_t row = uint32_t(at.image - p.first_image) * p.spread.image_rows.value + rows.first + 1;
+  return (row * p.spread.columns.value + columns.first + 1) * p.spread.offset_groups.value + group;
+}
+
 template <class T>
 TENON_DEVICE void link_samples(const BackwardParams& p, Blocks blocks) {
-  for_each_item(blocks, sample_count(p), [&](int64_t item) {
-    int64_t shift = item;
-    const uint32_t pixel = take(shift, p.conv.pixels), group = uint32_t(shift) / p.taps, tap = uint32_t(shift) % p.taps;
-    const Position at(p.conv, pixel);
-    const auto [rows, columns, mask] = Tap<T>(p.conv, at, tap, shift);
-    const bool inside = (rows.inside[0] || rows.inside[1]) && (columns.inside[0] || columns.inside[1]);
-    uint32_t next = kOutside;
-    if (inside) {
-      const uint32_t cell =
-          (uint32_t(at.image - p.first_image) * cell_rows(p) + rows.first + 1) * cell_columns(p) + columns.first + 1;
-      next = atomicExch(p.spread.heads + cell * p.conv.offset_groups + group, pixel * p.taps.value + tap);
+  const ColumnParams& conv = p.conv;
+  for_each_item(blocks, LinkBatch::items(p), [&](int64_t item) {
+    const LinkBatch batch(p, item);
+    const Position at(conv, batch.pixel);
+    const Channels<T> offsets(conv.offset, at, 2 * batch.first_shift), masks(conv.mask, at, batch.first_shift);
+    Shift shifts[LINK_BATCH];
+#pragma unroll
+    for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i)
+      shifts[i] = {offsets.load(2 * i), offsets.load(2 * i + 1), conv.mask.data ? masks.load(i) : 0};
+
+    CellLink links[LINK_BATCH];
+    uint32_t lists[LINK_BATCH], ranks[LINK_BATCH];
+#pragma unroll
+    for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i) {
+      const uint32_t shift = batch.first_shift + i, tap = shift % p.taps;
+      const Span<float> rows(at.y * conv.stride[0] - conv.pad[0] + tap / p.weight.kernel[3] * conv.dilation[0],
+                             decode<T>(conv.offset, shifts[i].dy), conv.input_size[0]),
+          columns(at.x * conv.stride[1] - conv.pad[1] + tap % p.weight.kernel[3] * conv.dilation[1],
+                  decode<T>(conv.offset, shifts[i].dx), conv.input_size[1]);
+      links[i] = {kEnd, rows.weights[1], columns.weights[1], conv.mask.data ? decode<T>(conv.mask, shifts[i].mask) : 1};
+      lists[i] = list_of(p, at, shift / p.taps, rows, columns);
+      if (lists[i] != kOutside) ranks[i] = atomicAdd(&cell_heads(p)[lists[i]].count, 1);
     }
-    static_cast<CellLink*>(p.spread.links)[item] = {next, rows.weights[1], columns.weights[1], mask};
+
+#pragma unroll
+    for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i) {
+      const uint32_t sample = batch.pixel * p.taps.value + (batch.first_shift + i) % p.taps;
+      if (lists[i] == kOutside) links[i].next = kOutside;
+      else if (ranks[i] < CELL_SLOTS) p.spread.slots[lists[i] * CELL_SLOTS + ranks[i]] = sample;
+      else links[i].next = atomicExch(&cell_heads(p)[lists[i]].overflow, sample);
+      cell_links(p)[batch.link(p, i)] = links[i];
+    }
   });
 }
 
 TENON_DEVICE void empty_lists(const BackwardParams& p, Blocks blocks) {
-  for_each_item(blocks, p.spread.lists, [&](int64_t list) { p.spread.heads[list] = kEnd; });
+  for_each_item(blocks, p.spread.lists, [&](int64_t list) { cell_heads(p)[list] = {0, kEnd}; });
+  for_each_item(blocks, p.spread.lists * (CELL_SLOTS / 4),
+                [&](int64_t four) { reinterpret_cast<Chunk*>(p.spread.slots)[four] = {{kEnd, kEnd, kEnd, kEnd}}; });
 }
 
-// No list leads to a sample that is outside, so the warp zeroes those of its lanes.
 template <class T>
-TENON_DEVICE void zero_outside(const BackwardParams& p, bool outside, uint32_t pixel, uint32_t shift) {
-  const uint32_t channels = p.conv.offset_group_channels;
-  for (uint32_t lanes = __ballot_sync(kAllLanes, outside); lanes; lanes &= lanes - 1) {
-    const auto of_owner = [&](uint32_t value) { return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1); };
-    const uint32_t its_pixel = of_owner(pixel), its_shift = of_owner(shift);
-    for (uint32_t c = threadIdx.x % 32 * 4; c < channels; c += 32 * 4)
-      four_columns<T>(p, its_pixel, its_shift % p.taps, its_shift / p.taps * channels + c) = {};
+TENON_DEVICE void store_batch_slopes(const BackwardParams& p, const LinkBatch& batch) {
+  CellLink links[LINK_BATCH];
+#pragma unroll
+  for (uint32_t i = 0; i < LINK_BATCH; ++i)
+    links[i] = i < batch.count ? cell_links(p)[batch.link(p, i)] : CellLink{kOutside};
+  const Position at(p.conv, batch.pixel);
+  const float undo = gradient_scale<T>(p, at.image).undo;
+  PerCorner products[LINK_BATCH] = {};
+#pragma unroll 1
+  for (uint32_t part = 0; part < p.spread.parts.value; ++part) {
+    PerCorner parts[LINK_BATCH] = {};
+#pragma unroll
+    for (uint32_t i = 0; i < LINK_BATCH; ++i) {
+      if (links[i].next != kOutside) parts[i] = products_of(p, part, batch.link(p, i));
+    }
+#pragma unroll
+    for (uint32_t i = 0; i < 4 * LINK_BATCH; ++i) products[i / 4].at[i % 4] += parts[i / 4].at[i % 4];
+  }
+  const Channels<T> offsets(p.grad_offset, at, 2 * batch.first_shift), masks(p.grad_mask, at, batch.first_shift);
+#pragma unroll
+  for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i) {
+    const auto [next, down, across, mask] = links[i];
+    const auto slopes = next == kOutside ? PerCorner{} : slopes_of(products[i], down, across);
+    for (int axis = 0; axis < 2 && p.grad_offset.data; ++axis)
+      offsets.store(2 * i + axis, mask * (undo * slopes.at[axis]));
+    if (p.grad_mask.data) masks.store(i, undo * slopes.at[2]);
   }
 }
 
 // After the walk: stores the gradients of the offset and the mask, and empties the lists for the next pixels.
 template <class T>
 TENON_DEVICE void unlink_samples(const BackwardParams& p, Blocks blocks) {
-  for_each_item(blocks, (sample_count(p) + 31) / 32 * 32, [&](int64_t item) {
-    const bool present = item < sample_count(p);
-    const CellLink link = present ? static_cast<const CellLink*>(p.spread.links)[item] : CellLink{};
-    int64_t shift = item;
-    const uint32_t pixel = take(shift, p.conv.pixels);
-    if (present && p.spread.slopes) {
-      Vector<float, 4> slopes = {};
-      for (size_t slice = 0; link.next != kOutside && slice < p.spread.slices; ++slice) {
-        const auto part = static_cast<const Vector<float, 4>*>(p.spread.slopes)[slice * sample_count(p) + item];
-#pragma unroll
-        for (int i = 0; i < 3; ++i) slopes.at[i] += part.at[i];
-      }
-      store_slopes<T>(p, Position(p.conv, pixel), shift, link.mask, slopes);
-    }
-    if (p.keeps_samples) zero_outside<T>(p, link.next == kOutside, pixel, shift);
-  });
+  if (p.spread.products)
+    for_each_item(blocks, LinkBatch::items(p), [&](int64_t item) { store_batch_slopes<T>(p, LinkBatch(p, item)); });
   empty_lists(p, blocks);
 }
 

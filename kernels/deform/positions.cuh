@@ -16,11 +16,53 @@ struct Position {
     image = quotient(row, size[0]), y = row - image * size[0], x = index - row * size[1];
   }
 
+  TENON_DEVICE Position(int64_t image, int64_t y, int64_t x) : image(image), y(y), x(x) {}
+
   TENON_DEVICE Position(const ColumnParams& p, int64_t index) : Position(p.output_size, p.first_pixel + index) {}
 
   TENON_DEVICE int64_t in(const Strided& t, int64_t channel) const {
     return image * t.strides[0] + channel * t.strides[1] + y * t.strides[2] + x * t.strides[3];
   }
+};
+
+// The bits of an element of a tensor that has type T, or unless `kMixed` is false, float32 beside a half type.
+template <class T, bool kMixed = true>
+TENON_DEVICE float decode(const Strided& t, uint32_t bits) {
+  if constexpr (sizeof(T) == 4) return __uint_as_float(bits);
+  else return kMixed && t.float32 ? __uint_as_float(bits) : unpack_pair<T>(bits).x;
+}
+
+// Unconverted, so that nothing waits for the loads until they are used.
+struct Shift {
+  uint32_t dy, dx, mask;
+};
+
+// One position of a tensor that has type T, or float32 beside a half type, from some channel on.
+template <class T>
+class Channels {
+ public:
+  TENON_DEVICE Channels(const Strided& t, const Position& at, uint32_t first)
+      : wide_(sizeof(T) == 4 || t.float32),
+        step_(t.strides[1] << (1 + wide_)),
+        first_(static_cast<char*>(t.data) + (at.in(t, first) << (1 + wide_))) {}
+
+  TENON_DEVICE void skip(uint32_t channels) { first_ += channels * step_; }
+
+  TENON_DEVICE uint32_t load(int channel) const {
+    const void* const at = first_ + channel * step_;
+    return wide_ ? __ldg(static_cast<const uint32_t*>(at)) : __ldg(static_cast<const uint16_t*>(at));
+  }
+
+  TENON_DEVICE void store(int channel, float value) const {
+    void* const at = first_ + channel * step_;
+    if (wide_) *static_cast<float*>(at) = value;
+    else *static_cast<T*>(at) = narrow<T>(value);
+  }
+
+ private:
+  const bool wide_;
+  const int64_t step_;
+  char* first_;
 };
 
 // The whole part of an offset, apart from its fraction so that a large pixel index cannot round that away.

@@ -29,11 +29,6 @@ struct Pixel {
   TENON_DEVICE OutputRow output(const EpilogueParams& p) const { return OutputRow::at(p, present, image, y, x); }
 };
 
-// Unconverted, so that nothing waits for the loads until they are used.
-struct Shift {
-  uint32_t dy, dx, mask;
-};
-
 // Four values of type T, as words so that half types stay packed in registers.
 template <class T>
 using CornerWeights = Vector<uint32_t, sizeof(T)>;
@@ -129,13 +124,13 @@ class Sampler {
     float fy, fx;
     // Both count from the border's last row and column.
     const uint32_t y = top_ + tap / p.window.kernel_width * p.window.dilation[0] + 1 +
-                       split_offset(decode<kMixed>(p.offset, shift.dy), fy);
+                       split_offset(decode<T, kMixed>(p.offset, shift.dy), fy);
     const uint32_t x = left_ + tap % p.window.kernel_width * p.window.dilation[1] + 1 +
-                       split_offset(decode<kMixed>(p.offset, shift.dx), fx);
+                       split_offset(decode<T, kMixed>(p.offset, shift.dx), fx);
     const bool inside = present && y <= planes.height && x <= planes.width;
     const uint32_t pitch = planes.pitch.value,
                    corner = image_ + slab * planes.plane_pixels + (inside ? (y + BORDER_TOP - 1) * pitch + x : 0);
-    const float mask = decode<kMixed>(p.mask, shift.mask), rows[2] = {mask * (1 - fy), mask * fy};
+    const float mask = decode<T, kMixed>(p.mask, shift.mask), rows[2] = {mask * (1 - fy), mask * fy};
     Chunk pixels;
     float weights[4];
 #pragma unroll
@@ -165,12 +160,6 @@ class Sampler {
   static TENON_DEVICE uint32_t load(const Strided& t, const void* address) {
     return sizeof(T) == 4 || (kMixed && t.float32) ? __ldg(static_cast<const uint32_t*>(address))
                                                    : __ldg(static_cast<const uint16_t*>(address));
-  }
-
-  template <bool kMixed>
-  static TENON_DEVICE float decode(const Strided& t, uint32_t bits) {
-    if constexpr (sizeof(T) == 4) return __uint_as_float(bits);
-    else return kMixed && t.float32 ? __uint_as_float(bits) : unpack_pair<T>(bits).x;
   }
 
   const char *offsets_, *masks_;

@@ -10,6 +10,8 @@ use crate::{Gpu, Kernel, Launch, Limits};
 /// Splitting the rows is for small weights, so its partial sums never need more.
 const MAX_PARTIAL_BYTES: usize = 48 << 20;
 
+const HALF_TILE: usize = TILE_ROWS as usize / 2;
+
 /// What is asked for, of a layer with these weights.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -64,6 +66,17 @@ impl Request {
         self.group_widths().map(|width| (width * self.band_groups).div_ceil(side))
     }
 
+    /// Whether Hopper's wide kernel takes it with half a tile of outputs. TF32 is no faster there.
+    fn suits_half_tiles(&self, limits: &Limits) -> bool {
+        let [outputs, inputs] = self.group_widths();
+        limits.is_hopper()
+            && Math::of(self.layer.tensor.dtype, self.allow_tf32) == Some(Math::F32)
+            && self.run_channels.is_some()
+            && [outputs, inputs].iter().all(|width| width.is_multiple_of(4))
+            && (33..=HALF_TILE).contains(&(outputs * self.band_groups))
+            && inputs * self.band_groups > 4 * HALF_TILE
+    }
+
     fn blocks(&self, side: usize) -> usize {
         self.table_taps() * self.bands() * self.tiles(side).iter().product::<usize>()
     }
@@ -80,11 +93,13 @@ impl WeightGradient {
         // A tile costs its loads, which grow with its side, and its products.
         let sides = [32, 64, 128].into_iter().filter(|&side| dtype != DType::F64 || side < 128);
         let side = sides.min_by_key(|&side| request.blocks(side).saturating_mul(side * (side + 192))).unwrap_or(32);
+        let is_half_tile = request.suits_half_tiles(limits);
+        let side = if is_half_tile { TILE_ROWS as usize } else { side };
         let blocks = if request.weight.is_some() { request.blocks(side) } else { 0 };
         supported!(blocks < 1 << 30, "the weight's gradient would take {blocks} tiles; the limit is 2^30");
         let split_bytes = blocks * side * side * dtype.sum_type().size();
         let resident = if side == 128 { 2 } else { 3 }
-            - usize::from(matches!(Math::of(dtype, request.allow_tf32), Some(Math::F32) | None));
+            - usize::from(!is_half_tile && matches!(Math::of(dtype, request.allow_tf32), Some(Math::F32) | None));
         let most = (request.rows / (16384 / side)).min(MAX_PARTIAL_BYTES / split_bytes.max(1)).max(1);
         let wanted = |waves: usize| (limits.multiprocessors * resident * waves / blocks.max(1)).clamp(1, most);
         // In cycles: the busiest multiprocessor's stages, and the partial sums' way to memory and back.
@@ -157,8 +172,13 @@ impl WeightGradient {
         if let Some(math) = math.filter(|_| {
             gpu.limits().is_hopper() && dtype == DType::F32 && self.side == TILE_ROWS as usize && plain_rows
         }) {
-            let launch = Launch { shared_bytes: math.pipe_bytes(&gpu.limits(), self.side), ..blocks };
-            return gpu.launch(&kernels::WIDE_WEIGHT_GRADIENT.of(math.tag()), launch, params);
+            let outputs = if request.suits_half_tiles(&gpu.limits()) { HALF_TILE } else { self.side };
+            let launch = Launch { shared_bytes: math.pipe_bytes(&gpu.limits(), outputs), ..blocks };
+            return gpu.launch(
+                &kernels::WIDE_WEIGHT_GRADIENT.of(format_args!("{}_{outputs}", math.tag())),
+                launch,
+                params,
+            );
         }
         let slots = if arch >= 80 { OUTER_SLOTS } else { OLD_OUTER_SLOTS } as usize;
         let shared_bytes = slots * 2 * (OUTER_STAGE_BYTES as usize / self.side) * (self.side + OUTER_PADDING as usize);

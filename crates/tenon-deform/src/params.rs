@@ -132,7 +132,13 @@ pub const NARROW_BACKWARD_WIDTH: u32 = 32;
 pub const TURN_SIDE: u32 = 64;
 /// The most taps whose samples a block sorts, and its shared memory beside their gradients.
 pub const SPREAD_TAPS: u32 = 9;
-pub const SPREAD_FIXED_BYTES: u32 = 27136;
+pub const SPREAD_FIXED_BYTES: u32 = 25088;
+/// The samples of a cell that lie side by side. A 3×3 kernel has nine to a cell on average, and rarely more than this.
+pub const CELL_SLOTS: u32 = 16;
+/// The samples that a thread enters in their cells.
+pub const LINK_BATCH: u32 = 3;
+/// Of a block that walks cells. They differ in length, and a block lasts as long as its longest.
+pub const WALK_THREADS: u32 = 64;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -142,23 +148,33 @@ pub struct SpreadParams {
     /// The images and their sums are [plane][pixel][channel], and the columns [pixel][run][tap][channel].
     pub plane_channels: Divisor,
     pub run_channels: Divisor,
+    /// From one pixel of a plane to the next.
+    pub plane_pitch: u32,
     /// Whether a pixel's sums are [element of a vector][vector], which makes scalar atomics adjacent.
     pub interleaved: bool,
-    /// See `kernels/deform/backward_tiles.cu`: the first output pixel's column, and the pixels across a tile.
+    /// How a launch's cells or tiles are numbered. A part is a slice of a cell's channels, or some of a tile's taps.
+    pub parts: Divisor,
+    pub offset_groups: Divisor,
+    pub columns: Divisor,
+    /// Of cells, or of output pixels.
+    pub image_rows: Divisor,
+    /// See `kernels/deform/backward_tiles.cu`: the first output pixel's place in the piece.
+    pub first_row: u32,
     pub first_column: u32,
-    pub tile_width: Divisor,
-    /// See `kernels/deform/backward_cells.cu`. The heads are [image][cell][offset group], and the slopes [slice][link].
-    pub heads: *mut u32,
+    /// See `kernels/deform/cell_lists.cuh`. Heads and slots are [image][cell][offset group], and products [part][link].
+    pub heads: *mut c_void,
+    pub slots: *mut u32,
     pub lists: u32,
     pub links: *mut c_void,
-    pub slopes: *mut c_void,
-    pub slices: u32,
+    pub products: *mut c_void,
+    /// The links that each warp of the walk looks through.
+    pub warp_links: u32,
 }
 
 /// Images that lie this far apart in the batch share a scale, so that the workspace does not grow with it.
 pub const SCALED_IMAGES: u32 = 1024;
-/// What a warp searches at a time.
-pub const SEARCH_VALUES: u32 = 1024;
+/// What a block searches at a time.
+pub const SEARCH_VALUES: u32 = 16384;
 
 /// See `kernels/deform/backward_scales.cuh`. Sizes are float32 bits.
 #[repr(C)]

@@ -15,7 +15,10 @@ use super::ordered::Ordered;
 use super::scales::searches;
 use super::spread::{Spread, SpreadRoute};
 use crate::check::{Backward, Bands};
-use crate::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, ColumnScales, NARROW_BACKWARD_WIDTH, TURN_SIDE};
+use crate::params::{
+    BACKWARD_WIDTH, BackwardParams, CELL_SLOTS, ColumnParams, ColumnScales, LINK_BATCH, NARROW_BACKWARD_WIDTH,
+    TURN_SIDE,
+};
 
 /// About how much a piece's images and columns take. Each piece costs an H100 some 25 µs in launches that start and drain.
 pub(super) const PIECE_BYTES: usize = 288 << 20;
@@ -58,12 +61,10 @@ impl BackwardWork {
     ) -> Result<Self> {
         let (shape, dtype, bands) = (&problem.conv.shape, problem.conv.input.dtype, problem.bands(32));
         let ordered = exec.deterministic && problem.input.is_some();
-        let (image_values, sum_bytes) = (
-            shape.input[0] * shape.input[1] * shape.channels,
-            usize::from(problem.input.is_some()) * dtype.sum_type().size(),
-        );
         let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most.max(1)).max(1));
         let spread = Spread::choose(problem, &bands, ordered, limits);
+        let (image_values, sum_bytes) =
+            (spread.image_values(shape), usize::from(problem.input.is_some()) * dtype.sum_type().size());
         let shifts = shape.offset_groups * shape.taps();
         let [spread_image_bytes, sample_bytes] =
             [0, 1].map(|part| spread.bytes()[part] + usize::from(ordered) * Ordered::bytes(&problem.conv)[part]);
@@ -158,7 +159,7 @@ impl BackwardWork {
             scales: workspace.pointer(self.scales),
             searches: if self.scales.bytes > 0 { searches(problem) } else { Default::default() },
             ordered: Default::default(),
-            spread: self.spread.params(workspace),
+            spread: self.spread.params(shape, workspace),
             list_blocks: 0,
             search_blocks: 0,
             image_blocks: 0,
@@ -177,7 +178,8 @@ impl BackwardWork {
             Some(ColumnProduct::Plain(weights, _)) => ("f64", weights.bytes / size_of::<f64>()),
             None => ("f32", 0),
         };
-        let launch = Launch::striding(items.max(params.spread.lists as usize).max(self.scales.bytes / 4));
+        let slot_chunks = params.spread.lists as usize * (CELL_SLOTS / 4) as usize;
+        let launch = Launch::striding(items.max(slot_chunks).max(self.scales.bytes / 4));
         gpu.launch(&kernels::BAND_WEIGHTS.of(tag), launch, params)
     }
 
@@ -256,7 +258,9 @@ impl OnGpu for Backward {
             for first in (start..end).step_by(work.pixels) {
                 let pixels = work.pixels.min(end - first);
                 let linked = if spreads && work.spread.route == SpreadRoute::Cells { pixels } else { 0 };
-                let lists = Launch::striding(linked * shape.offset_groups * shape.taps()).blocks[0];
+                let lists =
+                    Launch::striding(linked * (shape.offset_groups * shape.taps()).div_ceil(LINK_BATCH as usize))
+                        .blocks[0];
                 let opened = if first == start && spreads { of_images } else { 0 };
                 let closed = if first + pixels == end && self.input.is_some() { of_images } else { 0 };
                 (params.conv.first_pixel, params.conv.pixels) = (first as i64, pixels as i64);

@@ -32,6 +32,6 @@ fn search(tensor: &Tensor, first_axis: usize) -> SearchParams {
     if first_axis > 0 {
         sizes[0] = axes[0].0;
     }
-    let warps = sizes[0] as usize * (sizes[1..].iter().product::<i64>() as usize).div_ceil(SEARCH_VALUES as usize);
-    SearchParams { values, sizes, blocks: Launch::striding(32 * warps).blocks[0] as u32 }
+    let blocks = sizes[0] as usize * (sizes[1..].iter().product::<i64>() as usize).div_ceil(SEARCH_VALUES as usize);
+    SearchParams { values, sizes, blocks: Launch::striding(blocks * Launch::THREADS as usize).blocks[0] as u32 }
 }

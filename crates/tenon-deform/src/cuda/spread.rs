@@ -7,9 +7,13 @@ use tenon_cuda::{Gpu, Launch, Limits};
 use super::backward::{PIECE_BYTES, least_column_bytes};
 use super::kernels;
 use crate::check::{Backward, Bands, Shape};
-use crate::params::{BackwardParams, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams};
+use crate::params::{
+    BackwardParams, CELL_SLOTS, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams, WALK_THREADS,
+};
 
 const THREADS: usize = BLOCK_THREADS as usize;
+const HEAD_BYTES: usize = 2 * size_of::<u32>();
+const SLOTS_BYTES: usize = CELL_SLOTS as usize * size_of::<u32>();
 const COLUMN_BYTES: usize = least_column_bytes(PIECE_BYTES);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +41,9 @@ pub struct Spread {
     slices: usize,
     lists: usize,
     heads: Region,
+    slots: Region,
     links: Region,
-    slopes: Region,
+    products: Region,
 }
 
 fn tile_shared_bytes(dtype: DType) -> usize {
@@ -67,25 +72,39 @@ impl Spread {
         // Every piece walks all the lists of its image, so an image of many pieces would take quadratic time.
         let suits_cells = lists.saturating_mul(channels) < 1 << 31
             && shape.image_pixels().saturating_mul(shape.channels * shape.taps() * dtype.size()) <= 16 * COLUMN_BYTES;
-        let (route, lanes) = match channels {
-            32.. if in_fours && suits_cells => (SpreadRoute::Cells, [8, 16]),
-            ..32 if in_fours && suits_tiles(shape, bands, dtype, limits) => (SpreadRoute::Tiles, [2, 8]),
-            _ => (SpreadRoute::Direct, [1, 32 / vector]),
+        let (route, lane_channels, lanes) = match channels {
+            32.. if in_fours && suits_cells => (SpreadRoute::Cells, 8, [8, 32]),
+            ..32 if in_fours && suits_tiles(shape, bands, dtype, limits) => (SpreadRoute::Tiles, 4, [2, 8]),
+            _ => (SpreadRoute::Direct, vector, [1, 32 / vector]),
         };
-        let team = (channels / vector).next_power_of_two().clamp(lanes[0], lanes[1]);
+        let team = channels.div_ceil(lane_channels).next_power_of_two().clamp(lanes[0], lanes[1]);
         let [plane_channels, run_channels] =
             if route == SpreadRoute::Tiles { [channels; 2] } else { [shape.channels, bands.channels] };
-        let [heads, links, slopes] = [Region::default(); 3];
+        let [heads, slots, links, products] = [Region::default(); 4];
         let (slices, lists) =
-            if route == SpreadRoute::Cells { (channels.div_ceil(vector * team), lists) } else { (0, 0) };
-        let interleaved = vector == 4 && !ordered && !(in_fours && limits.image_arch >= 90);
-        Self { route, vector, team, interleaved, plane_channels, run_channels, slices, lists, heads, links, slopes }
+            if route == SpreadRoute::Cells { (channels.div_ceil(lane_channels * team), lists) } else { (0, 0) };
+        let interleaved =
+            route == SpreadRoute::Direct && vector == 4 && !ordered && !(in_fours && limits.image_arch >= 90);
+        Self {
+            route,
+            vector,
+            team,
+            interleaved,
+            plane_channels,
+            run_channels,
+            slices,
+            lists,
+            heads,
+            slots,
+            links,
+            products,
+        }
     }
 
     /// The workspace for each image of a piece, and for each of its samples.
     pub fn bytes(&self) -> [usize; 2] {
         let chunks = if self.route == SpreadRoute::Cells { 1 + self.slices } else { 0 };
-        [self.lists * size_of::<u32>(), chunks * CHUNK_BYTES as usize]
+        [self.lists * (HEAD_BYTES + SLOTS_BYTES), chunks * CHUNK_BYTES as usize]
     }
 
     pub fn reserve(self, problem: &Backward, images: usize, samples: usize, layout: &mut Layout) -> Result<Self> {
@@ -94,26 +113,58 @@ impl Spread {
         }
         let has_slopes = problem.offset.is_some() || problem.mask.is_some();
         Ok(Self {
-            heads: layout.reserve(&[images, self.lists, size_of::<u32>()])?,
+            heads: layout.reserve(&[images, self.lists, HEAD_BYTES])?,
+            slots: layout.reserve(&[images, self.lists, SLOTS_BYTES])?,
             links: layout.reserve(&[samples, CHUNK_BYTES as usize])?,
-            slopes: layout.reserve(&[has_slopes.into(), self.slices, samples, CHUNK_BYTES as usize])?,
+            products: layout.reserve(&[has_slopes.into(), self.slices, samples, CHUNK_BYTES as usize])?,
             ..self
         })
     }
 
-    pub fn params(&self, workspace: &Workspace) -> SpreadParams {
+    /// A tile's kernel is compiled for its team, with room for all that team's channels.
+    fn plane_pitch(&self) -> usize {
+        if self.route == SpreadRoute::Tiles { self.team * self.vector } else { self.plane_channels }
+    }
+
+    /// In all the planes of one image.
+    pub fn image_values(&self, shape: &Shape) -> usize {
+        shape.input[0] * shape.input[1] * (shape.channels / self.plane_channels.max(1) * self.plane_pitch())
+    }
+
+    /// As `SpreadTile` has it.
+    fn tile_width(&self) -> usize {
+        if self.team == 2 { 16 } else { 8 }
+    }
+
+    pub fn params(&self, shape: &Shape, workspace: &Workspace) -> SpreadParams {
+        let [parts, columns, image_rows] = match self.route {
+            SpreadRoute::Direct => [1; 3],
+            SpreadRoute::Cells => [self.slices, shape.input[1] + 1, shape.input[0] + 1],
+            SpreadRoute::Tiles => [
+                shape.taps().div_ceil(SPREAD_TAPS as usize),
+                shape.output[1].div_ceil(self.tile_width()),
+                shape.output[0],
+            ],
+        }
+        .map(Divisor::new);
         SpreadParams {
             team: self.team as u32,
             plane_channels: Divisor::new(self.plane_channels),
             run_channels: Divisor::new(self.run_channels),
+            plane_pitch: self.plane_pitch() as u32,
             interleaved: self.interleaved,
+            parts,
+            offset_groups: Divisor::new(shape.offset_groups),
+            columns,
+            image_rows,
+            first_row: 0,
             first_column: 0,
-            tile_width: Divisor::new(if self.team == 2 { 16 } else { 8 }),
             heads: workspace.pointer(self.heads),
-            lists: (self.heads.bytes / size_of::<u32>()) as u32,
+            slots: workspace.pointer(self.slots),
+            lists: (self.heads.bytes / HEAD_BYTES) as u32,
             links: workspace.pointer(self.links),
-            slopes: workspace.pointer(self.slopes),
-            slices: self.slices as u32,
+            products: workspace.pointer(self.products),
+            warp_links: 0,
         }
     }
 
@@ -129,20 +180,27 @@ impl Spread {
                 spread,
             ),
             SpreadRoute::Tiles => {
-                let (width, across) = (shape.output[1], spread.tile_width.value as usize);
-                let first_column = params.conv.first_pixel as usize % width;
+                let (width, across) = (shape.output[1], self.tile_width());
+                let first = params.conv.first_pixel as usize - params.first_image as usize * shape.image_pixels();
+                let (first_row, first_column) = (first / width, first % width);
                 let tiles = (first_column + pixels).div_ceil(width * (teams / across)) * width.div_ceil(across);
                 let blocks = Launch::blocks(tiles * shape.taps().div_ceil(SPREAD_TAPS as usize) * shape.offset_groups);
                 let shape = Launch { shared_bytes: tile_shared_bytes(dtype), ..blocks };
                 launch(
-                    kernels::SPREAD_TILE.of(dtype.tag()),
+                    kernels::SPREAD_TILE.of(format_args!("{}_{}", dtype.tag(), self.team)),
                     shape,
-                    SpreadParams { first_column: first_column as u32, ..spread },
+                    SpreadParams { first_row: first_row as u32, first_column: first_column as u32, ..spread },
                 )
             }
             SpreadRoute::Cells => {
                 let walks = params.images as usize * self.lists * self.slices;
-                launch(kernels::WALK_CELL.of(dtype.tag()), Launch::blocks(walks.div_ceil(teams)), spread)
+                let blocks = Launch::blocks((walks * self.team).div_ceil(WALK_THREADS as usize));
+                let warp_links = (pixels * shifts).div_ceil(blocks.blocks[0] * WALK_THREADS as usize / 32) as u32;
+                launch(
+                    kernels::WALK_CELL.of(dtype.tag()),
+                    Launch { threads: WALK_THREADS, ..blocks },
+                    SpreadParams { warp_links, ..spread },
+                )
             }
         }
     }

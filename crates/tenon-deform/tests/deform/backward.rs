@@ -174,7 +174,7 @@ fn the_table_matches_the_reference(device: Device) {
 }
 
 /// Channels of an offset group, the kernel's side, the stride, and what multiplies the offsets.
-const SPREADS: [(usize, usize, usize, f64, SpreadRoute); 8] = [
+const SPREADS: [(usize, usize, usize, f64, SpreadRoute); 11] = [
     (4, 3, 1, 1.0, SpreadRoute::Tiles),
     (8, 3, 1, 16.0, SpreadRoute::Tiles),
     (8, 3, 3, 1.0, SpreadRoute::Tiles),
@@ -182,6 +182,10 @@ const SPREADS: [(usize, usize, usize, f64, SpreadRoute); 8] = [
     (28, 1, 2, 0.0, SpreadRoute::Tiles),
     (32, 3, 1, 1.0, SpreadRoute::Cells),
     (72, 3, 2, 16.0, SpreadRoute::Cells),
+    // Teams of sixteen lanes, of a warp in two slices, and cells of several rounds.
+    (100, 2, 2, 1.0, SpreadRoute::Cells),
+    (260, 1, 2, 1.0, SpreadRoute::Cells),
+    (36, 6, 1, 0.5, SpreadRoute::Cells),
     (6, 3, 1, 1.0, SpreadRoute::Direct),
 ];
 
@@ -205,10 +209,10 @@ fn narrow_and_wide_offset_groups_match(device: Device) {
     }
 }
 
-/// Several of the largest tiles of the weight's gradient, in two bands, with the last ones part full.
+/// Several of the largest tiles of the weight's gradient, in two bands, with the last ones part full; and half tiles.
 fn wide_layers_match(device: Device) {
-    let case = Case { groups: 2, ..Case::new("wide", [2, 2 * 108, 2 * 244, 11, 13]) };
-    for precision in [Precision::F32, Precision::Tf32] {
+    for (outputs, precision) in [(244, Precision::F32), (244, Precision::Tf32), (52, Precision::F32)] {
+        let case = Case { groups: 2, ..Case::new("wide", [2, 2 * 108, 2 * outputs, 11, 13]) };
         let values = case.values(&mut Rng::with_seed(8), DType::F32);
         check(&case, &values, &incoming(&case, DType::F32), precision, device, [Contiguous; 2], ALL);
     }
@@ -358,7 +362,13 @@ fn small_gradients_survive_beside_large_ones(device: Device) {
 }
 
 fn samples_may_all_land_in_one_cell(device: Device) {
-    let case = Case::new("crowded", [1, 4, 4, 13, 17]);
+    for channels in [4, 32] {
+        crowd_one_cell(channels, device);
+    }
+}
+
+fn crowd_one_cell(channels: usize, device: Device) {
+    let case = Case::new("crowded", [1, channels, 4, 13, 17]);
     let (mut values, incoming) = (case.values(&mut Rng::with_seed(13), DType::F32), incoming(&case, DType::F32));
     values.offset = Array::from_fn(&values.offset.shape, |i| {
         let (tap, y, x) = (i / (13 * 17) / 2, i / 17 % 13, i % 17);
@@ -432,8 +442,9 @@ fn workspace_does_not_grow_with_the_batch() {
 
 pub fn run_every_kernel() {
     samples_may_all_land_in_one_cell(Device::Cuda(0));
-    for (index, precision) in Precision::ALL.into_iter().chain([Precision::F32; 2]).enumerate() {
-        let case = Case::new("small", [2, [64, 6, 128, 8, 4, 12, 28][index], [130, 8, 64, 8, 8, 8, 128][index], 5, 9]);
+    for (index, precision) in Precision::ALL.into_iter().chain([Precision::F32; 3]).enumerate() {
+        let case =
+            Case::new("small", [2, [64, 6, 128, 8, 4, 12, 28, 36][index], [130, 8, 64, 8, 8, 8, 128, 40][index], 5, 9]);
         let values = case.values(&mut Rng::with_seed(7), precision.dtype());
         check(&case, &values, &incoming(&case, precision.dtype()), precision, Device::Cuda(0), [Contiguous; 2], ALL);
     }
