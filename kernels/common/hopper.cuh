@@ -66,11 +66,22 @@ namespace tenon {
 
 TENON_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TENON_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-TENON_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Until only the `kPending` latest commits are unfinished.
+template <int kPending = 0>
+TENON_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
 
 // Keeps the compiler from moving a register's uses across a product that runs in the background.
 TENON_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 TENON_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int N>
+TENON_DEVICE void pin(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(values[i]);
+}
 
 // An unswizzled operand: blocks of 8 columns by 16 bytes, adjacent across columns and `depth_stride` bytes
 // apart along the reduction. This is the descriptor's low word; adding n to it moves the operand n chunks on.

@@ -12,39 +12,6 @@
 
 namespace tenon {
 
-#ifdef TENON_HOPPER
-TENON_DEVICE void finish_group_products(float (&sums)[32]) {
-  wgmma_commit();
-  wgmma_wait();
-#pragma unroll
-  for (float& sum : sums) pin(sum);
-}
-
-// Four warps take their 64 queries through 64 keys together.
-TENON_DEVICE void compare_as_group(const Chunk* keys, const Chunk (&queries)[4], float (&similarities)[32]) {
-  const uint64_t first = swizzled_descriptor(shared_address(keys));
-  wgmma_fence();
-  wgmma<f16, 64, false>(similarities, queries[0].at, first);
-#pragma unroll
-  for (int slice = 1; slice < 4; ++slice) wgmma<f16, 64>(similarities, queries[slice].at, first + 2 * slice);
-  finish_group_products(similarities);
-}
-
-TENON_DEVICE void add_values_as_group(const Chunk* values, const float (&weights)[32], float (&sums)[32]) {
-  Chunk rows[4];
-#pragma unroll
-  for (int i = 0; i < 16; ++i) pin(rows[i / 4].at[i % 4] = pack_pair<f16>(weights[2 * i], weights[2 * i + 1]));
-#pragma unroll
-  for (float& sum : sums) pin(sum);
-  const uint64_t first = swizzled_descriptor(shared_address(values));
-  wgmma_fence();
-#pragma unroll
-  for (int key = 0; key < 64; key += 16)
-    wgmma<f16, 64, true, true>(sums, rows[key / 16].at, first + key * kStageChunks);
-  finish_group_products(sums);
-}
-#endif
-
 // A strip's sums of weighted values so far. Sum i belongs to row i / 2 % 2.
 template <int kHead>
 struct Attended {
@@ -54,37 +21,52 @@ struct Attended {
   float totals[2] = {};
   float sums[kHead / 2] = {};
 
-  TENON_DEVICE void raise(int r, float top) {
+  // Returns the factor that the row's sums then need.
+  TENON_DEVICE float raise(int r, float top) {
     top = fmaxf(top, tops[r]);
     const float factor = power_of_two(tops[r] - top);
     tops[r] = top, totals[r] *= factor;
-#pragma unroll
-    for (int i = 0; i < kHead / 4; ++i) sums[sum_index(r, i)] *= factor;
+    return factor;
   }
 
-  // Turns similarities into weights.
+  struct Raise {
+    bool happened;
+    float factors[2];
+  };
+
+  // Turns similarities into weights. The sums must then `follow` before those are added.
   template <int N>
-  TENON_DEVICE void exponentiate(float (&values)[N]) {
+  TENON_DEVICE Raise exponentiate(float (&values)[N]) {
+    // Weights of up to 2^kSlack are as exact as any, so a top seldom has to move.
+    constexpr float kSlack = 8;
+    float highest[2] = {values[0], values[2]};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float top = -INFINITY;
+    for (int i = 2; i < N; ++i) highest[i % 2] = fmaxf(highest[i % 2], values[sum_index(i % 2, i / 2)]);
+    Raise raised{__any_sync(kAllLanes, fmaxf(fmaf(highest[0], kLog2E, -tops[0]), fmaf(highest[1], kLog2E, -tops[1])) >
+                                           kSlack) != 0};
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) top = fmaxf(top, values[sum_index(r, i)]);
-      raise(r, kLog2E * across_quad(top, [](float a, float b) { return fmaxf(a, b); }));
+    for (int r = 0; r < 2 && raised.happened; ++r)
+      raised.factors[r] = raise(r, kLog2E * across_quad(highest[r], [](float a, float b) { return fmaxf(a, b); }));
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i)
-        totals[r] += values[sum_index(r, i)] = power_of_two(fmaf(values[sum_index(r, i)], kLog2E, -tops[r]));
-    }
+    for (int i = 0; i < N; ++i)
+      totals[i / 2 % 2] += values[i] = power_of_two(fmaf(values[i], kLog2E, -tops[i / 2 % 2]));
+    return raised;
+  }
+
+  TENON_DEVICE void follow(const Raise& raised) {
+    if (!raised.happened) return;
+#pragma unroll
+    for (int i = 0; i < kHead / 2; ++i) sums[i] *= raised.factors[i / 2 % 2];
   }
 
   TENON_DEVICE void join(const Attended& other) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      raise(r, other.tops[r]);
-      const float factor = power_of_two(other.tops[r] - tops[r]);
+      const float own = raise(r, other.tops[r]), factor = power_of_two(other.tops[r] - tops[r]);
       totals[r] += factor * other.totals[r];
 #pragma unroll
-      for (int i = 0; i < kHead / 4; ++i) sums[sum_index(r, i)] += factor * other.sums[sum_index(r, i)];
+      for (int i = 0; i < kHead / 4; ++i)
+        sums[sum_index(r, i)] = own * sums[sum_index(r, i)] + factor * other.sums[sum_index(r, i)];
     }
   }
 };
@@ -97,8 +79,7 @@ class Attention {
     const uint32_t first_row = blockIdx.z * span + blockIdx.x * kRows, keys = p.keys.counts[source];
     const uint32_t end = blockIdx.z * span + p.queries.counts[blockIdx.z];
     if (first_row >= end) return;
-#pragma unroll
-    for (uint32_t batch = 0; batch < kAhead; ++batch) fill(p, source * span, keys, batch);
+    Ring ring(p, source * span, keys);
 
     // 1. Load the queries straight into their places.
     const auto own_row = [&](int s, int r) {
@@ -114,29 +95,10 @@ class Attention {
       for (int c = 0; c < kChunks; ++c) queries[s][c / 2].at[c % 2 * 2 + r] = present ? chunks[c].at[quad_lane()] : 0;
     }
 
-    // 2. Attend to one batch while the next ones arrive. Of four groups, two lag by half a batch, so that they
-    // exponentiate while the others multiply.
+    // 2. Attend to one batch while the next ones arrive.
     Strip strips[kStrips];
-    float weights[kStrips][kKeys / 2];
-    const uint32_t batches = (keys + kBatchKeys - 1) / kBatchKeys, lag = kByGroups ? uniform(part() % 2) : 0;
-    const auto own_keys = [](uint32_t batch) { return slot(batch) + part() * kKeys * kChunks; };
-#pragma unroll 1
-    for (uint32_t batch = 0; batch < batches + kByGroups; ++batch) {
-      wait_for_copies<kAhead - 1>();
-#ifdef TENON_HOPPER
-      if constexpr (kByGroups) fence_async_proxy();
-#endif
-      __syncthreads();
-      fill(p, source * span, keys, batch + kAhead);
-      if (!lag && batch < batches) compare(own_keys(batch), queries, weights);
-      if (const uint32_t compared = batch - lag; compared < batches) {
-        hide_past(int(keys - compared * kBatchKeys - part() * kKeys), weights);
-#pragma unroll
-        for (int s = 0; s < kStrips; ++s) strips[s].exponentiate(weights[s]);
-        add_values(own_keys(compared) + kBatchKeys * kChunks, weights, strips);
-      }
-      if (lag && batch < batches) compare(own_keys(batch), queries, weights);
-    }
+    if constexpr (kByGroups) attend_as_group(ring, keys, queries[0], strips[0]);
+    else attend(ring, keys, queries, strips);
 
     // 3. Join the parts, and divide by the totals.
     if (!join_parts(strips)) return;
@@ -157,7 +119,7 @@ class Attention {
  private:
   using Strip = Attended<kHead>;
   static constexpr bool kByGroups = kThreads == 512;
-  // The batches on their way. Groups that lag keep one slot longer.
+  // The batches on their way. Groups keep a batch's values one turn longer.
   static constexpr int kAhead = ATTENTION_SLOTS - 1 - kByGroups;
   // A second strip halves a warp's reads of shared memory. Float32 has no registers for it.
   static constexpr int kStrips = sizeof(T) == 2 && kThreads == 256 ? 2 : 1;
@@ -167,10 +129,11 @@ class Attention {
 
   static TENON_DEVICE uint32_t part() { return threadIdx.x / 32 / kQueryWarps; }
 
-  // A batch's keys, and then its values.
-  static TENON_DEVICE Chunk* slot(uint32_t batch) {
-    return static_cast<Chunk*>(__cvta_shared_to_generic(first_stage_address())) +
-           batch % ATTENTION_SLOTS * 2 * kBatchKeys * kChunks;
+  // A slot has a batch's keys, and then its values.
+  static constexpr uint32_t kValues = kBatchKeys * kChunks, kSlotChunks = 2 * kValues;
+
+  static TENON_DEVICE Chunk* first_slot() {
+    return static_cast<Chunk*>(__cvta_shared_to_generic(first_stage_address()));
   }
 
   // Swizzled, so that one chunk of eight keys in a row covers all the banks.
@@ -178,26 +141,116 @@ class Attention {
     return (first_key + key) * kChunks + (chunk ^ (kChunks < 8 ? key / 2 % 4 : key % 8));
   }
 
-  // Rows past the count are zeros.
-  static TENON_DEVICE void fill(const AttentionParams& p, uint32_t first_row, uint32_t keys, uint32_t batch) {
-    constexpr int kStep = kThreads / kChunks;
-    const uint32_t own = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks, first = batch * kBatchKeys + own;
-    const uint32_t column = blockIdx.y * kHead + chunk * kChunkElements<T>;
+  // A thread copies one chunk of every kStep-th key and value. Rows past the count are zeros.
+  class Ring {
+   public:
+    TENON_DEVICE Ring(const AttentionParams& p, uint32_t first_row, uint32_t keys) : p_(p), left_(keys) {
+      const uint32_t column = blockIdx.y * kHead + threadIdx.x % kChunks * kChunkElements<T>;
+      keys_ = row_of<T>(p.keys, first_row + own()) + column, values_ = row_of<T>(p.values, first_row + own()) + column;
 #pragma unroll
-    for (int key = 0; key < kBatchKeys && batch * kBatchKeys < keys; key += kStep) {
-      Chunk* const target = slot(batch) + place(key, own, chunk);
-      const int64_t row = first_row + first + key;
-      copy_if(first + key < keys, target, row_of<T>(p.keys, row) + column);
-      copy_if(first + key < keys, target + kBatchKeys * kChunks, row_of<T>(p.values, row) + column);
+      for (int batch = 0; batch < kAhead; ++batch) refill();
     }
-    commit_copies();
+
+    // Where the next batch starts, once it has arrived and every warp is done with the slot that is filled next.
+    TENON_DEVICE uint32_t next() {
+      wait_for_copies<kAhead - 1>();
+#ifdef TENON_HOPPER
+      if constexpr (kByGroups) fence_async_proxy();
+#endif
+      __syncthreads();
+      return current_ = after(current_);
+    }
+
+    TENON_DEVICE void refill() {
+      Chunk* const target = first_slot() + free_ + place(0, own(), threadIdx.x % kChunks);
+#pragma unroll
+      for (int key = 0; key < kBatchKeys && left_ > 0; key += kStep) {
+        copy_if(int(own()) < left_ - key, target + key * kChunks, keys_);
+        copy_if(int(own()) < left_ - key, target + key * kChunks + kValues, values_);
+        keys_ += kStep * p_.keys.pitch, values_ += kStep * p_.values.pitch;
+      }
+      commit_copies();
+      left_ -= kBatchKeys, free_ = after(free_);
+    }
+
+   private:
+    static constexpr int kStep = kThreads / kChunks;
+    static constexpr uint32_t kLastSlot = (ATTENTION_SLOTS - 1) * kSlotChunks;
+
+    static TENON_DEVICE uint32_t own() { return threadIdx.x / kChunks; }
+    static TENON_DEVICE uint32_t after(uint32_t slot) { return slot == kLastSlot ? 0 : slot + kSlotChunks; }
+
+    const AttentionParams& p_;
+    const T *keys_, *values_;
+    int left_;
+    uint32_t current_ = kLastSlot, free_ = 0;
+  };
+
+  static TENON_DEVICE void attend(Ring& ring, int keys, const Chunk (&queries)[kStrips][kChunks / 2],
+                                  Strip (&strips)[kStrips]) {
+#pragma unroll 1
+    for (int left = keys; left > 0; left -= kBatchKeys) {
+      const Chunk* const own_keys = first_slot() + ring.next() + part() * kKeys * kChunks;
+      ring.refill();
+      float weights[kStrips][kKeys / 2];
+      compare(own_keys, queries, weights);
+      hide_past(left - int(part() * kKeys), weights);
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) strips[s].follow(strips[s].exponentiate(weights[s]));
+      add_values(own_keys + kValues, weights, strips);
+    }
+  }
+
+  // Four warps take their 64 queries through 64 keys together. The tensor cores add one batch's values while the next
+  // is exponentiated.
+  static TENON_DEVICE void attend_as_group(Ring& ring, int keys, const Chunk (&queries)[4], Strip& strip) {
+#ifdef TENON_HOPPER
+    if (keys == 0) return;
+    const uint32_t own_first = uniform(part()) * kKeys, first_line = first_stage_address() + own_first * kLineBytes;
+    float similarities[1][32];
+    uint32_t weights[4][4];
+    uint64_t batch;
+    const auto start_values = [&](uint64_t of_batch) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        wgmma<f16, 64, true, true>(strip.sums, weights[i], of_batch + kValues + 16 * i * kChunks);
+      wgmma_commit();
+    };
+    const auto take_batch = [&](int left, bool is_first) {
+      const uint64_t previous = batch;
+      batch = swizzled_descriptor(first_line + ring.next() * CHUNK_BYTES);
+      wgmma_fence();
+      wgmma<f16, 64, false>(similarities[0], queries[0].at, batch);
+#pragma unroll
+      for (int slice = 1; slice < 4; ++slice) wgmma<f16, 64>(similarities[0], queries[slice].at, batch + 2 * slice);
+      wgmma_commit();
+      if (!is_first) start_values(previous);
+      ring.refill();
+      is_first ? wgmma_wait() : wgmma_wait<1>();
+      pin(similarities[0]);
+      hide_past(left - int(own_first), similarities);
+      const auto raised = strip.exponentiate(similarities[0]);
+      pin(similarities[0]);
+      wgmma_wait();
+      pin(strip.sums), pin(similarities[0]);
+      strip.follow(raised);
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        weights[i / 4][i % 4] = pack_pair<f16>(similarities[0][2 * i], similarities[0][2 * i + 1]);
+      pin(weights), pin(strip.sums);
+    };
+    take_batch(keys, true);
+#pragma unroll 1
+    for (int left = keys - kBatchKeys; left > 0; left -= kBatchKeys) take_batch(left, false);
+    wgmma_fence();
+    start_values(batch);
+    wgmma_wait();
+    pin(strip.sums);
+#endif
   }
 
   static TENON_DEVICE void compare(const Chunk* keys, const Chunk (&queries)[kStrips][kChunks / 2],
                                    float (&similarities)[kStrips][kKeys / 2]) {
-#ifdef TENON_HOPPER
-    if constexpr (kByGroups) return compare_as_group(keys, queries[0], similarities[0]);
-#endif
     const uint32_t lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kStrips * kKeys / 2; ++i) similarities[i % kStrips][i / kStrips] = 0;
@@ -227,9 +280,6 @@ class Attention {
 
   static TENON_DEVICE void add_values(const Chunk* values, const float (&weights)[kStrips][kKeys / 2],
                                       Strip (&strips)[kStrips]) {
-#ifdef TENON_HOPPER
-    if constexpr (kByGroups) return add_values_as_group(values, weights[0], strips[0].sums);
-#endif
     const uint32_t lane = threadIdx.x % 32;
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
@@ -269,9 +319,9 @@ class Attention {
     if (kParts == 1) return true;
     // An odd number of chunks keeps the lanes' banks apart.
     using Passed = Vector<float, sizeof(Strip) / sizeof(float)>;
-    static_assert(kThreads * kStrips * sizeof(Passed) <= ATTENTION_SLOTS * 2 * kBatchKeys * kChunks * CHUNK_BYTES);
+    static_assert(kThreads * kStrips * sizeof(Passed) <= ATTENTION_SLOTS * kSlotChunks * CHUNK_BYTES);
     const auto passed = [&](int s, uint32_t thread) -> Passed& {
-      return reinterpret_cast<Passed*>(slot(0))[s * kThreads + thread];
+      return reinterpret_cast<Passed*>(first_slot())[s * kThreads + thread];
     };
     __syncthreads();
 #pragma unroll
