@@ -9,7 +9,8 @@ use tenon_cuda::sort::fill;
 use tenon_dense::cuda::Pass;
 use tenon_runtime::arena::Arena;
 use tenon_runtime::branches::Branches;
-use tenon_runtime::{Array, Context, Graph, Place, Queue};
+use tenon_runtime::recorder::Recorder;
+use tenon_runtime::{Array, Graph, Place, Queue};
 
 /// Beyond these, the one that was used longest ago is freed.
 const MAX_IDLE: usize = 8;
@@ -69,23 +70,15 @@ pub fn deliver(pass: Pass, buffer: &Array, rows: usize) -> Result<Array> {
 
 impl<M: Recordable> Replay<M> {
     fn record(model: &M, settings: &Exec, ordinal: i32, form: M::Form) -> Result<Self> {
-        let device = Device::Cuda(ordinal);
-        // A stream of its own, since the caller's may be one that cannot be captured.
-        // SAFETY: no stream is lent, and the context outlives the `Exec`.
-        let (context, mut exec) = unsafe {
-            let context = Context::new(device, None)?;
-            context.lend(settings).map(|exec| (context, exec))?
-        };
         // One graph serves callers of any settings.
-        (exec.allow_tf32, exec.deterministic, exec.cublas) = (false, false, CublasUse::Never);
-        let buffers = with_pass(&exec, ordinal, |pass| model.buffers(pass, form))?;
+        let mut settings = *settings;
+        (settings.allow_tf32, settings.deterministic, settings.cublas) = (false, false, CublasUse::Never);
+        let recorder = Recorder::new(&settings, Device::Cuda(ordinal))?;
+        let buffers = with_pass(recorder.exec(), ordinal, |pass| model.buffers(pass, form))?;
         let work = |lent: &Exec, _: &Branches| with_pass(lent, ordinal, |pass| model.pass(pass, form, &buffers));
-        let requests = Arena::rehearse(&exec, device, work)?;
-        context.synchronize()?;
-        context.trim();
-        let arena = Arena::new(&exec, device, &requests)?;
+        let arena = recorder.arena_for(work)?;
         // SAFETY: `work` returns nothing.
-        let (graph, ()) = context.capture(|| unsafe { arena.run(&exec, work) })?;
+        let (graph, ()) = recorder.record(|| unsafe { arena.run(recorder.exec(), work) })?;
         Ok(Self { form, graph, buffers, _arena: arena })
     }
 

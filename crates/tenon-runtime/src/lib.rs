@@ -11,6 +11,7 @@ pub mod file;
 pub mod plan;
 mod pool;
 mod queue;
+pub mod recorder;
 pub mod self_test;
 
 pub use array::Array;

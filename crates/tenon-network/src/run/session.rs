@@ -6,7 +6,8 @@ use tenon_core::{Device, Exec, Result};
 use tenon_cuda::Limits;
 use tenon_runtime::arena::Arena;
 use tenon_runtime::branches::Branches;
-use tenon_runtime::{Context, Graph, PackedWeights, Place, Queue};
+use tenon_runtime::recorder::Recorder;
+use tenon_runtime::{Graph, PackedWeights, Place, Queue};
 use tenon_sparse::handles::{Frame, List};
 
 use super::input::{Buffers, Form, Input, MAX_ROWS};
@@ -67,26 +68,19 @@ fn pass(
 
 impl Session {
     pub fn new(network: &Network, settings: &Exec, purpose: Purpose, counts: Counts) -> Result<Self> {
-        // A stream of its own, since the caller's may be one that cannot be captured.
-        // SAFETY: no stream is lent, and the context outlives the `Exec`.
-        let (context, exec) = unsafe {
-            let context = Context::new(network.device, None)?;
-            context.lend(settings).map(|exec| (context, exec))?
-        };
+        let recorder = Recorder::new(settings, network.device)?;
+        let exec = recorder.exec();
         let capacity = ((counts.rows as f64 * network.margin).ceil() as usize).min(MAX_ROWS);
-        let queue = Queue::new(&exec, network.device)?;
+        let queue = Queue::new(exec, network.device)?;
         let buffers = Buffers::new(network, &queue, purpose.form, counts.rows, capacity)?;
         buffers.clear(&queue)?;
         let mut packed: Vec<_> = network.graph.nodes.iter().map(|_| None).collect();
-        let requests = Arena::rehearse(&exec, network.device, |lent, branches| {
-            pass(network, (lent, branches), &buffers, &counts, Kept { weights: &mut packed, pack_in: Some(&exec) })
+        let arena = recorder.arena_for(|lent, branches| {
+            pass(network, (lent, branches), &buffers, &counts, Kept { weights: &mut packed, pack_in: Some(exec) })
         })?;
-        context.synchronize()?;
-        context.trim();
-        let arena = Arena::new(&exec, network.device, &requests)?;
         let mut session = Self { purpose, counts, recorded: None, arena, buffers, packed };
         if network.device != Device::Cpu {
-            session.recorded = Some(context.capture(|| session.pass_in_arena(network, &exec))?);
+            session.recorded = Some(recorder.record(|| session.pass_in_arena(network, exec))?);
         }
         Ok(session)
     }
@@ -124,7 +118,7 @@ impl Session {
         let copies = network.copy_results(queue, &finished.outputs)?;
         let counted = finished.frame.check(queue)?;
         // The one count that is not the frame's is the input's.
-        let rows = |list: &List| list.count.as_ref().and_then(|count| counted.get(count)).unwrap_or(input.rows());
+        let rows = |list: &List| list.count.as_ref().and_then(|count| counted.of(count).next()).unwrap_or(input.rows());
         Ok(Output::trimmed(copies, &finished.outputs, rows))
     }
 }

@@ -7,6 +7,7 @@ mod list;
 mod made_sites;
 mod merging;
 mod site_set;
+mod tally;
 mod tree;
 mod watch;
 
@@ -15,12 +16,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use tenon_core::Result;
 use tenon_core::memory::room_for;
 
-pub use frame::{Counted, Frame, Observer};
+pub use frame::{Frame, Observer};
 pub use kernel_map::KernelMap;
 pub use list::List;
 pub use made_sites::{VoxelOutputs, Voxels, dense_sites, voxelize};
 pub use merging::{ThroughMap, execute_through};
 pub use site_set::SiteSet;
+pub use tally::Counted;
 pub use tree::{Level, Link, Nodes, Tree, TreeShape};
 pub use watch::{reporting, reporting_or};
 

@@ -7,15 +7,14 @@ use tenon_runtime::{Array, Queue};
 
 use super::Frame;
 use super::frame::Room;
-use crate::ffi::TENON_SPARSE_REPORT_SIZE as REPORT_WORDS;
-use crate::report::{self, Words, fault_in};
+use super::tally::Tally;
 
 pub struct Watch {
     pub report: Array,
     /// int32, for the call to write.
     pub counts: Array,
     /// Both of them, if the call is to be waited for.
-    awaited: Option<Array>,
+    awaited: Option<Tally>,
 }
 
 impl Watch {
@@ -23,9 +22,9 @@ impl Watch {
         if let Some(report) = frame.report() {
             return Ok(Self { report: report.clone(), counts: queue.empty(DType::I32, &[counts])?, awaited: None });
         }
-        let (watch, both) = Self::joined(queue, counts)?;
-        report::clear(&queue.exec, both.tensor())?;
-        Ok(Self { awaited: Some(both), ..watch })
+        let tally = Tally::cleared(queue, counts)?;
+        let watch = Self::in_tally(&tally, counts);
+        Ok(Self { awaited: Some(tally), ..watch })
     }
 
     /// For a call that makes one list.
@@ -39,29 +38,19 @@ impl Watch {
     /// For a call on sites that are known to be sound, which saves a wait and the launch that clears a report.
     pub fn unless(sound: bool, frame: &Frame, queue: &Queue, counts: usize) -> Result<Self> {
         if sound && frame.report().is_none() {
-            Ok(Self::joined(queue, counts)?.0)
+            Ok(Self::in_tally(&Tally::new(queue, counts)?, counts))
         } else {
             Self::new(frame, queue, counts)
         }
     }
 
-    fn joined(queue: &Queue, counts: usize) -> Result<(Self, Array)> {
-        let both = queue.empty(DType::I64, &[REPORT_WORDS + counts.div_ceil(2)])?;
-        let counts = both.view(DType::I32, size_of::<Words>(), &[counts], &[1]);
-        Ok((Self { report: both.rows(0..REPORT_WORDS), counts, awaited: None }, both))
+    fn in_tally(tally: &Tally, counts: usize) -> Self {
+        Self { report: tally.report.clone(), counts: tally.counts(0..counts), awaited: None }
     }
 
     /// If the call is to be waited for, returns its fault or else its counts.
     pub fn finish(&self, queue: &Queue) -> Result<Option<Vec<usize>>> {
-        let Some(both) = &self.awaited else { return Ok(None) };
-        let mut words = vec![0i64; both.tensor().count()];
-        queue.download(both.tensor(), &mut words)?;
-        let (report, counts) = words.split_first_chunk().expect("the report comes first");
-        if let Some((_, fault)) = fault_in(*report) {
-            return Err(fault);
-        }
-        let counts = &bytemuck::cast_slice::<_, i32>(counts)[..self.counts.tensor().count()];
-        Ok(Some(counts.iter().map(|&count| count as usize).collect()))
+        self.awaited.as_ref().map(|tally| Ok(tally.fetch(queue)?.of(&self.counts).collect())).transpose()
     }
 }
 
