@@ -77,6 +77,8 @@ struct OutputRing {
 template <class Math, int kOutputs>
 TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
   constexpr int kChunks = kStepChunks<Math, kOutputs>, kLaneOutputs = kOutputs / 32;
+  // Float32 with all the outputs has one block to a multiprocessor, so no other covers its waits for memory.
+  constexpr bool kAlone = kSame<Math, f32> && kOutputs == kSide;
   using Ring = OutputRing<STAGE_STEPS * kChunks>;
   int64_t split = blockIdx.x;
   const uint32_t across = take(split, p.sides[1].tiles), down = take(split, p.sides[0].tiles),
@@ -94,13 +96,13 @@ TENON_DEVICE void wide_weight_gradient(const OuterParams& p) {
       const auto pair = inputs.load(4 * i);
       next_inputs[i / 4][0].at[i % 4] = pair.at[0], next_inputs[i / 4][1].at[i % 4] = pair.at[1];
     }
-    inputs.prefetch(3 * kStageRows + lane / 4 * 4);
+    if (kAlone) inputs.prefetch(3 * kStageRows + lane / 4 * 4);
     inputs.next_stage();
   };
   const auto fetch_outputs = [&] {
 #pragma unroll
     for (int t = 0; t < 4; ++t) next_outputs[t] = outputs.load(t);
-    outputs.prefetch(2 * kStageRows + lane % 4);
+    if (kAlone) outputs.prefetch(2 * kStageRows + lane % 4);
     outputs.next_stage();
   };
   // A warp stages one word of one step. Lane i's output e goes to column 32e + i.

@@ -119,8 +119,9 @@ class Attention {
  private:
   using Strip = Attended<kHead>;
   static constexpr bool kByGroups = kThreads == 512;
+  static constexpr int kSlots = kByGroups && kRows == 128 ? DEEP_ATTENTION_SLOTS : ATTENTION_SLOTS;
   // The batches on their way. Groups keep a batch's values one turn longer.
-  static constexpr int kAhead = ATTENTION_SLOTS - 1 - kByGroups;
+  static constexpr int kAhead = kSlots - 1 - kByGroups;
   // A second strip halves a warp's reads of shared memory. Float32 has no registers for it.
   static constexpr int kStrips = sizeof(T) == 2 && kThreads == 256 ? 2 : 1;
   static constexpr int kQueryWarps = kRows / 16 / kStrips, kParts = kThreads / 32 / kQueryWarps;
@@ -175,7 +176,7 @@ class Attention {
 
    private:
     static constexpr int kStep = kThreads / kChunks;
-    static constexpr uint32_t kLastSlot = (ATTENTION_SLOTS - 1) * kSlotChunks;
+    static constexpr uint32_t kLastSlot = (kSlots - 1) * kSlotChunks;
 
     static TENON_DEVICE uint32_t own() { return threadIdx.x / kChunks; }
     static TENON_DEVICE uint32_t after(uint32_t slot) { return slot == kLastSlot ? 0 : slot + kSlotChunks; }
@@ -319,7 +320,7 @@ class Attention {
     if (kParts == 1) return true;
     // An odd number of chunks keeps the lanes' banks apart.
     using Passed = Vector<float, sizeof(Strip) / sizeof(float)>;
-    static_assert(kThreads * kStrips * sizeof(Passed) <= ATTENTION_SLOTS * kSlotChunks * CHUNK_BYTES);
+    static_assert(kThreads * kStrips * sizeof(Passed) <= kSlots * kSlotChunks * CHUNK_BYTES);
     const auto passed = [&](int s, uint32_t thread) -> Passed& {
       return reinterpret_cast<Passed*>(first_slot())[s * kThreads + thread];
     };
