@@ -32,7 +32,7 @@ BENCHMARKS = {
 SECTIONS = {
     "cpu": [name for name in BENCHMARKS if name not in ("layers", "cliffs")],
     "gpu": list(BENCHMARKS),
-    "ampere": ["deform", "layers", "files", "features"],
+    "ampere": ["deform", "layers", "files", "training", "features"],
 }
 
 

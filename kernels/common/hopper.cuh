@@ -66,12 +66,7 @@ namespace tenon {
 
 TENON_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TENON_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Until only the `kPending` latest commits are unfinished.
-template <int kPending = 0>
-TENON_DEVICE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
+TENON_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Keeps the compiler from moving a register's uses across a product that runs in the background.
 TENON_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }

@@ -21,52 +21,40 @@ struct Attended {
   float totals[2] = {};
   float sums[kHead / 2] = {};
 
-  // Returns the factor that the row's sums then need.
-  TENON_DEVICE float raise(int r, float top) {
+  TENON_DEVICE void raise(int r, float top) {
     top = fmaxf(top, tops[r]);
     const float factor = power_of_two(tops[r] - top);
     tops[r] = top, totals[r] *= factor;
-    return factor;
+#pragma unroll
+    for (int i = 0; i < kHead / 4; ++i) sums[sum_index(r, i)] *= factor;
   }
 
-  struct Raise {
-    bool happened;
-    float factors[2];
-  };
-
-  // Turns similarities into weights. The sums must then `follow` before those are added.
+  // Turns similarities into weights.
   template <int N>
-  TENON_DEVICE Raise exponentiate(float (&values)[N]) {
-    // Weights of up to 2^kSlack are as exact as any, so a top seldom has to move.
+  TENON_DEVICE void exponentiate(float (&values)[N]) {
+    // Float16 has room for weights of up to 2^kSlack, so a top seldom has to move.
     constexpr float kSlack = 8;
     float highest[2] = {values[0], values[2]};
 #pragma unroll
     for (int i = 2; i < N; ++i) highest[i % 2] = fmaxf(highest[i % 2], values[sum_index(i % 2, i / 2)]);
-    Raise raised{__any_sync(kAllLanes, fmaxf(fmaf(highest[0], kLog2E, -tops[0]), fmaf(highest[1], kLog2E, -tops[1])) >
-                                           kSlack) != 0};
+    const auto excess = [&](int r, float value) { return fmaf(value, kLog2E, -tops[r]); };
+    if (__any_sync(kAllLanes, fmaxf(excess(0, highest[0]), excess(1, highest[1])) > kSlack)) {
 #pragma unroll
-    for (int r = 0; r < 2 && raised.happened; ++r)
-      raised.factors[r] = raise(r, kLog2E * across_quad(highest[r], [](float a, float b) { return fmaxf(a, b); }));
+      for (int r = 0; r < 2; ++r)
+        raise(r, kLog2E * across_quad(highest[r], [](float a, float b) { return fmaxf(a, b); }));
+    }
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      totals[i / 2 % 2] += values[i] = power_of_two(fmaf(values[i], kLog2E, -tops[i / 2 % 2]));
-    return raised;
-  }
-
-  TENON_DEVICE void follow(const Raise& raised) {
-    if (!raised.happened) return;
-#pragma unroll
-    for (int i = 0; i < kHead / 2; ++i) sums[i] *= raised.factors[i / 2 % 2];
+    for (int i = 0; i < N; ++i) totals[i / 2 % 2] += values[i] = power_of_two(excess(i / 2 % 2, values[i]));
   }
 
   TENON_DEVICE void join(const Attended& other) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float own = raise(r, other.tops[r]), factor = power_of_two(other.tops[r] - tops[r]);
+      raise(r, other.tops[r]);
+      const float factor = power_of_two(other.tops[r] - tops[r]);
       totals[r] += factor * other.totals[r];
 #pragma unroll
-      for (int i = 0; i < kHead / 4; ++i)
-        sums[sum_index(r, i)] = own * sums[sum_index(r, i)] + factor * other.sums[sum_index(r, i)];
+      for (int i = 0; i < kHead / 4; ++i) sums[sum_index(r, i)] += factor * other.sums[sum_index(r, i)];
     }
   }
 };
@@ -119,9 +107,8 @@ class Attention {
  private:
   using Strip = Attended<kHead>;
   static constexpr bool kByGroups = kThreads == 512;
-  static constexpr int kSlots = kByGroups && kRows == 128 ? DEEP_ATTENTION_SLOTS : ATTENTION_SLOTS;
   // The batches on their way. Groups keep a batch's values one turn longer.
-  static constexpr int kAhead = kSlots - 1 - kByGroups;
+  static constexpr int kAhead = ATTENTION_SLOTS - 1 - kByGroups;
   // A second strip halves a warp's reads of shared memory. Float32 has no registers for it.
   static constexpr int kStrips = sizeof(T) == 2 && kThreads == 256 ? 2 : 1;
   static constexpr int kQueryWarps = kRows / 16 / kStrips, kParts = kThreads / 32 / kQueryWarps;
@@ -176,7 +163,7 @@ class Attention {
 
    private:
     static constexpr int kStep = kThreads / kChunks;
-    static constexpr uint32_t kLastSlot = (kSlots - 1) * kSlotChunks;
+    static constexpr uint32_t kLastSlot = (ATTENTION_SLOTS - 1) * kSlotChunks;
 
     static TENON_DEVICE uint32_t own() { return threadIdx.x / kChunks; }
     static TENON_DEVICE uint32_t after(uint32_t slot) { return slot == kLastSlot ? 0 : slot + kSlotChunks; }
@@ -197,56 +184,55 @@ class Attention {
       compare(own_keys, queries, weights);
       hide_past(left - int(part() * kKeys), weights);
 #pragma unroll
-      for (int s = 0; s < kStrips; ++s) strips[s].follow(strips[s].exponentiate(weights[s]));
+      for (int s = 0; s < kStrips; ++s) strips[s].exponentiate(weights[s]);
       add_values(own_keys + kValues, weights, strips);
     }
   }
 
-  // Four warps take their 64 queries through 64 keys together. The tensor cores add one batch's values while the next
-  // is exponentiated.
+  // Four warps take their 64 queries through 64 keys together. They add one batch's values along with the next one's
+  // comparison. Every other group lags by half a turn, so that it exponentiates while the others multiply.
   static TENON_DEVICE void attend_as_group(Ring& ring, int keys, const Chunk (&queries)[4], Strip& strip) {
 #ifdef TENON_HOPPER
-    if (keys == 0) return;
     const uint32_t own_first = uniform(part()) * kKeys, first_line = first_stage_address() + own_first * kLineBytes;
+    const bool lags = own_first / kKeys % 2;
     float similarities[1][32];
     uint32_t weights[4][4];
-    uint64_t batch;
-    const auto start_values = [&](uint64_t of_batch) {
+    const auto weigh = [&](int left) {
+      hide_past(left - int(own_first), similarities);
+      strip.exponentiate(similarities[0]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        wgmma<f16, 64, true, true>(strip.sums, weights[i], of_batch + kValues + 16 * i * kChunks);
-      wgmma_commit();
+      for (int i = 0; i < 16; ++i)
+        weights[i / 4][i % 4] = pack_pair<f16>(similarities[0][2 * i], similarities[0][2 * i + 1]);
     };
-    const auto take_batch = [&](int left, bool is_first) {
-      const uint64_t previous = batch;
-      batch = swizzled_descriptor(first_line + ring.next() * CHUNK_BYTES);
+    uint64_t batch = 0;
+#pragma unroll 1
+    for (int left = keys;; left -= kBatchKeys) {
+      const uint64_t values = batch + kValues;
+      const bool adds = left < keys, compares = left > 0;
+      if (compares) batch = swizzled_descriptor(first_line + ring.next() * CHUNK_BYTES);
+      if (lags) ring.refill();
+      if (lags && adds) weigh(left + kBatchKeys);
+      // The compiler would wait for every product, were a wait not in the same branch as they are.
+      if (adds) {
+        pin(weights), pin(strip.sums);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) wgmma<f16, 64, true, true>(strip.sums, weights[i], values + 16 * i * kChunks);
+        wgmma_commit();
+        wgmma_wait();
+        pin(strip.sums);
+      }
+      if (!compares) break;
       wgmma_fence();
       wgmma<f16, 64, false>(similarities[0], queries[0].at, batch);
 #pragma unroll
       for (int slice = 1; slice < 4; ++slice) wgmma<f16, 64>(similarities[0], queries[slice].at, batch + 2 * slice);
       wgmma_commit();
-      if (!is_first) start_values(previous);
-      ring.refill();
-      is_first ? wgmma_wait() : wgmma_wait<1>();
-      pin(similarities[0]);
-      hide_past(left - int(own_first), similarities);
-      const auto raised = strip.exponentiate(similarities[0]);
-      pin(similarities[0]);
+      if (!lags) ring.refill();
       wgmma_wait();
-      pin(strip.sums), pin(similarities[0]);
-      strip.follow(raised);
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        weights[i / 4][i % 4] = pack_pair<f16>(similarities[0][2 * i], similarities[0][2 * i + 1]);
-      pin(weights), pin(strip.sums);
-    };
-    take_batch(keys, true);
-#pragma unroll 1
-    for (int left = keys - kBatchKeys; left > 0; left -= kBatchKeys) take_batch(left, false);
-    wgmma_fence();
-    start_values(batch);
-    wgmma_wait();
-    pin(strip.sums);
+      pin(similarities);
+      if (!lags) weigh(left);
+    }
 #endif
   }
 
@@ -320,7 +306,7 @@ class Attention {
     if (kParts == 1) return true;
     // An odd number of chunks keeps the lanes' banks apart.
     using Passed = Vector<float, sizeof(Strip) / sizeof(float)>;
-    static_assert(kThreads * kStrips * sizeof(Passed) <= kSlots * kSlotChunks * CHUNK_BYTES);
+    static_assert(kThreads * kStrips * sizeof(Passed) <= ATTENTION_SLOTS * kSlotChunks * CHUNK_BYTES);
     const auto passed = [&](int s, uint32_t thread) -> Passed& {
       return reinterpret_cast<Passed*>(first_slot())[s * kThreads + thread];
     };

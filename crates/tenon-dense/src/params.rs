@@ -10,8 +10,6 @@ pub const DIRECT_ROWS: u32 = 32;
 pub const LINEAR_RING_BYTES: u32 = 98304;
 /// The batches of keys that a block holds at a time.
 pub const ATTENTION_SLOTS: u32 = 3;
-/// The same for the largest blocks, which finish a batch sooner than the next one arrives.
-pub const DEEP_ATTENTION_SLOTS: u32 = 4;
 
 /// See `cuda::Rows`.
 #[repr(C)]

@@ -4,7 +4,7 @@ use tenon_core::{DType, Result};
 use tenon_cuda::{Launch, Limits};
 
 use super::{Pass, Rows, kernels};
-use crate::params::{ATTENTION_SLOTS, AttentionParams, DEEP_ATTENTION_SLOTS};
+use crate::params::{ATTENTION_SLOTS, AttentionParams};
 
 /// The widths of a head that there are kernels for.
 pub const HEAD_WIDTHS: [usize; 2] = [32, 64];
@@ -35,11 +35,6 @@ impl AttentionBlock {
         Self::all(queries.dtype(), head_width, limits).rfind(fits).expect("the first always fits")
     }
 
-    /// As `kSlots` has it.
-    fn slots(self) -> usize {
-        (if (self.queries, self.threads) == (128, 512) { DEEP_ATTENTION_SLOTS } else { ATTENTION_SLOTS }) as usize
-    }
-
     /// As `kBatchKeys` has it.
     fn batch_keys(self, dtype: DType) -> usize {
         if self.threads == 512 { 128 * 128 / self.queries } else { self.threads / dtype.size() }
@@ -65,7 +60,11 @@ impl Pass<'_> {
         let launch = Launch {
             blocks: [first.sizes[1] / block.queries, first.channels / head_width, first.sizes[0]],
             threads: block.threads as u32,
-            shared_bytes: block.slots() * 2 * block.batch_keys(first.dtype()) * head_width * first.dtype().size(),
+            shared_bytes: ATTENTION_SLOTS as usize
+                * 2
+                * block.batch_keys(first.dtype())
+                * head_width
+                * first.dtype().size(),
             clustered: false,
         };
         let variant = format!("{}_{head_width}_{}_{}", first.dtype().tag(), block.queries, block.threads);
