@@ -178,8 +178,7 @@ impl BackwardWork {
             Some(ColumnProduct::Plain(weights, _)) => ("f64", weights.bytes / size_of::<f64>()),
             None => ("f32", 0),
         };
-        let slot_chunks = params.spread.lists as usize * (CELL_SLOTS / 4) as usize;
-        let launch = Launch::striding(items.max(slot_chunks).max(self.scales.bytes / 4));
+        let launch = Launch::striding(items.max(slot_chunks(params)).max(self.scales.bytes / 4));
         gpu.launch(&kernels::BAND_WEIGHTS.of(tag), launch, params)
     }
 
@@ -214,6 +213,10 @@ impl BackwardWork {
             None => Ok(()),
         }
     }
+}
+
+fn slot_chunks(params: &BackwardParams) -> usize {
+    params.spread.lists as usize * CELL_SLOTS as usize * size_of::<u32>() / CHUNK_BYTES as usize
 }
 
 fn turn_blocks(pixels: usize, channels: usize) -> usize {
@@ -281,7 +284,11 @@ impl OnGpu for Backward {
                     let sums = if work.ordered.is_some() { null_mut() } else { params.sums };
                     work.spread.run(self, gpu, &BackwardParams { sums, ..params })?;
                 }
-                params.image_blocks = closed as u32;
+                // The lists are emptied only for another piece.
+                params.spread.lists *= u32::from(first + pixels < all_pixels);
+                let lists =
+                    if lists > 0 { lists.max(Launch::striding(slot_chunks(&params).div_ceil(8)).blocks[0]) } else { 0 };
+                [params.list_blocks, params.image_blocks] = [lists as u32, closed as u32];
                 let publishes_factor = first == 0 && !scales.is_null();
                 launch(&kernels::CLOSE_PIECE, (lists + closed).max(publishes_factor.into()), &params)?;
                 add_to_weights(first, pixels)?;

@@ -14,6 +14,8 @@ use crate::params::{
 const THREADS: usize = BLOCK_THREADS as usize;
 const HEAD_BYTES: usize = 2 * size_of::<u32>();
 const SLOTS_BYTES: usize = CELL_SLOTS as usize * size_of::<u32>();
+/// A walk has warps enough that none looks through more links than this.
+const MAX_WARP_LINKS: usize = 256;
 const COLUMN_BYTES: usize = least_column_bytes(PIECE_BYTES);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +31,7 @@ pub enum SpreadRoute {
 #[derive(Clone, Copy, Debug)]
 pub struct Spread {
     pub route: SpreadRoute,
-    /// Channels that a lane takes at a time, and the lanes that share a sample.
+    /// Channels that are loaded at a time, and the lanes that share a sample.
     pub vector: usize,
     team: usize,
     /// See `SpreadParams`.
@@ -194,8 +196,11 @@ impl Spread {
             }
             SpreadRoute::Cells => {
                 let walks = params.images as usize * self.lists * self.slices;
-                let blocks = Launch::blocks((walks * self.team).div_ceil(WALK_THREADS as usize));
-                let warp_links = (pixels * shifts).div_ceil(blocks.blocks[0] * WALK_THREADS as usize / 32) as u32;
+                let warps = (walks * self.team).div_ceil(32).max((pixels * shifts).div_ceil(MAX_WARP_LINKS));
+                let (blocks, warp_links) = (
+                    Launch::blocks(warps.div_ceil(WALK_THREADS as usize / 32)),
+                    (pixels * shifts).div_ceil(warps) as u32,
+                );
                 launch(
                     kernels::WALK_CELL.of(dtype.tag()),
                     Launch { threads: WALK_THREADS, ..blocks },

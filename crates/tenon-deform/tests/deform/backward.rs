@@ -442,9 +442,12 @@ fn workspace_does_not_grow_with_the_batch() {
 
 pub fn run_every_kernel() {
     samples_may_all_land_in_one_cell(Device::Cuda(0));
-    for (index, precision) in Precision::ALL.into_iter().chain([Precision::F32; 3]).enumerate() {
-        let case =
-            Case::new("small", [2, [64, 6, 128, 8, 4, 12, 28, 36][index], [130, 8, 64, 8, 8, 8, 128, 40][index], 5, 9]);
+    let of_each_type = Precision::ALL.into_iter().zip([[64, 130], [6, 8], [128, 64], [8, 8], [4, 8]]);
+    let tiles = [Precision::F32, Precision::F16, Precision::BF16]
+        .map(|precision| [8, 12, 28].map(|channels| (precision, [channels, 8])));
+    let hopper_products = [[28, 128], [36, 40]].map(|widths| (Precision::F32, widths));
+    for (precision, [channels, outputs]) in of_each_type.chain(tiles.into_iter().flatten()).chain(hopper_products) {
+        let case = Case::new("small", [2, channels, outputs, 5, 9]);
         let values = case.values(&mut Rng::with_seed(7), precision.dtype());
         check(&case, &values, &incoming(&case, precision.dtype()), precision, Device::Cuda(0), [Contiguous; 2], ALL);
     }
