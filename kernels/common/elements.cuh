@@ -124,11 +124,11 @@ TENON_DEVICE Chunk load_chunk(const void* address) {
   return bit_cast<Chunk>(__ldg(static_cast<const uint4*>(address)));
 }
 
-// Four elements of it.
-template <class T>
-TENON_DEVICE Vector<T, 4> load_four(const T* first) {
-  if constexpr (sizeof(T) == 2) return bit_cast<Vector<T, 4>>(__ldg(reinterpret_cast<const uint2*>(first)));
-  else return bit_cast<Vector<T, 4>>(load_chunk(first));
+// Four elements of it, as any type of their size.
+template <class T, class As = Vector<T, 4>>
+TENON_DEVICE As load_four(const T* first) {
+  if constexpr (sizeof(T) == 2) return bit_cast<As>(__ldg(reinterpret_cast<const uint2*>(first)));
+  else return bit_cast<As>(load_chunk(first));
 }
 
 TENON_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
@@ -201,18 +201,22 @@ TENON_DEVICE int64_t offset_in(const AnyFloats& t, int64_t i, int64_t j, int64_t
   return i * t.strides[0] + j * t.strides[1] + k * t.strides[2];
 }
 
-// Stores the first `count` of a row's elements from `column` on.
+// Stores a run's first `count` elements, `stride` apart.
 template <class T, int N>
-TENON_DEVICE void store_run(const AnyFloats& t, int64_t row, int64_t column, int count, const Vector<T, N>& run) {
-  T* first = static_cast<T*>(t.data) + offset_in(t, row, column);
-  if (t.strides[1] == 1 && count >= N && aligned_for<Vector<T, N>>(first)) {
+TENON_DEVICE void store_run(T* first, int64_t stride, int count, const Vector<T, N>& run) {
+  if (stride == 1 && count >= N && aligned_for<Vector<T, N>>(first)) {
     *reinterpret_cast<Vector<T, N>*>(first) = run;
     return;
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (i < count) first[i * t.strides[1]] = run.at[i];
+    if (i < count) first[i * stride] = run.at[i];
   }
+}
+
+template <class T, int N>
+TENON_DEVICE void store_run(const AnyFloats& t, int64_t row, int64_t column, int count, const Vector<T, N>& run) {
+  store_run(static_cast<T*>(t.data) + offset_in(t, row, column), t.strides[1], count, run);
 }
 
 // A count that lives on the device. Null means the capacity.

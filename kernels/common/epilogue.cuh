@@ -20,6 +20,12 @@ struct OutputRow {
   }
 };
 
+template <int N, class Real, class Function>
+TENON_DEVICE void change_each(Real* values, Function function) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = function(values[i]);
+}
+
 // The activations that take no more than a comparison. That is false for NaN, which therefore passes through.
 template <class Real, int N>
 TENON_DEVICE void rectify(const EpilogueParams& p, Real (&values)[N]) {
@@ -34,17 +40,14 @@ TENON_DEVICE void rectify(const EpilogueParams& p, Real (&values)[N]) {
 
 template <class Real, int N>
 TENON_DEVICE void activate(const EpilogueParams& p, Real (&values)[N]) {
-  const auto each = [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = function(values[i]);
-  };
   if (p.activation == TENON_ACTIVATION_RELU || p.activation == TENON_ACTIVATION_LEAKY_RELU) {
     rectify(p, values);
   } else if (p.activation == TENON_ACTIVATION_SELU) {
-    each([](Real v) { return Real(kSeluScale) * (v < 0 ? Real(kSeluAlpha) * expm1(v) : v); });
+    // Unlike `selu`, this keeps its relative error where all the values are small.
+    change_each<N>(values, [](Real v) { return Real(kSeluScale) * (v < 0 ? Real(kSeluAlpha) * expm1(v) : v); });
   } else if (p.activation == TENON_ACTIVATION_SILU) {
-    if constexpr (kSame<Real, float>) each([](float v) { return __fdividef(v, 1 + expf(-v)); });
-    else each([](double v) { return v / (1 + exp(-v)); });
+    if constexpr (kSame<Real, float>) change_each<N>(values, [](float v) { return __fdividef(v, 1 + expf(-v)); });
+    else change_each<N>(values, [](double v) { return v / (1 + exp(-v)); });
   }
 }
 
@@ -122,15 +125,7 @@ TENON_DEVICE void finish(const EpilogueParams& p, const OutputRow (&rows)[kRows]
   for (int r = 0; r < kRows; ++r) {
     if (!rows[r].present) continue;
     T* first = element<T>(p.output, rows[r].output + channel * stride);
-    const Run run = narrow_all<T, N>(values + r * N, 1);
-    if (stride == 1 && count >= N && aligned_for<Run>(first)) {
-      *reinterpret_cast<Run*>(first) = run;
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (i < count) first[i * stride] = run.at[i];
-      }
-    }
+    store_run(first, stride, count, narrow_all<T, N>(values + r * N, 1));
   }
 }
 

@@ -115,12 +115,7 @@ class Product {
     }
   }
 
-  TENON_DEVICE void pin_registers() {
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) pin(sums_[i]);
-#pragma unroll
-    for (int i = 0; i < 8 * kSteps * kPasses<Math>; ++i) pin(operands_[i / (8 * kSteps)][i / 4 % (2 * kSteps)][i % 4]);
-  }
+  TENON_DEVICE void pin_registers() { pin(sums_), pin(operands_); }
 #else
   template <class Operand>
   TENON_DEVICE void pass(const uint32_t (&a)[2 * kSteps][4], const Chunk* weights) {

@@ -30,13 +30,6 @@ template <class T>
 using Four = Vector<uint32_t, sizeof(T)>;
 using Floats = Vector<float, 4>;
 
-// For memory that no thread of this kernel writes.
-template <class T>
-TENON_DEVICE Four<T> load_words(const T* first) {
-  if constexpr (sizeof(T) == 2) return bit_cast<Four<T>>(__ldg(reinterpret_cast<const uint2*>(first)));
-  else return load_chunk(first);
-}
-
 template <class T>
 TENON_DEVICE Floats widen_four(Four<T> words) {
   if constexpr (sizeof(T) == 2) {

@@ -163,7 +163,7 @@ TENON_DEVICE void walk_cell(const BackwardParams& p) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const T* const first = static_cast<const T*>(p.image_rows) + (corner(i / 2) + channel);
-    if (has[i % 2] && inside(i / 2)) loaded[i % 2][i / 2] = load_words(first + i % 2 * kHalfChannels);
+    if (has[i % 2] && inside(i / 2)) loaded[i % 2][i / 2] = load_four<T, Four<T>>(first + i % 2 * kHalfChannels);
   }
   const uint32_t octet_channel = cell.group * group_channels + min(octet_first, group_channels - 1);
   plan_round<T>(p, reader, cell.group, octet_channel, sample_factor);

@@ -30,9 +30,8 @@ struct Cell {
   // `origin` is a row and a pixel in front of the plane.
   template <int kPitch, class T>
   TENON_DEVICE Vector<T*, 4> corners(const BackwardParams& p, T* origin) const {
-    T *const upper = advanced(origin, code >> 4, kPitch * sizeof(T)), *const lower =
-                                                                          advanced(upper, p.conv.input_size[1],
-                                                                                   kPitch * sizeof(T));
+    T* const upper = advanced(origin, code >> 4, kPitch * sizeof(T));
+    T* const lower = advanced(upper, p.conv.input_size[1], kPitch * sizeof(T));
     return {{upper, upper + kPitch, lower, lower + kPitch}};
   }
 };
@@ -290,7 +289,8 @@ class SpreadTile {
       const auto corners = next.cell.corners<kPitch>(p_, values);
 #pragma unroll
       for (int k = 0; k < 4; ++k)
-        next_corners[k] = Cell{next.cell.code & loaded_corners}.has(k) ? load_words(corners.at[k]) : Four<T>{};
+        next_corners[k] =
+            Cell{next.cell.code & loaded_corners}.has(k) ? load_four<T, Four<T>>(corners.at[k]) : Four<T>{};
     };
     float sums[4][4] = {};
 

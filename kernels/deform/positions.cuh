@@ -25,6 +25,10 @@ struct Position {
   }
 };
 
+TENON_DEVICE uint32_t load_bits(bool wide, const void* address) {
+  return wide ? __ldg(static_cast<const uint32_t*>(address)) : __ldg(static_cast<const uint16_t*>(address));
+}
+
 // The bits of an element of a tensor that has type T, or unless `kMixed` is false, float32 beside a half type.
 template <class T, bool kMixed = true>
 TENON_DEVICE float decode(const Strided& t, uint32_t bits) {
@@ -48,10 +52,7 @@ class Channels {
 
   TENON_DEVICE void skip(uint32_t channels) { first_ += channels * step_; }
 
-  TENON_DEVICE uint32_t load(int channel) const {
-    const void* const at = first_ + channel * step_;
-    return wide_ ? __ldg(static_cast<const uint32_t*>(at)) : __ldg(static_cast<const uint16_t*>(at));
-  }
+  TENON_DEVICE uint32_t load(int channel) const { return load_bits(wide_, first_ + channel * step_); }
 
   TENON_DEVICE void store(int channel, float value) const {
     void* const at = first_ + channel * step_;

@@ -158,8 +158,7 @@ class Sampler {
 
   template <bool kMixed>
   static TENON_DEVICE uint32_t load(const Strided& t, const void* address) {
-    return sizeof(T) == 4 || (kMixed && t.float32) ? __ldg(static_cast<const uint32_t*>(address))
-                                                   : __ldg(static_cast<const uint16_t*>(address));
+    return load_bits(sizeof(T) == 4 || (kMixed && t.float32), address);
   }
 
   const char *offsets_, *masks_;

@@ -18,7 +18,7 @@ constexpr int kRunOf = kColumns < 32 ? kColumns / 4 : 8;
 template <class T, int kStrips, int kColumns, class RowOf>
 TENON_DEVICE void finish_layer(const LayerParams& p, float* sums, uint32_t first_output, uint32_t end,
                                RowOf row_of_sum) {
-  constexpr int N = kRunOf<kColumns>, kRows = 2 * kStrips;
+  constexpr int N = kRunOf<kColumns>, kRows = 2 * kStrips, kSums = kStrips * kColumns / 2;
   using Floats = Vector<float, N>;
 
   // `change(values, row, first output, whether it exists)` for each run.
@@ -36,10 +36,6 @@ TENON_DEVICE void finish_layer(const LayerParams& p, float* sums, uint32_t first
       for (int i = 0; i < N; ++i) sum(i) = values.at[i];
     }
   };
-  const auto each_sum = [&](auto change) {
-#pragma unroll
-    for (int i = 0; i < kStrips * kColumns / 2; ++i) sums[i] = change(sums[i]);
-  };
   const auto add = [](float* values, auto run) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] += widen(run.at[i]);
@@ -48,7 +44,8 @@ TENON_DEVICE void finish_layer(const LayerParams& p, float* sums, uint32_t first
   each_run([&](float* values, uint32_t, uint32_t output, bool) {
     add(values, *reinterpret_cast<const Floats*>(p.bias + min(output, p.outputs - N)));
   });
-  if (p.limit < INFINITY) each_sum([&](float sum) { return fabsf(sum) > p.limit ? copysignf(p.limit, sum) : sum; });
+  if (p.limit < INFINITY)
+    change_each<kSums>(sums, [&](float sum) { return fabsf(sum) > p.limit ? copysignf(p.limit, sum) : sum; });
 
   // Rotary encoding: each pair of channels turns by an angle of its point, the same in every head.
   if (first_output < p.turned_outputs) {
@@ -71,7 +68,7 @@ TENON_DEVICE void finish_layer(const LayerParams& p, float* sums, uint32_t first
           exists ? *reinterpret_cast<const Vector<T, N>*>(row_of<T>(p.residual, row) + output) : Vector<T, N>{});
     });
   }
-  if (p.applies_selu) each_sum([](float sum) { return selu(sum); });
+  if (p.applies_selu) change_each<kSums>(sums, [](float sum) { return selu(sum); });
 
   const auto store_as = [&](auto type) {
     using Stored = decltype(type);
