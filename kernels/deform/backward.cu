@@ -19,6 +19,19 @@ TENON_DEVICE void store_slopes(const BackwardParams& p, const Position& at, uint
   if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), undo * slopes.at[2]);
 }
 
+// Adds to a corner's sums, from `channel` on.
+template <class Real, int N>
+TENON_DEVICE void add_terms(const BackwardParams& p, Real* sums, uint32_t channel, const Real (&terms)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
+}
+
+#ifdef TENON_ADDS_FOURS
+TENON_DEVICE void add_terms(const BackwardParams&, float* sums, uint32_t channel, const float (&terms)[4]) {
+  add_four(sums + channel, terms);
+}
+#endif
+
 // A block takes one tap of one offset group for a run of pixels, and a team of lanes one pixel.
 template <class T, int N>
 TENON_DEVICE void spread(const BackwardParams& p) {
@@ -69,15 +82,7 @@ TENON_DEVICE void spread(const BackwardParams& p) {
         terms[i] = weights[k] * widen(gradient.at[i]);
       }
       if (!p.sums || !inside[k] || weights[k] == 0) continue;
-      Real* const sums = static_cast<Real*>(p.sums) + corners[k];
-#ifdef TENON_ADDS_FOURS
-      if constexpr (N == 4 && kSame<Real, float>) {
-        add_four(sums + channel, terms);
-        continue;
-      }
-#endif
-#pragma unroll
-      for (int i = 0; i < N; ++i) atomicAdd(sums + place_of(p, channel + i), terms[i]);
+      add_terms(p, static_cast<Real*>(p.sums) + corners[k], channel, terms);
     }
     if (p.keeps_samples) column = narrow_all<T, N>(samples, 1);
   }
