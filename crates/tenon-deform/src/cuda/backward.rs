@@ -13,12 +13,9 @@ use tenon_cuda::{Family, Gpu, Launch, Limits};
 use super::kernels;
 use super::ordered::Ordered;
 use super::scales::searches;
-use super::spread::{Spread, SpreadRoute};
+use super::spread::{Spread, SpreadRoute, slot_chunks, unlink_blocks};
 use crate::check::{Backward, Bands};
-use crate::params::{
-    BACKWARD_WIDTH, BackwardParams, CELL_SLOTS, ColumnParams, ColumnScales, LINK_BATCH, NARROW_BACKWARD_WIDTH,
-    TURN_SIDE,
-};
+use crate::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, ColumnScales, NARROW_BACKWARD_WIDTH, TURN_SIDE};
 
 /// About how much a piece's images and columns take. Each piece costs an H100 some 25 µs in launches that start and drain.
 pub(super) const PIECE_BYTES: usize = 288 << 20;
@@ -178,7 +175,7 @@ impl BackwardWork {
             Some(ColumnProduct::Plain(weights, _)) => ("f64", weights.bytes / size_of::<f64>()),
             None => ("f32", 0),
         };
-        let launch = Launch::striding(items.max(slot_chunks(params)).max(self.scales.bytes / 4));
+        let launch = Launch::striding(items.max(slot_chunks(&params.spread)).max(self.scales.bytes / 4));
         gpu.launch(&kernels::BAND_WEIGHTS.of(tag), launch, params)
     }
 
@@ -213,10 +210,6 @@ impl BackwardWork {
             None => Ok(()),
         }
     }
-}
-
-fn slot_chunks(params: &BackwardParams) -> usize {
-    params.spread.lists as usize * CELL_SLOTS as usize * size_of::<u32>() / CHUNK_BYTES as usize
 }
 
 fn turn_blocks(pixels: usize, channels: usize) -> usize {
@@ -260,10 +253,7 @@ impl OnGpu for Backward {
             let (start, end) = (first_image * shape.image_pixels(), (first_image + images) * shape.image_pixels());
             for first in (start..end).step_by(work.pixels) {
                 let pixels = work.pixels.min(end - first);
-                let linked = if spreads && work.spread.route == SpreadRoute::Cells { pixels } else { 0 };
-                let lists =
-                    Launch::striding(linked * (shape.offset_groups * shape.taps()).div_ceil(LINK_BATCH as usize))
-                        .blocks[0];
+                let lists = if spreads { work.spread.link_blocks(shape, pixels) } else { 0 };
                 let opened = if first == start && spreads { of_images } else { 0 };
                 let closed = if first + pixels == end && self.input.is_some() { of_images } else { 0 };
                 (params.conv.first_pixel, params.conv.pixels) = (first as i64, pixels as i64);
@@ -284,10 +274,11 @@ impl OnGpu for Backward {
                     let sums = if work.ordered.is_some() { null_mut() } else { params.sums };
                     work.spread.run(self, gpu, &BackwardParams { sums, ..params })?;
                 }
-                // The lists are emptied only for another piece.
-                params.spread.lists *= u32::from(first + pixels < all_pixels);
-                let lists =
-                    if lists > 0 { lists.max(Launch::striding(slot_chunks(&params).div_ceil(8)).blocks[0]) } else { 0 };
+                if first + pixels == all_pixels {
+                    // No piece follows that would need them emptied.
+                    params.spread.lists = 0;
+                }
+                let lists = unlink_blocks(lists, &params.spread);
                 [params.list_blocks, params.image_blocks] = [lists as u32, closed as u32];
                 let publishes_factor = first == 0 && !scales.is_null();
                 launch(&kernels::CLOSE_PIECE, (lists + closed).max(publishes_factor.into()), &params)?;

@@ -8,7 +8,8 @@ use super::backward::{PIECE_BYTES, least_column_bytes};
 use super::kernels;
 use crate::check::{Backward, Bands, Shape};
 use crate::params::{
-    BackwardParams, CELL_SLOTS, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams, WALK_THREADS,
+    BackwardParams, CELL_SLOTS, LINK_BATCH, MAX_PACKED_EXTENT, SPREAD_FIXED_BYTES, SPREAD_TAPS, SpreadParams,
+    WALK_THREADS,
 };
 
 const THREADS: usize = BLOCK_THREADS as usize;
@@ -16,6 +17,8 @@ const HEAD_BYTES: usize = 2 * size_of::<u32>();
 const SLOTS_BYTES: usize = CELL_SLOTS as usize * size_of::<u32>();
 /// A walk has warps enough that none looks through more links than this.
 const MAX_WARP_LINKS: usize = 256;
+/// The chunks of slots that a thread empties between two pieces.
+const EMPTIED_CHUNKS: usize = 8;
 const COLUMN_BYTES: usize = least_column_bytes(PIECE_BYTES);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +53,16 @@ pub struct Spread {
 
 fn tile_shared_bytes(dtype: DType) -> usize {
     SPREAD_FIXED_BYTES as usize + SPREAD_TAPS as usize * THREADS * 4 * dtype.size()
+}
+
+pub(super) fn slot_chunks(params: &SpreadParams) -> usize {
+    params.lists as usize * SLOTS_BYTES / CHUNK_BYTES as usize
+}
+
+/// The blocks that store the slopes of what `link_blocks` linked, and empty the lists.
+pub(super) fn unlink_blocks(link_blocks: usize, params: &SpreadParams) -> usize {
+    let emptying = Launch::striding(slot_chunks(params).div_ceil(EMPTIED_CHUNKS)).blocks[0];
+    if link_blocks > 0 { link_blocks.max(emptying) } else { 0 }
 }
 
 /// Whether a piece is several rows of tiles that are mostly full, within that kernel's 32-bit indices.
@@ -131,6 +144,12 @@ impl Spread {
     /// In all the planes of one image.
     pub fn image_values(&self, shape: &Shape) -> usize {
         shape.input[0] * shape.input[1] * (shape.channels / self.plane_channels.max(1) * self.plane_pitch())
+    }
+
+    /// The blocks that enter the samples of some pixels in their cells' lists.
+    pub fn link_blocks(&self, shape: &Shape, pixels: usize) -> usize {
+        let batches = (shape.offset_groups * shape.taps()).div_ceil(LINK_BATCH as usize);
+        if self.route == SpreadRoute::Cells { Launch::striding(pixels * batches).blocks[0] } else { 0 }
     }
 
     /// As `SpreadTile` has it.
