@@ -114,6 +114,12 @@ static_assert(sizeof(Chunk) == CHUNK_BYTES);
 template <class T>
 constexpr int kChunkElements = CHUNK_BYTES / sizeof(T);
 
+template <int N, class Real, class Function>
+TENON_DEVICE void change_each(Real* values, Function function) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = function(values[i]);
+}
+
 template <class V>
 TENON_DEVICE bool aligned_for(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % alignof(V) == 0;

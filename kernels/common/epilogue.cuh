@@ -20,21 +20,13 @@ struct OutputRow {
   }
 };
 
-template <int N, class Real, class Function>
-TENON_DEVICE void change_each(Real* values, Function function) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = function(values[i]);
-}
-
 // The activations that take no more than a comparison. That is false for NaN, which therefore passes through.
 template <class Real, int N>
 TENON_DEVICE void rectify(const EpilogueParams& p, Real (&values)[N]) {
   if (p.activation == TENON_ACTIVATION_RELU) {
-#pragma unroll
-    for (Real& v : values) v = v < 0 ? 0 : v;
+    change_each<N>(values, [](Real v) { return v < 0 ? 0 : v; });
   } else if (p.activation == TENON_ACTIVATION_LEAKY_RELU) {
-#pragma unroll
-    for (Real& v : values) v = v < 0 ? v * Real(p.negative_slope) : v;
+    change_each<N>(values, [&](Real v) { return v < 0 ? v * Real(p.negative_slope) : v; });
   }
 }
 

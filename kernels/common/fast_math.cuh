@@ -19,6 +19,11 @@ TENON_DEVICE float selu(float x) {
   return x < 0 ? fmaf(power_of_two(x * kLog2E), kDepth, -kDepth) : kScale * x;
 }
 
+template <int N>
+TENON_DEVICE void apply_selu(float* values) {
+  change_each<N>(values, [](float v) { return selu(v); });
+}
+
 // With the normal distribution's tail from Abramowitz and Stegun's 26.2.17, which is within 1e-7.
 TENON_DEVICE float gelu(float x) {
   const float t = __fdividef(1, fmaf(fabsf(x), 0.2316419f, 1));

@@ -30,8 +30,7 @@ TENON_DEVICE bool is_padded_pixel(const FrameParams& frame, uint32_t y, uint32_t
 }
 
 TENON_DEVICE Four selu(Four values) {
-#pragma unroll
-  for (float& v : values.at) v = selu(v);
+  apply_selu<4>(values.at);
   return values;
 }
 
