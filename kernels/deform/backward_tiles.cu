@@ -164,13 +164,10 @@ class SpreadTile {
   };
 
   TENON_DEVICE Shifts load_shifts() const {
-    Channels<T> offsets(p_.conv.offset, own_pixel(), 2 * own_shift()), masks(p_.conv.mask, own_pixel(), own_shift());
+    PixelShifts<T> source(p_.conv.offset, p_.conv.mask, own_pixel(), own_shift());
     Shifts shifts;
 #pragma unroll
-    for (uint32_t i = 0; i < kOwnTaps && has_own(i); ++i) {
-      shifts.of_tap[i] = {offsets.load(0), offsets.load(1), p_.conv.mask.data ? masks.load(0) : 0};
-      offsets.skip(2 * kTeam), masks.skip(kTeam);
-    }
+    for (uint32_t i = 0; i < kOwnTaps && has_own(i); ++i) shifts.of_tap[i] = source.load(0), source.skip(kTeam);
     return shifts;
   }
 
@@ -323,15 +320,13 @@ class SpreadTile {
   }
 
   TENON_DEVICE void store_slopes() const {
-    Channels<T> offsets(p_.grad_offset, own_pixel(), 2 * own_shift()), masks(p_.grad_mask, own_pixel(), own_shift());
+    PixelShifts<T> gradients(p_.grad_offset, p_.grad_mask, own_pixel(), own_shift());
     const float undo = gradient_scale<T>(p_, own_pixel().image).undo, undo_masked = undo * sample_scale<T>(p_).undo;
 #pragma unroll
     for (uint32_t i = 0; i < kOwnTaps && has_own(i); ++i) {
       const TileSample slopes = shared().samples[i * BLOCK_THREADS + threadIdx.x];
-      if (p_.grad_offset.data)
-        offsets.store(0, undo_masked * slopes.down), offsets.store(1, undo_masked * slopes.across);
-      if (p_.grad_mask.data) masks.store(0, undo * slopes.mask);
-      offsets.skip(2 * kTeam), masks.skip(kTeam);
+      gradients.store(0, undo_masked * slopes.down, undo_masked * slopes.across, undo * slopes.mask);
+      gradients.skip(kTeam);
     }
   }
 

@@ -65,21 +65,18 @@ TENON_DEVICE void link_samples(const BackwardParams& p, Blocks blocks) {
   for_each_item(blocks, LinkBatch::items(p), [&](int64_t item) {
     const LinkBatch batch(p, item);
     const Position at(conv, batch.pixel);
-    const Channels<T> offsets(conv.offset, at, 2 * batch.first_shift), masks(conv.mask, at, batch.first_shift);
+    const PixelShifts<T> source(conv.offset, conv.mask, at, batch.first_shift);
     Shift shifts[LINK_BATCH];
 #pragma unroll
-    for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i)
-      shifts[i] = {offsets.load(2 * i), offsets.load(2 * i + 1), conv.mask.data ? masks.load(i) : 0};
+    for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i) shifts[i] = source.load(i);
 
     CellLink links[LINK_BATCH];
     uint32_t lists[LINK_BATCH], ranks[LINK_BATCH];
 #pragma unroll
     for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i) {
       const uint32_t shift = batch.first_shift + i, tap = shift % p.taps;
-      const Span<float> rows(at.y * conv.stride[0] - conv.pad[0] + tap / p.weight.kernel[3] * conv.dilation[0],
-                             decode<T>(conv.offset, shifts[i].dy), conv.input_size[0]),
-          columns(at.x * conv.stride[1] - conv.pad[1] + tap % p.weight.kernel[3] * conv.dilation[1],
-                  decode<T>(conv.offset, shifts[i].dx), conv.input_size[1]);
+      const auto rows = tap_span(conv, 0, at.y, tap / p.weight.kernel[3], decode<T>(conv.offset, shifts[i].dy)),
+                 columns = tap_span(conv, 1, at.x, tap % p.weight.kernel[3], decode<T>(conv.offset, shifts[i].dx));
       links[i] = {kEnd, rows.weights[1], columns.weights[1], conv.mask.data ? decode<T>(conv.mask, shifts[i].mask) : 1};
       lists[i] = list_of(p, at, shift / p.taps, rows, columns);
       if (lists[i] != kOutside) ranks[i] = atomicAdd(&cell_heads(p)[lists[i]].count, 1);
@@ -121,14 +118,12 @@ TENON_DEVICE void store_batch_slopes(const BackwardParams& p, const LinkBatch& b
 #pragma unroll
     for (uint32_t i = 0; i < 4 * LINK_BATCH; ++i) products[i / 4].at[i % 4] += parts[i / 4].at[i % 4];
   }
-  const Channels<T> offsets(p.grad_offset, at, 2 * batch.first_shift), masks(p.grad_mask, at, batch.first_shift);
+  const PixelShifts<T> gradients(p.grad_offset, p.grad_mask, at, batch.first_shift);
 #pragma unroll
   for (uint32_t i = 0; i < LINK_BATCH && i < batch.count; ++i) {
     const auto [next, down, across, mask] = links[i];
     const auto slopes = next == kOutside ? PerCorner{} : slopes_of(products[i], down, across);
-    for (int axis = 0; axis < 2 && p.grad_offset.data; ++axis)
-      offsets.store(2 * i + axis, mask * (undo * slopes.at[axis]));
-    if (p.grad_mask.data) masks.store(i, undo * slopes.at[2]);
+    gradients.store(i, mask * (undo * slopes.at[0]), mask * (undo * slopes.at[1]), undo * slopes.at[2]);
   }
 }
 

@@ -66,6 +66,29 @@ class Channels {
   char* first_;
 };
 
+// One position of the offsets and the masks, or of their gradients, from some shift on.
+template <class T>
+class PixelShifts {
+ public:
+  TENON_DEVICE PixelShifts(const Strided& offset, const Strided& mask, const Position& at, uint32_t first)
+      : offsets_(offset, at, 2 * first), masks_(mask, at, first), has_offsets_(offset.data), has_masks_(mask.data) {}
+
+  TENON_DEVICE void skip(uint32_t shifts) { offsets_.skip(2 * shifts), masks_.skip(shifts); }
+
+  TENON_DEVICE Shift load(int shift) const {
+    return {offsets_.load(2 * shift), offsets_.load(2 * shift + 1), has_masks_ ? masks_.load(shift) : 0};
+  }
+
+  TENON_DEVICE void store(int shift, float down, float across, float mask) const {
+    if (has_offsets_) offsets_.store(2 * shift, down), offsets_.store(2 * shift + 1, across);
+    if (has_masks_) masks_.store(shift, mask);
+  }
+
+ private:
+  Channels<T> offsets_, masks_;
+  const bool has_offsets_, has_masks_;
+};
+
 // The whole part of an offset, apart from its fraction so that a large pixel index cannot round that away.
 // For extents below MAX_PACKED_EXTENT: an offset beyond every image is outside whatever its sign, and NaN gives a NaN
 // fraction.
@@ -99,6 +122,11 @@ struct Span {
   TENON_DEVICE bool is_inside(bool second) const { return second ? inside[1] : inside[0]; }
 };
 
+template <class Real>
+TENON_DEVICE Span<Real> tap_span(const ColumnParams& p, int axis, int64_t output, int64_t tap, Real offset) {
+  return {output * p.stride[axis] - p.pad[axis] + tap * p.dilation[axis], offset, p.input_size[axis]};
+}
+
 // `shift` is offset group * taps + tap.
 template <class T>
 struct Tap {
@@ -106,10 +134,9 @@ struct Tap {
   Sum<T> mask;
 
   TENON_DEVICE Tap(const ColumnParams& p, const Position& at, int64_t tap, int64_t shift)
-      : rows(at.y * p.stride[0] - p.pad[0] + quotient(tap, p.kernel[1]) * p.dilation[0],
-             load_mixed<T>(p.offset, at.in(p.offset, 2 * shift)), p.input_size[0]),
-        columns(at.x * p.stride[1] - p.pad[1] + (tap - quotient(tap, p.kernel[1]) * p.kernel[1]) * p.dilation[1],
-                load_mixed<T>(p.offset, at.in(p.offset, 2 * shift + 1)), p.input_size[1]),
+      : rows(tap_span(p, 0, at.y, quotient(tap, p.kernel[1]), load_mixed<T>(p.offset, at.in(p.offset, 2 * shift)))),
+        columns(tap_span(p, 1, at.x, tap - quotient(tap, p.kernel[1]) * p.kernel[1],
+                         load_mixed<T>(p.offset, at.in(p.offset, 2 * shift + 1)))),
         mask(p.mask.data ? load_mixed<T>(p.mask, at.in(p.mask, shift)) : 1) {}
 };
 
