@@ -16,6 +16,13 @@ TENON_DEVICE Real weight_of(const GradientParams& p, Real incoming, Real distanc
   else return distance == 0 ? 0 : distance != distance ? distance : incoming;
 }
 
+// One instruction, where CUDA 12 spends two on `copysign` alone.
+TENON_DEVICE float times_sign(float value, float sign) {
+  return __uint_as_float(__float_as_uint(value) ^ (__float_as_uint(sign) & 0x80000000u));
+}
+
+TENON_DEVICE double times_sign(double value, double sign) { return value * copysign(1.0, sign); }
+
 template <Slope kSlope, class Real>
 TENON_DEVICE void add_slope(const GradientParams& p, Real& sum, Real weight, Real distance, Real t) {
   if constexpr (kSlope == Slope::linear) {
@@ -23,7 +30,7 @@ TENON_DEVICE void add_slope(const GradientParams& p, Real& sum, Real weight, Rea
   } else if constexpr (kSlope == Slope::power) {
     if (t != 0 && weight != 0) sum += weight * copysign(pow(fabs(t) / distance, Real(p.p - 1)), t);
   } else if (kSlope == Slope::sign ? t != 0 : !(fabs(t) < distance)) {
-    sum += weight * copysign(Real(1), t);
+    sum += times_sign(weight, t);
   }
 }
 
