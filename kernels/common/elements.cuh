@@ -146,12 +146,20 @@ TENON_DEVICE T* advanced(T* first, uint32_t index, uint32_t bytes) {
   return first;
 }
 
+// Steps through global memory with one addition, which the compiler would otherwise turn into a 64-bit product.
+template <class T>
+TENON_DEVICE void step_on(T*& address, int64_t stride) {
+  address += stride;
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+}
+
 // `count` elements that lie `stride` apart, and zeros after them. `first` is not read if `count` is not positive.
 template <class T>
 TENON_DEVICE Chunk gather_elements(const T* first, int64_t stride, int count) {
   Vector<T, kChunkElements<T>> values;
 #pragma unroll
-  for (int i = 0; i < kChunkElements<T>; ++i) values.at[i] = i < count ? first[i * stride] : narrow<T>(0);
+  for (int i = 0; i < kChunkElements<T>; ++i, step_on(first, stride)) values.at[i] = i < count ? *first : narrow<T>(0);
   return bit_cast<Chunk>(values);
 }
 
@@ -215,8 +223,8 @@ TENON_DEVICE void store_run(T* first, int64_t stride, int count, const Vector<T,
     return;
   }
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (i < count) first[i * stride] = run.at[i];
+  for (int i = 0; i < N; ++i, step_on(first, stride)) {
+    if (i < count) *first = run.at[i];
   }
 }
 

@@ -107,8 +107,8 @@ TENON_DEVICE void finish(const EpilogueParams& p, const OutputRow (&rows)[kRows]
     if (rows[0].present && rows[1].present && rows[1].output == rows[0].output + 1 && stride % 2 == 0 &&
         aligned_for<Vector<T, 2>>(first)) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (i < count) *reinterpret_cast<Vector<T, 2>*>(first + i * stride) = narrow_all<T, 2>(values + i, N);
+      for (int i = 0; i < N; ++i, step_on(first, stride)) {
+        if (i < count) *reinterpret_cast<Vector<T, 2>*>(first) = narrow_all<T, 2>(values + i, N);
       }
       return;
     }

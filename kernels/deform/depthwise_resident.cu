@@ -9,27 +9,34 @@ namespace tenon {
 
 constexpr int kChunks = RESIDENT_CHUNKS;
 
+// As `items[row * kChunks + chunk]`, whose 32-bit sum would cost two more instructions for each corner.
+template <class Item>
+TENON_DEVICE Item in_row(const Item* items, uint32_t row, uint32_t chunk) {
+  return reinterpret_cast<const Item(*)[kChunks]>(items + chunk)[row][0];
+}
+
 // A lane's sums start with its chunk `first_chunk`. Eight lanes cover all the banks, since they differ in that and in
 // their first corner.
 template <class T, bool kMixed, int N>
 TENON_DEVICE void add_taps(const ConvParams& p, const Pixel& pixel, uint32_t slab, const Chunk* plane,
                            const Vector<float, N>* weights, float (&sums)[kChunks][N]) {
   const uint32_t first_chunk = threadIdx.x % kChunks, turn = threadIdx.x / kChunks % 4;
-  const uint32_t taps = p.window.taps.value, first_shift = slab / p.offset_group_runs * taps;
-  const auto sampler = Sampler<T>(p, pixel).in_one_plane();
-  Shift shift = sampler.template load_shift<kMixed>(p, first_shift);
+  const uint32_t taps = p.window.taps.value;
+  auto sampler = Sampler<T>(p, pixel).in_one_plane();
+  sampler.skip_shifts(p, slab / p.offset_group_runs * taps);
+  Shift shift = sampler.template load_shift<kMixed>(p, 0);
 #pragma unroll 1
   for (uint32_t tap = 0; tap < taps; ++tap) {
-    const Shift current = shift;
-    shift = sampler.template load_shift<kMixed>(p, first_shift + min(tap + 1, taps - 1));
-    const Sample<T> sample = sampler.template locate<kMixed>(p, current, 0, tap, turn, true);
+    const Sample<T> sample = sampler.template locate<kMixed>(p, shift, 0, tap, turn, true);
+    sampler.skip_shifts(p, 1);
+    if (tap + 1 < taps) shift = sampler.template load_shift<kMixed>(p, 0);
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       Corners corners;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) corners.at[i] = (plane + (c ^ first_chunk))[sample.pixels.at[i] * kChunks];
+      for (int i = 0; i < 4; ++i) corners.at[i] = in_row(plane, sample.pixels.at[i], c ^ first_chunk);
       const auto sampled = widen_chunk<T>(blend<T>(corners, sample.weights));
-      const auto weight = weights[tap * kChunks + (c ^ first_chunk)];
+      const auto weight = in_row(weights, tap, c ^ first_chunk);
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[c][i] += weight.at[i] * sampled.at[i];
     }

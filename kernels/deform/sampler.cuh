@@ -107,6 +107,10 @@ class Sampler {
     return alone.image_ = 0, alone;
   }
 
+  TENON_DEVICE void skip_shifts(const ConvParams& p, uint32_t count) {
+    step_on(offsets_, 2 * count * p.offset_bytes), masks_ += count * p.mask_bytes;
+  }
+
   // `index` is offset group * taps + tap. Unless `kMixed`, the offset and the mask have type T.
   template <bool kMixed = true>
   TENON_DEVICE Shift load_shift(const ConvParams& p, uint32_t index) const {
@@ -135,10 +139,11 @@ class Sampler {
     float weights[4];
 #pragma unroll
     for (uint32_t c = 0; c < 2; ++c) {
-      const uint32_t right = (corner ^ turn ^ c) & 1, upper = corner + right;
-      const bool down = (upper ^ turn) & 2;
+      // The pitch is 2 modulo 4, so the two bits of what is missing to the turn choose the column and the row.
+      const uint32_t missing = turn + c - corner, right = missing & 1, down = missing & 2;
       const float across = right ? fx : 1 - fx;
-      pixels.at[c] = down ? upper + pitch : upper, pixels.at[c + 2] = down ? upper : upper + pitch;
+      pixels.at[c] = corner + right + down * (pitch / 2);
+      pixels.at[c + 2] = corner + right + pitch - down * (pitch / 2);
       weights[c] = (down ? rows[1] : rows[0]) * across, weights[c + 2] = (down ? rows[0] : rows[1]) * across;
     }
     return {pixels, bit_cast<CornerWeights<T>>(narrow_all<T, 4>(weights, 1))};
