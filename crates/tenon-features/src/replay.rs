@@ -68,6 +68,12 @@ pub fn deliver(pass: Pass, buffer: &Array, rows: usize) -> Result<Array> {
     pass.queue.snapshot(buffer.rows(0..rows).tensor())
 }
 
+/// Waits, and returns the start of `report`.
+pub fn await_report<Report: bytemuck::Pod>(pass: Pass, report: &Array) -> Result<Report> {
+    let mut values = [Report::zeroed()];
+    pass.queue.download(report.tensor(), &mut values).map(|()| values[0])
+}
+
 impl<M: Recordable> Replay<M> {
     fn record(model: &M, settings: &Exec, ordinal: i32, form: M::Form) -> Result<Self> {
         // One graph serves callers of any settings.
@@ -82,12 +88,9 @@ impl<M: Recordable> Replay<M> {
         Ok(Self { form, graph, buffers, _arena: arena })
     }
 
-    /// Waits, and returns the start of `report`.
-    pub fn run<Report: bytemuck::Pod>(&self, pass: Pass, report: &Array) -> Result<Report> {
-        let mut values = [Report::zeroed()];
-        // SAFETY: this and the model hold all that it uses.
-        unsafe { self.graph.replay_in(pass.queue) }?;
-        pass.queue.download(report.tensor(), &mut values).map(|()| values[0])
+    pub fn start(&self, pass: Pass) -> Result<()> {
+        // SAFETY: this and the model hold all that it uses, and `Replays::with` waits before it lets go of either.
+        unsafe { self.graph.replay_in(pass.queue) }
     }
 }
 

@@ -15,7 +15,7 @@ use super::{Features, Lap, Picture, Selection};
 use crate::backend::{Cuda, overflow};
 use crate::kernels;
 use crate::params::{Detection, PictureParams, Rule};
-use crate::replay::{Recordable, Replays, clear, deliver, reachable, with_pass};
+use crate::replay::{Recordable, Replays, await_report, clear, deliver, reachable, with_pass};
 use pass::{Buffers, Form, Network};
 
 /// A lane takes four channels of a descriptor.
@@ -62,6 +62,14 @@ fn take_in(pass: Pass, picture: &Picture, rule: Rule, buffers: &Buffers) -> Resu
     )
 }
 
+fn first_features(pass: Pass, buffers: &Buffers, count: usize) -> Result<Features> {
+    Ok(Features {
+        keypoints: deliver(pass, &buffers.keypoints, count)?,
+        scores: deliver(pass, &buffers.scores, count)?,
+        descriptors: deliver(pass, &buffers.descriptors.memory(), count)?,
+    })
+}
+
 impl Extractor {
     pub fn new(model: Model<Cuda>, on: &Cuda) -> Result<Self> {
         let width = model.descriptor_head.width;
@@ -95,7 +103,11 @@ impl Extractor {
             let features = self.replays.with(exec, form, |pass, replay| {
                 let buffers = &replay.buffers;
                 take_in(pass, picture, rule, buffers)?;
-                let report: Detection = replay.run(pass, &buffers.detection)?;
+                replay.start(pass)?;
+                // The best k are nearly always k, so their copies need not wait for the count.
+                let expected = (rule.most as usize).min(form.capacity);
+                let early = (rule.is_top_k != 0).then(|| first_features(pass, buffers, expected)).transpose()?;
+                let report: Detection = await_report(pass, &buffers.detection)?;
                 expect_no_stray(report.stray)?;
                 if report.has_overflowed != 0 {
                     return Err(overflow(self.replays.model.dtype));
@@ -105,11 +117,7 @@ impl Extractor {
                     self.capacity.fetch_max(count + count / 4, Relaxed);
                     return Ok(None);
                 }
-                Ok(Some(Features {
-                    keypoints: deliver(pass, &buffers.keypoints, count)?,
-                    scores: deliver(pass, &buffers.scores, count)?,
-                    descriptors: deliver(pass, &buffers.descriptors.memory(), count)?,
-                }))
+                early.filter(|_| count == expected).map_or_else(|| first_features(pass, buffers, count), Ok).map(Some)
             })?;
             if let Some(features) = features {
                 return Ok(features);

@@ -197,14 +197,16 @@ impl Recordable for Network {
             Rows::new(queue, self.dtype, frame.padded, Rows::CHANNEL_STEP)?,
             detection.address() + offset_of!(Detection, count),
         );
+        let descriptors = Rows::new(queue, DType::F32, [1, capacity], self.model.descriptor_head.width)?;
         clear(pass, &padded.memory())?;
+        clear(pass, &descriptors.memory())?;
         Ok(Buffers {
             detection,
             padded,
             allowed: zeros(pass, DType::U8, &[(frame.size[0] * frame.size[1]).next_multiple_of(4)])?,
-            keypoints: queue.empty(DType::F32, &[capacity, 2])?,
-            scores: queue.empty(DType::F32, &[capacity])?,
-            descriptors: Rows::new(queue, DType::F32, [1, capacity], self.model.descriptor_head.width)?.counted(count),
+            keypoints: zeros(pass, DType::F32, &[capacity, 2])?,
+            scores: zeros(pass, DType::F32, &[capacity])?,
+            descriptors: descriptors.counted(count),
         })
     }
 

@@ -13,7 +13,7 @@ use super::{Matched, Points, Rules};
 use crate::backend::overflow;
 use crate::kernels;
 use crate::params::{PointsParams, Progress, SideParams};
-use crate::replay::{Replays, clear, deliver, reachable};
+use crate::replay::{Replays, await_report, clear, deliver, reachable};
 pub use pass::Network;
 use pass::{Buffers, Form};
 
@@ -80,16 +80,16 @@ pub fn match_points(replays: &Replays<Network>, exec: &Exec, points: &[Points; 2
     replays.with(exec, Form { capacity, early_exit: rules.early_exit, pruning: rules.pruning }, |pass, replay| {
         let buffers = &replay.buffers;
         take_in(pass, &replays.model, points, rules.threshold, buffers)?;
-        let report: Progress = replay.run(pass, &buffers.progress)?;
+        replay.start(pass)?;
+        // At 12 bytes a match, copying as many as there can be costs less than a second wait.
+        let most = points[0].count.min(points[1].count);
+        let (pairs, scores) = (deliver(pass, &buffers.pairs, most)?, deliver(pass, &buffers.scores, most)?);
+        let report: Progress = await_report(pass, &buffers.progress)?;
         (0..2).try_for_each(|side| points[side].check_report(&report, side))?;
         if report.has_overflowed != 0 {
             return Err(overflow(replays.model.dtype));
         }
-        let count = capacity.min(report.matches as usize);
-        Ok(Matched {
-            pairs: deliver(pass, &buffers.pairs, count)?,
-            scores: deliver(pass, &buffers.scores, count)?,
-            layers: report.layers as usize,
-        })
+        let found = 0..most.min(report.matches as usize);
+        Ok(Matched { pairs: pairs.rows(found.clone()), scores: scores.rows(found), layers: report.layers as usize })
     })
 }

@@ -177,8 +177,8 @@ impl Recordable for Network {
             descriptors,
             turns: queue.empty(DType::F32, &[2, capacity, sizes.head_width])?,
             origins: queue.empty(DType::I32, &[2, capacity])?,
-            pairs: queue.empty(DType::I32, &[capacity, 2])?,
-            scores: queue.empty(DType::F32, &[capacity])?,
+            pairs: zeros(pass, DType::I32, &[capacity, 2])?,
+            scores: zeros(pass, DType::F32, &[capacity])?,
         })
     }
 
