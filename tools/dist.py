@@ -61,6 +61,12 @@ def faults(file: Path) -> list[str]:
     return [f"{file.name} {fault}" for fault, found in broken.items() if found]
 
 
+def slowed_kernels() -> list[str]:
+    """The assembler's reports that it has serialised a kernel's products, which differ from one CUDA to the next."""
+    logs = CARGO_FOLDER.glob("release/build/tenon-*/out/*.log")
+    return [line for log in logs for line in log.read_text().splitlines() if "Performance Loss" in line]
+
+
 def build(prefix: Path) -> None:
     folder = ROOT / "build/dist"
     settings = {
@@ -74,7 +80,7 @@ def build(prefix: Path) -> None:
     run("cmake", "--install", folder, "--prefix", prefix)
     files = [file for file in [*prefix.glob("lib/*.so.*"), *prefix.glob("bin/*")] if not file.is_symlink()]
     run(TOOLS / "patchelf", "--remove-rpath", *files)
-    if found := [fault for file in files for fault in faults(file)]:
+    if found := [fault for file in files for fault in faults(file)] + slowed_kernels():
         raise SystemExit("\n".join(found))
 
 

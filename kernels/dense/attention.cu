@@ -195,7 +195,8 @@ class Attention {
 #ifdef TENON_HOPPER
     const uint32_t own_first = uniform(part()) * kKeys, first_line = first_stage_address() + own_first * kLineBytes;
     const bool lags = own_first / kKeys % 2;
-    float similarities[1][32];
+    // Were they left undefined, CUDA 12 would wait for every product.
+    float similarities[1][32] = {};
     uint32_t weights[4][4];
     const auto weigh = [&](int left) {
       hide_past(left - int(own_first), similarities);
