@@ -9,6 +9,35 @@ namespace tenon {
 
 constexpr int kChunks = RESIDENT_CHUNKS;
 
+// Little else runs meanwhile to hide the latency, so a thread loads several pixels at a time.
+template <class T, class Gather>
+TENON_DEVICE void pack_plane(const ResidentParams& p, uint32_t image, uint32_t slab, Chunk* plane, Gather gather) {
+  constexpr int kEach = 2;
+  const PlaneParams& planes = p.conv.planes;
+  const int64_t* strides = p.input.strides;
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < planes.plane_pixels; first += kEach * blockDim.x) {
+    Chunk chunks[kEach][kChunks];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const uint32_t pixel = first + i * blockDim.x, y = pixel / planes.pitch - BORDER_TOP,
+                     x = pixel % planes.pitch - 1;
+      const T* const source = element<T>(p.input, image * strides[0] + y * strides[2] + x * strides[3]);
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+        const ChunkChannels channels = chunk_channels<T>(planes, slab, c);
+        chunks[i][c] =
+            gather(source + channels.first * strides[1], y < planes.height && x < planes.width ? channels.count : 0);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kEach * kChunks; ++i) {
+      const uint32_t pixel = first + i / kChunks * blockDim.x;
+      if (pixel < planes.plane_pixels) plane[pixel * kChunks + i % kChunks] = chunks[i / kChunks][i % kChunks];
+    }
+  }
+}
+
 // As `items[row * kChunks + chunk]`, whose 32-bit sum would cost two more instructions for each corner.
 template <class Item>
 TENON_DEVICE Item in_row(const Item* items, uint32_t row, uint32_t chunk) {
@@ -53,18 +82,7 @@ TENON_DEVICE void depthwise_resident(const ResidentParams& p) {
   auto* const weights = reinterpret_cast<Vector<float, N>*>(plane + planes.plane_pixels * kChunks);
 
   // 1. Pack.
-  const int64_t* strides = p.input.strides;
-#pragma unroll 2
-  for (uint32_t pixel = threadIdx.x; pixel < planes.plane_pixels; pixel += blockDim.x) {
-    const uint32_t y = pixel / planes.pitch - BORDER_TOP, x = pixel % planes.pitch - 1;
-    const T* const source = element<T>(p.input, image * strides[0] + y * strides[2] + x * strides[3]);
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      const ChunkChannels channels = chunk_channels<T>(planes, slab, c);
-      plane[pixel * kChunks + c] = gather_chunk(source + channels.first * strides[1], strides[1],
-                                                y < planes.height && x < planes.width ? channels.count : 0);
-    }
-  }
+  with_gather<T>(p.input.strides[1], [&](auto gather) { pack_plane<T>(p, image, slab, plane, gather); });
   for (uint32_t i = threadIdx.x; i < taps * kChunks; i += blockDim.x)
     weights[i] = widen_chunk<T>(load_chunk(static_cast<const Chunk*>(conv.tiles.weights) + slab * taps * kChunks + i));
   __syncthreads();

@@ -19,22 +19,29 @@ TENON_DEVICE void pack_planes(const PackParams& p, uint32_t block) {
   const T* const in_first_image = element<T>(p.input, y * strides[2] + x * strides[3]);
 
   Chunk chunks[STEP_CHUNKS];
+  // `load(the pixel in its image, first channel, count)` gives a chunk.
+  const auto load_chunks = [&](auto load) {
 #pragma unroll
-  for (uint32_t c = 0; c < STEP_CHUNKS; ++c) {
-    const uint32_t plane = first_plane + (c >> shift);
-    const T* const source = in_first_image + plane / planes.slabs * strides[0];
-    const ChunkChannels channels = chunk_channels<T>(planes, plane % planes.slabs, c & in_slab);
-    const int count = inside && plane < p.planes ? channels.count : 0;
-    if (p.multiplier.value == 1) {
-      chunks[c] = gather_chunk(source + channels.first * strides[1], strides[1], count);
-    } else {
+    for (uint32_t c = 0; c < STEP_CHUNKS; ++c) {
+      const uint32_t plane = first_plane + (c >> shift);
+      const ChunkChannels channels = chunk_channels<T>(planes, plane % planes.slabs, c & in_slab);
+      chunks[c] = load(in_first_image + plane / planes.slabs * strides[0], channels.first,
+                       inside && plane < p.planes ? channels.count : 0);
+    }
+  };
+  if (p.multiplier.value == 1) {
+    with_gather<T>(strides[1], [&](auto gather) {
+      load_chunks(
+          [&](const T* source, uint32_t first, int count) { return gather(source + first * strides[1], count); });
+    });
+  } else {
+    load_chunks([&](const T* source, uint32_t first, int count) {
       Vector<T, kChunkElements<T>> values;
 #pragma unroll
-      for (int i = 0; i < kChunkElements<T>; ++i) {
-        values.at[i] = i < count ? source[(channels.first + i) / p.multiplier * strides[1]] : narrow<T>(0);
-      }
-      chunks[c] = bit_cast<Chunk>(values);
-    }
+      for (int i = 0; i < kChunkElements<T>; ++i)
+        values.at[i] = i < count ? source[(first + i) / p.multiplier * strides[1]] : narrow<T>(0);
+      return bit_cast<Chunk>(values);
+    });
   }
 #pragma unroll
   for (uint32_t c = 0; c < STEP_CHUNKS; ++c) staged[c][threadIdx.x] = chunks[c];

@@ -24,6 +24,14 @@ TENON_DEVICE ChunkChannels chunk_channels(const PlaneParams& p, uint32_t slab, u
   return {slab / p.segment_slabs * p.segment_channels + within, int(p.segment_channels) - int(within)};
 }
 
+// Calls `body(gather)`, where `gather(first, count)` is `gather_chunk` for this stride. With the branch outside them,
+// the loads of several chunks are in flight together.
+template <class T, class Body>
+TENON_DEVICE void with_gather(int64_t stride, Body body) {
+  if (stride == 1) body([](const T* first, int count) { return gather_chunk(first, 1, count); });
+  else body([=](const T* first, int count) { return gather_elements(first, stride, count); });
+}
+
 // The order of the fused reduction. A run is `repeat` slabs that are sampled at the same positions on
 // consecutive steps. Each run goes through all its taps before the next starts, so that its part of the image
 // stays in L1. With narrow slabs, the lanes of a quad take consecutive taps.
