@@ -13,6 +13,9 @@ use tenon_runtime::{Context, Operator, Plan};
 
 use crate::{Array, Buffer, Placed, gpu};
 
+type Query<A> = unsafe extern "C" fn(*const tenon_exec, *const A, *mut usize, *mut tenon_error) -> tenon_status;
+type Export<A> = unsafe extern "C" fn(*const tenon_exec, *const A, *mut tenon_error) -> tenon_status;
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Failure {
     pub status: tenon_status,
@@ -78,7 +81,23 @@ impl Runner {
         self.finish();
     }
 
-    /// Runs `problem` once on the GPU with a plan of the test's choosing, and returns what queues it again.
+    /// Provides the workspace for a GPU plan of the test's choosing, and returns what queues it.
+    pub fn prepare_plan<'a, P: OnGpu>(
+        &mut self,
+        problem: &'a P,
+        plan: impl FnOnce(&mut Layout) -> tenon_core::Result<P::Plan>,
+    ) -> Box<dyn Fn() + 'a>
+    where
+        P::Plan: 'a,
+    {
+        let mut layout = Layout::default();
+        let plan = plan(&mut layout).unwrap();
+        self.reserve(layout.bytes());
+        let exec = self.exec();
+        Box::new(move || run_on_gpu(problem, 0, &exec, &plan, &layout).unwrap())
+    }
+
+    /// Also runs it once.
     pub fn run_plan<'a, P: OnGpu>(
         &'a mut self,
         problem: &'a P,
@@ -87,11 +106,7 @@ impl Runner {
     where
         P::Plan: 'a,
     {
-        let mut layout = Layout::default();
-        let plan = plan(&mut layout).unwrap();
-        self.reserve(layout.bytes());
-        let exec = self.exec();
-        let queue = move || run_on_gpu(problem, 0, &exec, &plan, &layout).unwrap();
+        let queue = self.prepare_plan(problem, plan);
         queue();
         self.finish();
         queue
@@ -121,20 +136,22 @@ impl Runner {
         self.workspace.iter().for_each(Buffer::assert_guards);
     }
 
-    /// Asks for the workspace, provides it, makes the call and waits for it.
-    pub fn run<A>(
-        &mut self,
-        query: unsafe extern "C" fn(*const tenon_exec, *const A, *mut usize, *mut tenon_error) -> tenon_status,
-        export: unsafe extern "C" fn(*const tenon_exec, *const A, *mut tenon_error) -> tenon_status,
-        args: &A,
-    ) -> Result<(), Failure> {
+    /// Asks for the workspace, and provides it. Threads that call at once must all do so before any starts: otherwise
+    /// initcheck can lose track of a kernel's writes to it.
+    pub fn provide<A>(&mut self, query: Query<A>, args: &A) -> Result<(), Failure> {
         let mut bytes = usize::MAX;
         // SAFETY: tests build `args` from tensors that they keep alive.
-        call(|error| unsafe { query(&self.raw, args, &mut bytes, error) })?;
-        self.reserve(bytes);
+        call(|error| unsafe { query(&self.raw, args, &mut bytes, error) }).map(|()| self.reserve(bytes))
+    }
+
+    /// Makes the call, and waits for it.
+    pub fn call<A>(&self, export: Export<A>, args: &A) -> Result<(), Failure> {
         // SAFETY: as above.
-        call(|error| unsafe { export(&self.raw, args, error) })?;
-        self.finish();
-        Ok(())
+        call(|error| unsafe { export(&self.raw, args, error) }).map(|()| self.finish())
+    }
+
+    pub fn run<A>(&mut self, query: Query<A>, export: Export<A>, args: &A) -> Result<(), Failure> {
+        self.provide(query, args)?;
+        self.call(export, args)
     }
 }

@@ -66,9 +66,17 @@ impl Fixture {
         Ok(self.output.read())
     }
 
-    /// Runs one GPU route, and returns what queues it again.
-    pub fn run_route<'a>(&'a mut self, conv: &'a Conv, route: Route) -> impl Fn() + 'a {
+    /// Returns what queues one GPU route.
+    pub fn prepare_route<'a>(&mut self, conv: &'a Conv, route: Route) -> Box<dyn Fn() + 'a> {
         let allow_tf32 = self.runner.exec().allow_tf32;
-        self.runner.run_plan(conv, move |layout| Work::new(&conv.shape, conv.input.dtype, allow_tf32, route, layout))
+        self.runner.prepare_plan(conv, |layout| Work::new(&conv.shape, conv.input.dtype, allow_tf32, route, layout))
+    }
+
+    /// Also runs it once.
+    pub fn run_route<'a>(&'a mut self, conv: &'a Conv, route: Route) -> impl Fn() + 'a {
+        let queue = self.prepare_route(conv, route);
+        queue();
+        self.runner.finish();
+        queue
     }
 }

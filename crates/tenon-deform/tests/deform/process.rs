@@ -1,7 +1,7 @@
 //! Threads, contexts and graphs.
 
 use tenon_core::{DType, Device};
-use tenon_deform::ffi::{tenon_deform_conv2d_forward, tenon_deform_prepare};
+use tenon_deform::ffi::{tenon_deform_conv2d_forward, tenon_deform_conv2d_forward_workspace, tenon_deform_prepare};
 use tenon_testkit::Arrangement::Contiguous;
 use tenon_testkit::deform::{Case, reference};
 use tenon_testkit::{Array, Precision, Rng, call, gpu, on_both_devices};
@@ -20,11 +20,16 @@ fn eight_threads_call_at_once(device: Device) {
                 let precision = Precision::ALL[seed % 5];
                 let values = CASE.values(&mut Rng::with_seed(seed as u64), precision.dtype());
                 let expected = reference(&CASE, &values);
-                start.wait();
-                let mut fixture = Fixture::new(&CASE, &values, precision, device, [Contiguous; 2]);
-                for _ in 0..10 {
+                let fixtures = [(); 10].map(|()| {
+                    let mut fixture = Fixture::new(&CASE, &values, precision, device, [Contiguous; 2]);
+                    fixture.runner.provide(tenon_deform_conv2d_forward_workspace, &fixture.args).unwrap();
                     fixture.output.write(&Array::full(&expected.shape, f64::NAN));
-                    fixture.run().unwrap().assert_close(&expected, precision.tolerance(), "threaded");
+                    fixture
+                });
+                start.wait();
+                for fixture in &fixtures {
+                    fixture.runner.call(tenon_deform_conv2d_forward, &fixture.args).unwrap();
+                    fixture.output.read().assert_close(&expected, precision.tolerance(), "threaded");
                 }
             });
         }

@@ -120,8 +120,12 @@ fn handles_under(flags: u32, precision: Precision) -> [Option<usize>; 3] {
     let on_a_thread = || {
         let mut fixture = Fixture::new(&case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
         fixture.runner.raw.flags = flags;
+        let conv = fixture.conv();
+        let queue = fixture.prepare_route(&conv, Route::Columns);
+        all_alive.wait();
         let handles = [(); 2].map(|()| {
-            _ = fixture.run_route(&fixture.conv(), Route::Columns);
+            queue();
+            fixture.runner.finish();
             LAST_HANDLE.get()
         });
         // A thread that has ended hands its handle on.
