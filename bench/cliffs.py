@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import tenon
 import tenon.ocnn
@@ -48,10 +49,11 @@ def interpolation_gradient(points: Tensor, depth: int) -> Work:
     return partial(torch.autograd.grad, output, data, torch.ones_like(output), retain_graph=True)
 
 
-def sampling_gradient(size: int, deterministic: bool) -> Work:
-    image = torch.randn(128, 240, 320, device="cuda", requires_grad=True)
+def sampling_gradient(channels: int, size: int, at_origin: int, deterministic: bool) -> Work:
+    image = torch.randn(channels, 240, 320, device="cuda", requires_grad=True)
     with torch.enable_grad():
         points = torch.rand(50_000, 2, device="cuda") * torch.tensor([320, 240], device="cuda")
+        points[:at_origin] = 0
         patches = tenon.sample_patches(image, points, size)
     incoming = torch.ones_like(patches)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -78,6 +80,8 @@ def rows(run: Run) -> Iterator[Row]:
     scan = LIDAR.points()[0].to(run.device) / 54
     yield compare("Voxels of a scan with its missing returns", voxels, scan, scan[scan.any(1)])
     yield compare("Interpolation's gradient at depth 2, or 6", partial(interpolation_gradient, spread[:500_000]), 2, 6)
-    for name, size in (("points", 1), ("patches of 3 by 3", 3)):
-        case = f"The deterministic gradient of 50,000 {name} in 128 channels, or the default"
-        yield compare(case, partial(sampling_gradient, size), True, False)
+    for (name, size), channels in product((("points", 1), ("patches of 3 by 3", 3)), (3, 128)):
+        case = f"The deterministic gradient of 50,000 {name} in {channels} channels, or the default"
+        yield compare(case, partial(sampling_gradient, channels, size, 0), True, False)
+    case = "The deterministic gradient of 50,000 points in 128 channels, half at the origin, or the default"
+    yield compare(case, partial(sampling_gradient, 128, 1, 25_000), True, False)

@@ -247,6 +247,24 @@ pub struct BackwardParams {
 
 /// Channels that one thread reads at one point.
 pub const POINT_CHANNELS: u32 = 4;
+/// Channels of one pixel of the input's gradient that one thread stores.
+pub const POINT_RUN: u32 = 8;
+
+/// See `kernels/deform/points_ordered.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PointBins {
+    /// Each point's bin, and once they are sorted, its number as well.
+    pub keys: *mut u64,
+    pub order: *const u32,
+    pub starts: *mut u32,
+    pub points: u32,
+    /// A bin is `1 << shift` pixels high or wide.
+    pub shifts: [u32; 2],
+    /// Down and across an image, and in all.
+    pub counts: [u32; 2],
+    pub total: u32,
+}
 
 /// See `kernels/deform/points.cu`.
 #[repr(C)]
@@ -262,9 +280,7 @@ pub struct PointParams {
     pub sums: Strided,
     pub batch: i64,
     pub size: [i64; 2],
-    /// The deterministic mode's tiles: their pixels, and their number, down and across an image.
-    pub tile_size: [i64; 2],
-    pub tiles: [u32; 2],
+    pub bins: PointBins,
     pub channels: u32,
     pub count: u32,
     pub patch: [u32; 2],

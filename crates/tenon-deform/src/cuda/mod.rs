@@ -5,6 +5,7 @@ mod columns;
 mod ordered;
 mod packed;
 mod points;
+mod points_ordered;
 mod scales;
 mod spread;
 
@@ -15,6 +16,8 @@ use tenon_cuda::{Gpu, Limits};
 use crate::check::Conv;
 use crate::plan::{Route, Work};
 pub use backward::BackwardWork;
+pub use points::PointSums;
+pub use points_ordered::OrderedPoints;
 pub use spread::SpreadRoute;
 
 pub(crate) mod kernels {

@@ -23,7 +23,11 @@ pub unsafe extern "C" fn tenon_deform_prepare(
 ) -> tenon_status {
     // SAFETY: the C caller's promise.
     unsafe {
-        prepare(exec, device, error, |gpu| gpu.load(crate::cuda::kernels::ALL).and_then(|()| gpu.prepare_products()))
+        prepare(exec, device, error, |gpu| {
+            gpu.load(crate::cuda::kernels::ALL)?;
+            tenon_cuda::sort::load(gpu)?;
+            gpu.prepare_products()
+        })
     }
 }
 

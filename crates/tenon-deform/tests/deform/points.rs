@@ -2,7 +2,9 @@
 
 use tenon_core::abi::TENON_FLAG_DETERMINISTIC;
 use tenon_core::ffi::Growable;
-use tenon_core::{DType, Device};
+use tenon_core::{DType, Device, Problem};
+use tenon_deform::check::SampleBackward;
+use tenon_deform::cuda::{OrderedPoints, PointSums};
 use tenon_deform::ffi::*;
 use tenon_testkit::{Arrangement, Array, Placed, Precision, Rng, Runner, on_both_devices};
 
@@ -50,37 +52,80 @@ fn every_kernel_reads_and_spreads_a_ramp(device: Device) {
     }
 }
 
-/// The input's gradient from patches of 2 by 3.
-fn spread(shape: &[usize], points: &Array, incoming: &Array, dtype: DType, device: Device, flags: u32) -> Array {
-    let [input, at, incoming] = [&Array::full(shape, 0.0), points, incoming]
-        .map(|values| Placed::new(values, dtype, device, Arrangement::Contiguous));
-    let grad_input = Placed::poisoned(shape, dtype, device, Arrangement::Contiguous);
-    let forward = tenon_deform_sample_args { input: input.pointer(), points: at.pointer(), ..Growable::new() };
-    let backward = tenon_deform_sample_backward_args {
-        forward: &forward,
-        grad_output: incoming.pointer(),
-        grad_input: grad_input.pointer(),
-        ..Growable::new()
-    };
-    let mut runner = Runner::new(device, flags);
-    runner.run(tenon_deform_sample_backward_workspace, tenon_deform_sample_backward, &backward).unwrap();
-    grad_input.read()
+/// Patches of one image size, around points of which half crowd one corner and some are outside.
+struct Scatter {
+    image: [usize; 4],
+    points: Array,
+    incoming: Array,
+    whole: bool,
 }
 
-/// Half of the points crowd one tile, which then spreads its list more than once.
+impl Scatter {
+    fn new(rng: &mut Rng, image: [usize; 4], count: usize, patch: [usize; 2], whole: bool, dtype: DType) -> Self {
+        let spans = [image[3] + 2 * patch[1] + 2, image[2] + 2 * patch[0] + 2].map(|span| span as f64);
+        let anywhere = |at: usize| {
+            if at % 4 < 2 { rng.f64() } else { rng.f64() * spans[at % 2] - patch[1 - at % 2] as f64 - 1.0 }
+        };
+        let points = Array::from_fn(&[image[0], count, 2], anywhere).rounded(dtype);
+        let incoming = Array::normal(rng, &[image[0], count, image[1], patch[0], patch[1]], 1.0, dtype);
+        Self { image, points: if whole { points.map(f64::floor) } else { points }, incoming, whole }
+    }
+
+    /// The input's gradient in the deterministic mode, for pieces of about `piece_points` if that is given.
+    fn spread(&self, dtype: DType, device: Device, arrangement: Arrangement, piece_points: Option<usize>) -> Array {
+        let [input, incoming] = [&Array::full(&self.image, 0.0), &self.incoming]
+            .map(|values| Placed::new(values, dtype, device, arrangement));
+        let at = Placed::new(&self.points, if self.whole { DType::I32 } else { dtype }, device, arrangement);
+        let grad_input = Placed::poisoned(&self.image, dtype, device, arrangement);
+        let forward = tenon_deform_sample_args { input: input.pointer(), points: at.pointer(), ..Growable::new() };
+        let args = tenon_deform_sample_backward_args {
+            forward: &forward,
+            grad_output: incoming.pointer(),
+            grad_input: grad_input.pointer(),
+            ..Growable::new()
+        };
+        let mut runner = Runner::new(device, TENON_FLAG_DETERMINISTIC);
+        if let Some(piece_points) = piece_points {
+            // SAFETY: the arguments name the tensors above.
+            let problem = unsafe { SampleBackward::check(&args) }.unwrap();
+            _ = runner.run_plan(&problem, |layout| {
+                Ok(PointSums {
+                    ordered: Some(OrderedPoints::new(&problem.forward, piece_points, layout)?),
+                    widened: None,
+                })
+            });
+        } else {
+            runner.run(tenon_deform_sample_backward_workspace, tenon_deform_sample_backward, &args).unwrap();
+        }
+        grad_input.read()
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_every_kernel_tile_of_the_deterministic_gradient_gets_its_points() {
+fn gpu_every_kernel_of_the_deterministic_gradient_gives_each_pixel_its_points() {
+    // The fourth has more pixels than bins, and the last has bins as large as a part of its patches.
+    let cases = [
+        ([5, 3, 37, 53], 700, [2, 3]),
+        ([1, 70, 1, 90], 300, [1, 1]),
+        ([1, 1, 60, 2], 1025, [3, 3]),
+        ([3, 1, 170, 301], 900, [1, 2]),
+        ([2, 9, 20, 31], 40, [17, 8]),
+    ];
     let rng = &mut Rng::with_seed(0);
-    for (shape, count) in [([2, 3, 37, 53], 5000), ([1, 70, 1, 90], 300), ([1, 1, 60, 2], 1025)] {
-        let sizes = [shape[3], shape[2]].map(|size| size as f64);
-        let anywhere = |at: usize| if at % 4 < 2 { rng.f64() } else { rng.f64() * (sizes[at % 2] + 6.0) - 3.0 };
-        let points = Array::from_fn(&[shape[0], count, 2], anywhere).rounded(DType::F32);
-        let incoming = Array::normal(rng, &[shape[0], count, shape[1], 2, 3], 1.0, DType::F32);
-        let expected = spread(&shape, &points, &incoming, DType::F64, Device::Cpu, 0);
-        let [got, again] =
-            [(); 2].map(|()| spread(&shape, &points, &incoming, DType::F32, Device::Cuda(0), TENON_FLAG_DETERMINISTIC));
-        got.assert_close(&expected, Precision::F32.tolerance(), &format!("{shape:?}"));
-        assert_eq!(got.values, again.values);
+    for (index, (image, count, patch)) in cases.into_iter().enumerate() {
+        for (turn, precision) in Precision::ALL.into_iter().enumerate() {
+            let (dtype, arrangement) = (precision.dtype(), Arrangement::ALL[(index + turn) % 4]);
+            // Sampling has no TF32, so that turn takes whole-number points.
+            let scatter = Scatter::new(rng, image, count, patch, precision == Precision::Tf32, dtype);
+            let what = format!("{image:?}, {precision:?}, {arrangement:?}");
+            let expected = scatter.spread(DType::F64, Device::Cpu, Arrangement::Contiguous, None);
+            let [got, again, in_pieces] =
+                [None, None, Some(2 * count)].map(|piece| scatter.spread(dtype, Device::Cuda(0), arrangement, piece));
+            let tolerance = if precision == Precision::Tf32 { Precision::F32 } else { precision }.tolerance();
+            got.assert_close(&expected, tolerance, &what);
+            in_pieces.assert_close(&expected, tolerance, &format!("in pieces, {what}"));
+            assert_eq!(got.values, again.values, "{what}");
+        }
     }
 }
