@@ -139,10 +139,23 @@ TENON_DEVICE As load_four(const T* first) {
 
 TENON_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// `index * bytes` past `first`, in the one instruction that the compiler would otherwise rearrange into several.
+// `index * bytes` past `first`, in one instruction: the assembler joins these halves, but splits `mad.wide` in three.
 template <class T>
 TENON_DEVICE T* advanced(T* first, uint32_t index, uint32_t bytes) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(bytes));
+  asm("{\n.reg .u32 low, high;\nmov.b64 {low, high}, %0;\n"
+      "mad.lo.cc.u32 low, %1, %2, low;\nmadc.hi.u32 high, %1, %2, high;\nmov.b64 %0, {low, high};\n}"
+      : "+l"(first)
+      : "r"(index), "r"(bytes));
+  return first;
+}
+
+// The same in global memory, for a stride of any size or sign, in two.
+template <class T>
+TENON_DEVICE T* strided(T* first, uint32_t index, int64_t bytes) {
+  uint2 halves = bit_cast<uint2>(advanced(first, index, uint32_t(bytes)));
+  halves.y += index * uint32_t(bytes >> 32);
+  first = bit_cast<T*>(halves);
+  __builtin_assume(__isGlobal(first));
   return first;
 }
 

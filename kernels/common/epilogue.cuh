@@ -20,6 +20,10 @@ struct OutputRow {
   }
 };
 
+TENON_DEVICE bool only_compares(const EpilogueParams& p) {
+  return p.activation == TENON_ACTIVATION_RELU || p.activation == TENON_ACTIVATION_LEAKY_RELU;
+}
+
 // The activations that take no more than a comparison. That is false for NaN, which therefore passes through.
 template <class Real, int N>
 TENON_DEVICE void rectify(const EpilogueParams& p, Real (&values)[N]) {
@@ -32,7 +36,7 @@ TENON_DEVICE void rectify(const EpilogueParams& p, Real (&values)[N]) {
 
 template <class Real, int N>
 TENON_DEVICE void activate(const EpilogueParams& p, Real (&values)[N]) {
-  if (p.activation == TENON_ACTIVATION_RELU || p.activation == TENON_ACTIVATION_LEAKY_RELU) {
+  if (only_compares(p)) {
     rectify(p, values);
   } else if (p.activation == TENON_ACTIVATION_SELU) {
     // Unlike `selu`, this keeps its relative error where all the values are small.
@@ -91,7 +95,7 @@ TENON_DEVICE void finish(const EpilogueParams& p, const OutputRow (&rows)[kRows]
       run = *reinterpret_cast<const Run*>(first);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) run.at[i] = i < count ? first[i * stride] : narrow<T>(0);
+      for (int i = 0; i < N; ++i, step_on(first, stride)) run.at[i] = i < count ? *first : narrow<T>(0);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) values[r * N + i] += widen(run.at[i]);

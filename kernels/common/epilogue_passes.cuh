@@ -47,6 +47,19 @@ class EpiloguePasses {
     per_channel(load, [](float& sum, float bias) { sum += bias; });
   }
 
+  // Those that the epilogue has, whose elements must be adjacent. A run may end past the last channel.
+  template <class T>
+  TENON_DEVICE void scale_and_bias(const EpilogueParams& p) {
+    const auto with_runs = [&](const Strided& operand, auto pass) {
+      if (!operand.data) return;
+      if (sizeof(T) == 2 && !operand.float32)
+        pass([&](uint32_t first, bool) { return run_of(element<T>(operand, first), first); });
+      else pass([&](uint32_t first, bool) { return run_of(element<float>(operand, first), first); });
+    };
+    with_runs(p.scale, [&](auto load) { scale(load); });
+    with_runs(p.bias, [&](auto load) { add_bias(load); });
+  }
+
   template <class T, class RowOf>
   TENON_DEVICE void add_residual(const T* residual, RowOf row_of) {
     change_runs(row_of, [&](Run& values, const OutputRow& row, uint32_t channel, bool exists) {
@@ -77,6 +90,14 @@ class EpiloguePasses {
   TENON_DEVICE uint32_t channel(int run) const { return first_ + run * 4 * N; }
 
   TENON_DEVICE float& sum(int r, int run, int i) { return sums_[r / 2 * kColumns / 2 + sum_index(r % 2, run * N + i)]; }
+
+  template <class T>
+  TENON_DEVICE Run run_of(const T* values, uint32_t channel) const {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < N; ++i) run.at[i] = i < int(end_ - channel) ? widen(values[i]) : 0;
+    return run;
+  }
 
   template <class Load, class Combine>
   TENON_DEVICE void per_channel(Load load, Combine combine) {

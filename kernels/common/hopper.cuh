@@ -6,6 +6,16 @@
 #if __CUDA_ARCH__ >= 900
 namespace tenon {
 
+// Keeps the compiler from moving a register's uses across a product that runs in the background, or a barrier.
+TENON_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+TENON_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int N>
+TENON_DEVICE void pin(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(values[i]);
+}
+
 TENON_DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -40,19 +50,24 @@ TENON_DEVICE void bulk_copy(uint32_t target, const void* source, uint32_t bytes,
       : "memory");
 }
 
+// The halves of a meeting that orders no memory.
+TENON_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+TENON_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
 // Every thread of the cluster meets, and then sees the others' shared memory.
 TENON_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// The same place in the shared memory of the cluster's `block`-th block.
-TENON_DEVICE float4 load_from_block(const float4* own, uint32_t block) {
-  float4 v;
+// The same place in the shared memory of the cluster's `block`-th block, or zeros. With no branch around them, several
+// such loads are in flight together.
+TENON_DEVICE float4 load_from_block_if(bool wanted, const float4* own, uint32_t block) {
+  float4 v = {};
   asm volatile(
-      "{\n.reg .u32 there;\nmapa.shared::cluster.u32 there, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there];\n}"
-      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-      : "r"(shared_address(own)), "r"(block));
+      "{\n.reg .u32 there;\n.reg .pred wanted;\nmapa.shared::cluster.u32 there, %4, %5;\nsetp.ne.u32 wanted, %6, 0;\n"
+      "@wanted ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there];\n}"
+      : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+      : "r"(shared_address(own)), "r"(block), "r"(uint32_t{wanted}));
   return v;
 }
 
@@ -67,16 +82,6 @@ namespace tenon {
 TENON_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TENON_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 TENON_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-
-// Keeps the compiler from moving a register's uses across a product that runs in the background.
-TENON_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-TENON_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-template <class T, int N>
-TENON_DEVICE void pin(T (&values)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) pin(values[i]);
-}
 
 // An unswizzled operand: blocks of 8 columns by 16 bytes, adjacent across columns and `depth_stride` bytes
 // apart along the reduction. This is the descriptor's low word; adding n to it moves the operand n chunks on.

@@ -7,7 +7,21 @@
 
 #include "tile.cuh"
 
+// The images that multiply with mma.sync and have no clusters.
+#define TENON_AMPERE_CLASS (__CUDA_ARCH__ >= 800 && __CUDA_ARCH__ != 900)
+
 namespace tenon {
+
+// With mma.sync, a warp's loads of the weights take as much of L1's data path as its rows do, or more. So where the
+// registers allow, it may take two adjacent strips of sixteen rows for each load, in a block of half the warps.
+template <class Math, int kWidth>
+constexpr int kWarpStrips = TENON_AMPERE_CLASS && kPasses<Math> * kWidth <= 128 ? 2 : 1;
+
+// The thread that would have this one's rows of a strip, if each warp took one.
+template <int kStrips>
+TENON_DEVICE uint32_t thread_of_strip(int strip) {
+  return threadIdx.x + (threadIdx.x / 32 * (kStrips - 1) + strip) * 32;
+}
 
 // Turns a step's rows into the operands of two instructions: words 0 and 1 of each chunk, then words 2 and 3. Only
 // float32 has a `rest`.
@@ -21,18 +35,20 @@ TENON_DEVICE void arrange(const Chunk (&rows)[2], uint32_t (*main)[4], uint32_t 
   }
 }
 
-template <class Math, int kWidth, int kSteps, uint32_t kCarrySteps = 8>
+constexpr uint32_t kUsualCarrySteps = 8;
+
+template <class Math, int kWidth, int kSteps, uint32_t kCarrySteps = kUsualCarrySteps, int kStrips = 1>
 class Product {
  public:
-  // Sum 4j + 2r + e is that of row r and column 8j + 2 * quad_lane() + e.
-  static constexpr int kSums = kWidth / 2;
+  // In each strip, sum 4j + 2r + e is that of row r and column 8j + 2 * quad_lane() + e.
+  static constexpr int kStripSums = kWidth / 2, kSums = kStrips * kStripSums;
 
-  // Takes the rows of kSteps steps, which are then free to be fetched anew.
-  TENON_DEVICE void take(const Chunk (&rows)[kSteps][2]) {
+  // Takes a strip's rows of kSteps steps, which are then free to be fetched anew.
+  TENON_DEVICE void take(const Chunk (&rows)[kSteps][2], int strip = 0) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if constexpr (kTensorCores)
-        arrange<Math>(rows[step], operands_[0] + 2 * step, operands_[kPasses<Math> - 1] + 2 * step);
+        arrange<Math>(rows[step], operands_[0][strip] + 2 * step, operands_[kPasses<Math> - 1][strip] + 2 * step);
       else plain_rows_[step][0] = rows[step][0], plain_rows_[step][1] = rows[step][1];
     }
   }
@@ -79,6 +95,7 @@ class Product {
 
  private:
   static constexpr bool kTensorCores = kOnTensorCores<Math>;
+  static_assert(kStrips == 1 || kTensorCores);
   static constexpr bool kCarries = kSame<Math, f32>;
 
   static constexpr int kPassChunks = STEP_CHUNKS * kWidth;
@@ -100,7 +117,8 @@ class Product {
 
 #ifdef TENON_HOPPER
   template <class Operand>
-  TENON_DEVICE void pass(const uint32_t (&a)[2 * kSteps][4], const Chunk* weights) {
+  TENON_DEVICE void pass(const uint32_t (&a)[kStrips][2 * kSteps][4], const Chunk* weights) {
+    static_assert(kStrips == 1);
     constexpr int kColumns = kWidth < 128 ? kWidth : 128;
     const uint32_t descriptor = wgmma_descriptor(weights, kWidth * CHUNK_BYTES);
     wgmma_fence();
@@ -109,7 +127,7 @@ class Product {
 #pragma unroll
       for (int column = 0; column < kWidth; column += kColumns) {
         wgmma<Operand, kColumns>(
-            sums_ + column / 2, a[half],
+            sums_ + column / 2, a[0][half],
             whole_descriptor(descriptor + half / 2 * kStepChunks<Math, kWidth> + half % 2 * 2 * kWidth + column));
       }
     }
@@ -118,14 +136,18 @@ class Product {
   TENON_DEVICE void pin_registers() { pin(sums_), pin(operands_); }
 #else
   template <class Operand>
-  TENON_DEVICE void pass(const uint32_t (&a)[2 * kSteps][4], const Chunk* weights) {
+  TENON_DEVICE void pass(const uint32_t (&a)[kStrips][2 * kSteps][4], const Chunk* weights) {
     const Chunk* row = weights + threadIdx.x % 32 / 8 * kWidth + threadIdx.x % 8;
 #pragma unroll
     for (int i = 0; i < kSteps * kWidth; i += 8) {
       const int step = i / kWidth, column = i % kWidth;
       const Chunk b = load_matrices(row + step * kStepChunks<Math, kWidth> + column);
-      mma<Operand>(sums_ + column / 2, a[2 * step], b.at[0], b.at[1]);
-      mma<Operand>(sums_ + column / 2, a[2 * step + 1], b.at[2], b.at[3]);
+#pragma unroll
+      for (int j = 0; j < 2 * kStrips; ++j) {
+        const int strip = j % kStrips, half = j / kStrips;
+        mma<Operand>(sums_ + strip * kStripSums + column / 2, a[strip][2 * step + half], b.at[2 * half],
+                     b.at[2 * half + 1]);
+      }
     }
   }
 #endif
@@ -157,7 +179,7 @@ class Product {
 
   float sums_[kSums] = {};
   float carried_[kSums] = {};
-  uint32_t operands_[kPasses<Math>][2 * kSteps][4];
+  uint32_t operands_[kPasses<Math>][kStrips][2 * kSteps][4];
   Chunk plain_rows_[kSteps][2];
   uint32_t steps_ = 0;
 };

@@ -27,16 +27,7 @@ TENON_DEVICE void finish_by_chunks(const EpilogueParams& p, const Tile& tile, Su
   constexpr int N = kChunkElements<T>;
   EpiloguePasses<Sums::kOwnStrips, Sums::kColumns, N> passes(sums.at, tile.first_channel + Sums::first_column(),
                                                              tile.first_channel + tile.channels);
-  const auto runs_of = [](const Strided& operand) {
-    return [&operand](uint32_t channel, bool exists) {
-      Vector<float, N> run;
-#pragma unroll
-      for (int i = 0; i < N; ++i) run.at[i] = exists ? load_mixed<T>(operand, channel + i) : 0;
-      return run;
-    };
-  };
-  if (p.scale.data) passes.scale(runs_of(p.scale));
-  if (p.bias.data) passes.add_bias(runs_of(p.bias));
+  passes.template scale_and_bias<T>(p);
   if (p.residual.data) passes.add_residual(element<T>(p.residual, 0), row_of);
   rectify(p, sums.at);
   passes.store(element<T>(p.output, 0), row_of);

@@ -77,8 +77,8 @@ constexpr int kLaneChannels = PATCH_COLUMNS / 4;
 
 TENON_DEVICE uint32_t quad_lane() { return threadIdx.x % 4; }
 
-// The first of this thread's two rows within the tile.
-TENON_DEVICE uint32_t first_tile_row() { return threadIdx.x / 4 * 2; }
+// The first of a thread's two rows within the tile.
+TENON_DEVICE uint32_t first_tile_row(uint32_t thread = threadIdx.x) { return thread / 4 * 2; }
 
 // The channel, counted within the tile, whose weights go to `column`, for runs of 4 or 8 channels.
 TENON_DEVICE uint32_t channel_of_column(uint32_t column, uint32_t run = kLaneChannels) {

@@ -13,9 +13,9 @@ namespace tenon {
 // That a lane has of a patch.
 constexpr int kPatchSums = 2 * kLaneChannels;
 
-TENON_DEVICE float4* partial_sums(const TileParams& p, uint32_t split) {
+TENON_DEVICE float4* partial_sums(const TileParams& p, uint32_t split, uint32_t thread = threadIdx.x) {
   return static_cast<float4*>(p.partial_sums) +
-         (size_t{split} * gridDim.x + blockIdx.x) * (p.width / 8) * BLOCK_THREADS + threadIdx.x;
+         (size_t{split} * gridDim.x + blockIdx.x) * (p.width / 8) * BLOCK_THREADS + thread;
 }
 
 // `sums` are this lane's 2 * kChannels sums of the patch, in Product's order. A run is a chunk, so that a quad stores
@@ -51,7 +51,8 @@ TENON_DEVICE void add_to_patch(float* sums, uint32_t patch, Load load) {
   }
 }
 
-// Replaces `sums` by the cluster's totals of every `p.splits`-th patch, and returns the first of those.
+// Replaces `sums` by the cluster's totals of every `p.splits`-th patch, and returns the first of those. The block must
+// `cluster_wait` before it ends.
 template <int kWidth>
 TENON_DEVICE uint32_t merge_in_cluster(const TileParams& p, float (&sums)[kWidth / 2]) {
   // Each warp starts at another block, so that narrow tiles are shared out too.
@@ -66,16 +67,22 @@ TENON_DEVICE uint32_t merge_in_cluster(const TileParams& p, float (&sums)[kWidth
   cluster_sync();
 #pragma unroll
   for (float& sum : sums) sum = 0;
-#pragma unroll(kPatches <= 2 ? 2 : 1)
-  for (uint32_t split = 0; split < p.splits; ++split) {
+  const auto add_split = [&](auto load_if) {
 #pragma unroll
     for (int i = 0; i < (kPatches + 1) / 2; ++i) {
-      if (first + i * p.splits >= kPatches) break;
-      add_to_patch(sums + i * kPatchSums, first + i * p.splits,
-                   [&](uint32_t quadruple) { return load_from_block(own + quadruple * BLOCK_THREADS, split); });
+      const uint32_t patch = first + i * p.splits;
+      add_to_patch(sums + i * kPatchSums, patch,
+                   [&](uint32_t quadruple) { return load_if(patch < kPatches, own + quadruple * BLOCK_THREADS); });
     }
+  };
+#pragma unroll 1
+  for (uint32_t split = 0; split < p.splits; ++split) {
+    if (split == blockIdx.y) add_split([](bool wanted, const float4* part) { return wanted ? *part : float4{}; });
+    else add_split([&](bool wanted, const float4* part) { return load_from_block_if(wanted, part, split); });
   }
-  cluster_sync();
+  // The loads have arrived once their sums have.
+  pin(sums);
+  cluster_arrive();
 #endif
   return first;
 }
@@ -94,6 +101,10 @@ TENON_DEVICE void output_tile(const TileParams& p, const EpilogueParams& epilogu
     // Told that this is no loop, the compiler does not hoist the epilogue's addresses into spills.
     if (kWidth == PATCH_COLUMNS) break;
   }
+#if __CUDA_ARCH__ == 900
+  // The others may still be reading this block's sums.
+  if (p.splits > 1) __syncwarp(), cluster_wait();
+#endif
 }
 
 // Adds up the splits of patch blockIdx.y, and finishes it.

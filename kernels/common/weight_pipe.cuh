@@ -24,14 +24,14 @@ struct AdjacentStages {
 
 // The first warp feeds the copy engine. Barriers for each slot, rather than one for the block, let the two
 // warpgroups drift apart, so that one gathers while the other multiplies.
-template <int kChunks, class Source = AdjacentStages<kChunks>>
+template <int kChunks, class Source = AdjacentStages<kChunks>, uint32_t kThreads = BLOCK_THREADS>
 class WeightPipe {
  public:
   // The block must meet before the first `acquire`.
   TENON_DEVICE WeightPipe() : base_(uniform(shared_address(dynamic_shared()))), feeds_(uniform(threadIdx.x) == 0) {
     static_assert(2 * kSlots * sizeof(uint64_t) <= PIPE_HEADER_BYTES);
     if (threadIdx.x < 2 * kSlots) {
-      barrier_init(filled(threadIdx.x), threadIdx.x < kSlots ? 1 : BLOCK_THREADS / 32);
+      barrier_init(filled(threadIdx.x), threadIdx.x < kSlots ? 1 : kThreads / 32);
       fence_async_proxy();
     }
     __syncwarp();
@@ -79,7 +79,7 @@ class WeightPipe {
 #else
 
 // All threads copy, two stages ahead, and meet once a stage.
-template <int kChunks, class Source = AdjacentStages<kChunks>>
+template <int kChunks, class Source = AdjacentStages<kChunks>, uint32_t kThreads = BLOCK_THREADS>
 class WeightPipe {
  public:
   TENON_DEVICE void start(const Source& source) {
@@ -96,19 +96,22 @@ class WeightPipe {
 
   TENON_DEVICE void refill() {}
 
-  TENON_DEVICE void release() { ++read_; }
+  TENON_DEVICE void release() { read_ = after(read_); }
 
  private:
-  static TENON_DEVICE Chunk* slot(uint32_t stage) {
-    return dynamic_shared() + PIPE_HEADER_BYTES / CHUNK_BYTES + stage % PIPE_SLOTS * kChunks;
+  // A slot goes by its first chunk.
+  static TENON_DEVICE Chunk* slot(uint32_t first) { return dynamic_shared() + PIPE_HEADER_BYTES / CHUNK_BYTES + first; }
+  static TENON_DEVICE uint32_t after(uint32_t first) {
+    return first == (PIPE_SLOTS - 1) * kChunks ? 0 : first + kChunks;
   }
 
   TENON_DEVICE void fill() {
     if (const Chunk* source = source_()) {
-      Chunk* const target = slot(written_++);
+      Chunk* const target = slot(written_) + threadIdx.x;
+      written_ = after(written_), source += threadIdx.x;
 #pragma unroll
-      for (uint32_t i = 0; i < kChunks; i += BLOCK_THREADS) {
-        if (i + threadIdx.x < kChunks) copy_chunk(target + i + threadIdx.x, source + i + threadIdx.x);
+      for (uint32_t i = 0; i < kChunks; i += kThreads) {
+        if (i + kThreads <= kChunks || i + threadIdx.x < kChunks) copy_chunk(target + i, source + i);
       }
     }
     commit_copies();
@@ -121,9 +124,9 @@ class WeightPipe {
 #endif
 
 // A pipe that is ready for its first `acquire`.
-template <int kChunks, class Source>
-TENON_DEVICE WeightPipe<kChunks, Source> started_pipe(const Source& source) {
-  WeightPipe<kChunks, Source> pipe;
+template <int kChunks, uint32_t kThreads = BLOCK_THREADS, class Source>
+TENON_DEVICE WeightPipe<kChunks, Source, kThreads> started_pipe(const Source& source) {
+  WeightPipe<kChunks, Source, kThreads> pipe;
   pipe.start(source);
   __syncthreads();
   return pipe;

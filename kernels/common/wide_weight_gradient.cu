@@ -27,16 +27,19 @@ class SideReader {
   TENON_DEVICE Vector<uint32_t, N> load(int row) const {
     using Words = typename std::conditional<N == 4, uint4, uint2>::type;
     if (row >= left_) return {};
-    return bit_cast<Vector<uint32_t, N>>(__ldcg(reinterpret_cast<const Words*>(advanced(next_, row, row_bytes_))));
+    return bit_cast<Vector<uint32_t, N>>(__ldcg(reinterpret_cast<const Words*>(at(row))));
   }
 
   TENON_DEVICE void prefetch(int row) const {
-    if (row < left_) prefetch_to_l2(advanced(next_, row, row_bytes_));
+    if (row < left_) prefetch_to_l2(at(row));
   }
 
-  TENON_DEVICE void next_stage() { next_ = advanced(next_, kStageRows, row_bytes_), left_ -= kStageRows; }
+  TENON_DEVICE void next_stage() { next_ = at(kStageRows), left_ -= kStageRows; }
 
  private:
+  TENON_DEVICE const float* at(uint32_t row) const {
+    return reinterpret_cast<const float*>(reinterpret_cast<const char*>(next_) + uint64_t{row} * row_bytes_);
+  }
   const uint32_t row_bytes_;
   const float* next_;
   int left_;

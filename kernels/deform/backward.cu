@@ -10,15 +10,6 @@
 
 namespace tenon {
 
-template <class T>
-TENON_DEVICE void store_slopes(const BackwardParams& p, const Position& at, uint32_t shift, Sum<T> mask,
-                               const Vector<Sum<T>, 4>& slopes) {
-  const Sum<T> undo = gradient_scale<T>(p, at.image).undo;
-  for (int i = 0; i < 2 && p.grad_offset.data; ++i)
-    store_mixed<T>(p.grad_offset, at.in(p.grad_offset, 2 * shift + i), mask * (undo * slopes.at[i]));
-  if (p.grad_mask.data) store_mixed<T>(p.grad_mask, at.in(p.grad_mask, shift), undo * slopes.at[2]);
-}
-
 // Adds to a corner's sums, from `channel` on.
 template <class Real, int N>
 TENON_DEVICE void add_terms(const BackwardParams& p, Real* sums, uint32_t channel, const Real (&terms)[N]) {
@@ -88,7 +79,10 @@ TENON_DEVICE void spread(const BackwardParams& p) {
   }
 
   const auto slopes = across_team(p.spread.team, slopes_of(products, rows.weights[1], columns.weights[1]));
-  if (present && lane == 0) store_slopes<T>(p, at, shift, mask, slopes);
+  if (!present || lane != 0) return;
+  const Real undo = gradient_scale<T>(p, at.image).undo;
+  PixelShifts<T>(p.grad_offset, p.grad_mask, at, shift)
+      .store(0, mask * (undo * slopes.at[0]), mask * (undo * slopes.at[1]), undo * slopes.at[2]);
 }
 
 }  // namespace tenon

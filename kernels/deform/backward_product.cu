@@ -6,11 +6,16 @@
 
 namespace tenon {
 
-#if __CUDA_ARCH__ >= 800
+#if TENON_AMPERE_CLASS
+constexpr int kBackwardWidth = AMPERE_BACKWARD_WIDTH;
+#elif __CUDA_ARCH__ == 900
 constexpr int kBackwardWidth = BACKWARD_WIDTH;
 #else
 constexpr int kBackwardWidth = NARROW_BACKWARD_WIDTH;
 #endif
+
+template <class Math>
+constexpr int kBackwardStrips = kWarpStrips<Math, kBackwardWidth>;
 
 // The weights between a band's outputs and one of its columns.
 template <class T>
@@ -73,17 +78,17 @@ struct CyclingStages {
   }
 };
 
-template <class T>
-TENON_DEVICE void fetch_incoming(const BackwardParams& p, const Tile& tile, uint32_t stage,
-                                 Chunk (&values)[STAGE_STEPS][2]) {
+// Of two pixels from `row` on, for kSteps from `step` on.
+template <class T, int kSteps>
+TENON_DEVICE void fetch_incoming(const BackwardParams& p, const Tile& tile, uint32_t row, uint32_t step,
+                                 Chunk (&values)[kSteps][2]) {
   constexpr int N = kChunkElements<T>;
-  const uint32_t row = tile.row_tile * TILE_ROWS + first_tile_row(), outputs = p.conv.output_channels,
-                 output = (stage * STAGE_STEPS * STEP_CHUNKS + quad_lane()) * N;
+  const uint32_t outputs = p.conv.output_channels, output = (step * STEP_CHUNKS + quad_lane()) * N;
   const T* const first =
       static_cast<const T*>(p.incoming_rows) + size_t{row} * outputs + (tile.group * p.band_outputs + output);
   const auto each = [&](auto load) {
 #pragma unroll
-    for (int i = 0; i < 2 * STAGE_STEPS; ++i) {
+    for (int i = 0; i < 2 * kSteps; ++i) {
       const int beyond = i / 2 * STEP_CHUNKS * N;
       values[i / 2][i % 2] = load(first + i % 2 * outputs + beyond,
                                   row + i % 2 < uint32_t(p.conv.pixels) ? int(p.band_outputs - output) - beyond : 0);
@@ -99,10 +104,10 @@ TENON_DEVICE GradientSizes pixel_sizes(const BackwardParams& p, uint32_t pixel) 
 }
 
 template <class T>
-TENON_DEVICE void store_columns(const BackwardParams& p, const Tile& tile, const float (&factors)[2],
-                                const float (&sums)[kBackwardWidth / 2]) {
+TENON_DEVICE void store_columns(const BackwardParams& p, const Tile& tile, uint32_t row, const float (&factors)[2],
+                                const float* sums) {
   constexpr int N = kChunkElements<T>;
-  const uint32_t row = tile.row_tile * TILE_ROWS + first_tile_row(), pitch = p.channels * p.weight.taps;
+  const uint32_t pitch = p.channels * p.weight.taps;
   T* const first = static_cast<T*>(p.conv.columns) + size_t{row} * pitch + (tile.first_channel + quad_lane() * N);
   const auto each = [&](auto store) {
 #pragma unroll
@@ -132,33 +137,58 @@ TENON_DEVICE void store_columns(const BackwardParams& p, const Tile& tile, const
 template <class Math>
 TENON_DEVICE void column_gradient(const BackwardParams& p) {
   using T = Element<Math>;
-  constexpr int kChunks = STAGE_STEPS * kStepChunks<Math, kBackwardWidth>;
+  constexpr int kChunks = STAGE_STEPS * kStepChunks<Math, kBackwardWidth>, kStrips = kBackwardStrips<Math>;
   const uint32_t stages = p.tiles.steps / STAGE_STEPS, across = p.tiles.all_column_tiles.value;
   const uint32_t tiles = (uint32_t(p.conv.pixels) + TILE_ROWS - 1) / TILE_ROWS * across;
   const uint32_t each = tiles / gridDim.x, longer = tiles % gridDim.x;
   const uint32_t first = blockIdx.x * each + min(blockIdx.x, longer), end = first + each + (blockIdx.x < longer);
-  Chunk next[STAGE_STEPS][2];
-  fetch_incoming<T>(p, Tile(p.tiles, first), 0, next);
-  auto pipe = started_pipe<kChunks>(CyclingStages<kChunks>{static_cast<const Chunk*>(p.tiles.weights),
-                                                           first % p.tiles.all_column_tiles * stages, across * stages,
-                                                           (end - first) * stages});
+  const auto row_of = [](const Tile& tile, int strip) {
+    return tile.row_tile * TILE_ROWS + first_tile_row(thread_of_strip<kStrips>(strip));
+  };
+  // For want of registers, two strips take a stage in two parts.
+  constexpr int kParts = kStrips, kSteps = STAGE_STEPS / kParts;
+  Chunk next[kParts][kStrips][kSteps][2];
+  const auto fetch = [&](const Tile& tile, uint32_t stage, int part) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip)
+      fetch_incoming<T>(p, tile, row_of(tile, strip), stage * STAGE_STEPS + part * kSteps, next[part][strip]);
+  };
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) fetch(Tile(p.tiles, first), 0, part);
+  auto pipe = started_pipe<kChunks, BLOCK_THREADS / kStrips>(
+      CyclingStages<kChunks>{static_cast<const Chunk*>(p.tiles.weights), first % p.tiles.all_column_tiles * stages,
+                             across * stages, (end - first) * stages});
 #pragma unroll 1
   for (uint32_t index = first; index < end; ++index) {
     // Their loads arrive while the product runs.
-    const uint32_t row = Tile(p.tiles, index).row_tile * TILE_ROWS + first_tile_row();
-    const GradientSizes sizes[2] = {pixel_sizes<T>(p, row), pixel_sizes<T>(p, row + 1)};
-    Product<Math, kBackwardWidth, STAGE_STEPS> product;
+    GradientSizes sizes[kStrips][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i)
+      sizes[i / 2][i % 2] = pixel_sizes<T>(p, row_of(Tile(p.tiles, index), i / 2) + i % 2);
+    Product<Math, kBackwardWidth, kSteps, kUsualCarrySteps, kStrips> product;
 #pragma unroll 1
     for (uint32_t stage = 1; stage <= stages; ++stage) {
-      product.take(next);
-      fetch_incoming<T>(p, Tile(p.tiles, index + (stage == stages)), stage == stages ? 0 : stage, next);
-      product.start(pipe.acquire());
-      pipe.refill();
-      product.wait();
+      const Chunk* weights = nullptr;
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) product.take(next[part][strip], strip);
+        fetch(Tile(p.tiles, index + (stage == stages)), stage == stages ? 0 : stage, part);
+        if (part == 0) weights = pipe.acquire();
+        product.start(weights + part * kChunks / kParts);
+        if (part == 0) pipe.refill();
+        product.wait();
+      }
       pipe.release();
     }
-    const float factors[2] = {gradient_scale<T>(p, sizes[0]).apply, gradient_scale<T>(p, sizes[1]).apply};
-    store_columns<T>(p, Tile(p.tiles, index), factors, product.totals());
+    const Tile tile(p.tiles, index);
+    const float* const sums = product.totals();
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const float factors[2] = {gradient_scale<T>(p, sizes[strip][0]).apply,
+                                gradient_scale<T>(p, sizes[strip][1]).apply};
+      store_columns<T>(p, tile, row_of(tile, strip), factors, sums + strip * kBackwardWidth / 2);
+    }
   }
 }
 
@@ -200,15 +230,18 @@ TENON_DEVICE void separate_groups(const BackwardParams& p) {
 TENON_FOR_EACH_FLOAT(TENON_SEPARATE)
 
 // Packing is a call's first launch, so it also empties the cells' lists and clears the scales.
-#define TENON_COLUMN_GRADIENT(Math, blocks)                                        \
-  TENON_KERNEL(deform_band_weights_##Math, BackwardParams) {                       \
-    tenon::pack_bands<Math>(p), tenon::empty_lists(p, {}), tenon::clear_scales(p); \
-  }                                                                                \
-  TENON_RESIDENT_KERNEL(deform_column_gradient_##Math, BackwardParams, blocks) { tenon::column_gradient<Math>(p); }
-TENON_COLUMN_GRADIENT(f16, 2)
-TENON_COLUMN_GRADIENT(bf16, 2)
-TENON_COLUMN_GRADIENT(tf32, 2)
-TENON_COLUMN_GRADIENT(f32, 1)
+#define TENON_COLUMN_GRADIENT(Math)                                                                                 \
+  TENON_KERNEL(deform_band_weights_##Math, BackwardParams) {                                                        \
+    tenon::pack_bands<Math>(p), tenon::empty_lists(p, {}), tenon::clear_scales(p);                                  \
+  }                                                                                                                 \
+  TENON_BOUNDED_KERNEL(deform_column_gradient_##Math, BackwardParams, BLOCK_THREADS / tenon::kBackwardStrips<Math>, \
+                       2 + tenon::kBackwardStrips<Math> - tenon::kPasses<Math>) {                                   \
+    tenon::column_gradient<Math>(p);                                                                                \
+  }
+TENON_COLUMN_GRADIENT(f16)
+TENON_COLUMN_GRADIENT(bf16)
+TENON_COLUMN_GRADIENT(tf32)
+TENON_COLUMN_GRADIENT(f32)
 
 // For a plain product, as [band][output][column].
 TENON_KERNEL(deform_band_weights_f64, BackwardParams) {

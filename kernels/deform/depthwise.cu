@@ -22,7 +22,7 @@ TENON_DEVICE void depthwise(const ConvParams& p) {
     Corners corners[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      samples[r] = samplers[r].locate(p, shifts[r], slab, tap, pair % 4, true);
+      samples[r] = samplers[r].locate(p, shifts[r], TapPlace::of(p, slab, tap), pair % 4);
       corners[r] = fetch_corners(p.planes, static_cast<const Chunk*>(p.planes.data) + chunk, samples[r].pixels);
       shifts[r] = samplers[r].load_shift(p, first_shift + min(tap + 1, taps - 1));
     }

@@ -14,20 +14,17 @@ template <class T, class Gather>
 TENON_DEVICE void pack_plane(const ResidentParams& p, uint32_t image, uint32_t slab, Chunk* plane, Gather gather) {
   constexpr int kEach = 2;
   const PlaneParams& planes = p.conv.planes;
-  const int64_t* strides = p.input.strides;
 #pragma unroll 1
   for (uint32_t first = threadIdx.x; first < planes.plane_pixels; first += kEach * blockDim.x) {
     Chunk chunks[kEach][kChunks];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const uint32_t pixel = first + i * blockDim.x, y = pixel / planes.pitch - BORDER_TOP,
-                     x = pixel % planes.pitch - 1;
-      const T* const source = element<T>(p.input, image * strides[0] + y * strides[2] + x * strides[3]);
+      const PlanePixel pixel(planes, first + i * blockDim.x);
+      const T* const source = pixel.in<T>(p.input, image);
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
         const ChunkChannels channels = chunk_channels<T>(planes, slab, c);
-        chunks[i][c] =
-            gather(source + channels.first * strides[1], y < planes.height && x < planes.width ? channels.count : 0);
+        chunks[i][c] = gather(source + channels.first * p.input.strides[1], pixel.inside ? channels.count : 0);
       }
     }
 #pragma unroll
@@ -56,7 +53,7 @@ TENON_DEVICE void add_taps(const ConvParams& p, const Pixel& pixel, uint32_t sla
   Shift shift = sampler.template load_shift<kMixed>(p, 0);
 #pragma unroll 1
   for (uint32_t tap = 0; tap < taps; ++tap) {
-    const Sample<T> sample = sampler.template locate<kMixed>(p, shift, 0, tap, turn, true);
+    const Sample<T> sample = sampler.template locate<kMixed>(p, shift, TapPlace::of(p, 0, tap), turn);
     sampler.skip_shifts(p, 1);
     if (tap + 1 < taps) shift = sampler.template load_shift<kMixed>(p, 0);
 #pragma unroll

@@ -1,7 +1,7 @@
 // The fused kernel for tiles of 256 channels on mma.sync.
 //
-// Where each warp multiplies its own 16 pixels, it loads all of a step's weights, and those loads take twice as much of
-// the data path as the sampling. Here a warp still samples a strip of 16 pixels, but a step ahead and into shared
+// A warp has no registers for two strips of that many sums, and with one its loads of the weights would take twice as
+// much of the data path as the sampling. Here a warp samples a strip of 16 pixels, but a step ahead and into shared
 // memory. A team of four warps then multiplies all four of its strips, each warp by a quarter of the tile's columns.
 //
 // Shared memory holds a ring of steps of weights, and two steps of samples as [step][instruction][thread]: the very
@@ -10,8 +10,7 @@
 
 #include "fused.cuh"
 
-// As `samples_ahead` in the plan has it. Hopper has wgmma, and its splits need clusters.
-#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ != 900
+#if TENON_AMPERE_CLASS
 namespace tenon {
 
 constexpr int kTeamColumns = 64;
@@ -65,12 +64,10 @@ TENON_DEVICE void fused_wide(const ConvParams& p) {
   static_assert(STAGE_STEPS == 2);
   constexpr int kChunks = kStepChunks<Math, Team::kWidth>;
   const Tile tile(p.tiles, blockIdx.x);
-  const uint2 range = split_range(p.tiles, p.tiles.steps / p.repeat);
-  const int steps = (range.y - range.x) * p.repeat.value;
-  const Chunk* weights = static_cast<const Chunk*>(p.tiles.weights) +
-                         (size_t{tile.column_tile} * p.tiles.steps + range.x * p.repeat.value) * kChunks;
-  SampleStream<T> stream(p, tile, range.x);
-  auto pipe = started_pipe<kChunks>(AdjacentStages<kChunks>{weights, uint32_t(steps)});
+  const StepRange range(p, tile, kChunks);
+  const int steps = range.steps;
+  SampleStream<T> stream(p, tile, range.first);
+  auto pipe = started_pipe<kChunks>(AdjacentStages<kChunks>{range.weights, uint32_t(steps)});
   stream.start(p);
   Team team;
   Corners corners[2];
@@ -84,39 +81,24 @@ TENON_DEVICE void fused_wide(const ConvParams& p) {
     Team::publish(step, {blend<T>(corners[0], corner_weights[0]), blend<T>(corners[1], corner_weights[1])});
   };
 
-  // 1. Multiply each step while the corners of the next arrive.
+  // 1. Multiply each step while the corners of the next arrive. In half types, one team samples while the other
+  // multiplies; TF32 measures slower that way.
+  const bool samples_first = sizeof(T) == 2 && threadIdx.x >= BLOCK_THREADS / 2;
   fetch(0, steps > 1), publish(0), fetch(1, steps > 2);
 #pragma unroll 1
   for (int left = steps; left > 0; left -= STAGE_STEPS) {
 #pragma unroll
     for (int i = 0; i < STAGE_STEPS && i < left; ++i) {
-      team.add(i, pipe.acquire());
+      const Chunk* const weights = pipe.acquire();
+      if (!samples_first) team.add(i, weights);
       if (i + 1 < left) publish(1 - i), fetch(i, i + 3 < left);
+      if (samples_first) team.add(i, weights);
       pipe.release();
     }
   }
 
   // 2. Hand each strip on as the thread that sampled it would.
-  constexpr int kPatches = kTeamColumns / PATCH_COLUMNS;
-  if (p.tiles.partial_sums) {
-    float4* const own =
-        partial_sums(p.tiles, blockIdx.y) - threadIdx.x + Team::member() * Team::kStripSums / 4 * BLOCK_THREADS;
-#pragma unroll
-    for (int strip = 0; strip < Team::kTeam; ++strip)
-      store_partial(own + Team::thread_of(strip),
-                    reinterpret_cast<float(&)[Team::kStripSums]>(team.sums[strip * Team::kStripSums]));
-    return;
-  }
-  // Shifting the registers down keeps one copy of the epilogue's code.
-#pragma unroll 1
-  for (int patch = 0; patch < Team::kTeam * kPatches; ++patch) {
-    const int further = (patch / kPatches - int(Team::member())) * 16;
-    const OutputRow rows[2] = {tile_pixel(p, tile, further).output(p.epilogue),
-                               tile_pixel(p, tile, further + 1).output(p.epilogue)};
-    finish_patch<T>(p.epilogue, tile, rows, Team::member() * kPatches + patch % kPatches, team.sums);
-#pragma unroll
-    for (int i = 0; i + kPatchSums < Team::kWidth / 2; ++i) team.sums[i] = team.sums[i + kPatchSums];
-  }
+  output_strips<T, kTeamColumns, Team::kTeam>(p, tile, Team::member() * kTeamColumns, team.sums, Team::thread_of);
 }
 
 }  // namespace tenon

@@ -4,6 +4,30 @@
 
 namespace tenon {
 
+// A chunk of a depthwise layer's planes, in which each input channel stands once for each of its outputs.
+template <class T>
+TENON_DEVICE Chunk gather_repeated(const PackParams& p, const T* pixel, ChunkChannels channels) {
+  Vector<T, kChunkElements<T>> values;
+#pragma unroll
+  for (int i = 0; i < kChunkElements<T>; ++i)
+    values.at[i] = i < channels.count ? pixel[(channels.first + i) / p.multiplier * p.input.strides[1]] : narrow<T>(0);
+  return bit_cast<Chunk>(values);
+}
+
+// One pixel's chunks from the `first_plane` on. `load(the pixel in its image, some channels)` gives one.
+template <class T, class Load>
+TENON_DEVICE void load_pixel(const PackParams& p, uint32_t first_plane, const PlanePixel& pixel,
+                             Chunk (&chunks)[STEP_CHUNKS], Load load) {
+  const PlaneParams& planes = p.conv.planes;
+#pragma unroll
+  for (uint32_t c = 0; c < STEP_CHUNKS; ++c) {
+    const uint32_t plane = first_plane + (c >> planes.slab_shift);
+    ChunkChannels channels = chunk_channels<T>(planes, plane % planes.slabs, c & ((1 << planes.slab_shift) - 1));
+    if (!pixel.inside || plane >= p.planes) channels.count = 0;
+    chunks[c] = load(pixel.in<T>(p.input, plane / planes.slabs), channels);
+  }
+}
+
 // A block packs BLOCK_THREADS pixels of as many planes as make STEP_CHUNKS chunks. A thread reads one pixel, which is
 // coalesced when channels come first, and shared memory turns that into coalesced writes.
 template <class T>
@@ -13,35 +37,19 @@ TENON_DEVICE void pack_planes(const PackParams& p, uint32_t block) {
   const uint32_t shift = planes.slab_shift, in_slab = (1 << shift) - 1;
   const uint32_t first_plane = block / p.plane_blocks * (STEP_CHUNKS >> shift),
                  first_pixel = block % p.plane_blocks * BLOCK_THREADS;
-  const uint32_t pixel = first_pixel + threadIdx.x, y = pixel / planes.pitch - BORDER_TOP, x = pixel % planes.pitch - 1;
-  const bool inside = y < planes.height && x < planes.width;
-  const int64_t* strides = p.input.strides;
-  const T* const in_first_image = element<T>(p.input, y * strides[2] + x * strides[3]);
+  const PlanePixel pixel(planes, first_pixel + threadIdx.x);
+  const int64_t stride = p.input.strides[1];
 
   Chunk chunks[STEP_CHUNKS];
-  // `load(the pixel in its image, first channel, count)` gives a chunk.
-  const auto load_chunks = [&](auto load) {
-#pragma unroll
-    for (uint32_t c = 0; c < STEP_CHUNKS; ++c) {
-      const uint32_t plane = first_plane + (c >> shift);
-      const ChunkChannels channels = chunk_channels<T>(planes, plane % planes.slabs, c & in_slab);
-      chunks[c] = load(in_first_image + plane / planes.slabs * strides[0], channels.first,
-                       inside && plane < p.planes ? channels.count : 0);
-    }
-  };
   if (p.multiplier.value == 1) {
-    with_gather<T>(strides[1], [&](auto gather) {
-      load_chunks(
-          [&](const T* source, uint32_t first, int count) { return gather(source + first * strides[1], count); });
+    with_gather<T>(stride, [&](auto gather) {
+      load_pixel<T>(p, first_plane, pixel, chunks, [&](const T* source, ChunkChannels some) {
+        return gather(source + some.first * stride, some.count);
+      });
     });
   } else {
-    load_chunks([&](const T* source, uint32_t first, int count) {
-      Vector<T, kChunkElements<T>> values;
-#pragma unroll
-      for (int i = 0; i < kChunkElements<T>; ++i)
-        values.at[i] = i < count ? source[(first + i) / p.multiplier * strides[1]] : narrow<T>(0);
-      return bit_cast<Chunk>(values);
-    });
+    load_pixel<T>(p, first_plane, pixel, chunks,
+                  [&](const T* source, ChunkChannels some) { return gather_repeated(p, source, some); });
   }
 #pragma unroll
   for (uint32_t c = 0; c < STEP_CHUNKS; ++c) staged[c][threadIdx.x] = chunks[c];

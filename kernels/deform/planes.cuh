@@ -24,6 +24,21 @@ TENON_DEVICE ChunkChannels chunk_channels(const PlaneParams& p, uint32_t slab, u
   return {slab / p.segment_slabs * p.segment_channels + within, int(p.segment_channels) - int(within)};
 }
 
+// The input's pixel behind one of a plane's.
+struct PlanePixel {
+  uint32_t y, x;
+  bool inside;
+
+  TENON_DEVICE PlanePixel(const PlaneParams& p, uint32_t pixel)
+      : y(pixel / p.pitch - BORDER_TOP), x(pixel % p.pitch - 1), inside(y < p.height && x < p.width) {}
+
+  // Its first channel, which is not to be read in the border.
+  template <class T>
+  TENON_DEVICE const T* in(const Strided& input, uint32_t image) const {
+    return element<T>(input, image * input.strides[0] + y * input.strides[2] + x * input.strides[3]);
+  }
+};
+
 // Calls `body(gather)`, where `gather(first, count)` is `gather_chunk` for this stride. With the branch outside them,
 // the loads of several chunks are in flight together.
 template <class T, class Body>

@@ -25,7 +25,19 @@ struct Position {
   }
 };
 
+// Whether L1 should keep what a load brings.
+enum class Reuse { likely, none };
+
+template <Reuse kReuse = Reuse::likely>
 TENON_DEVICE uint32_t load_bits(bool wide, const void* address) {
+#if __CUDA_ARCH__ >= 700
+  if constexpr (kReuse == Reuse::none) {
+    uint32_t bits;
+    if (wide) asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(bits) : "l"(address));
+    else asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];" : "=r"(bits) : "l"(address));
+    return bits;
+  }
+#endif
   return wide ? __ldg(static_cast<const uint32_t*>(address)) : __ldg(static_cast<const uint16_t*>(address));
 }
 
@@ -46,21 +58,26 @@ template <class T>
 class Channels {
  public:
   TENON_DEVICE Channels(const Strided& t, const Position& at, uint32_t first)
-      : wide_(sizeof(T) == 4 || t.float32),
-        step_(t.strides[1] << (1 + wide_)),
-        first_(static_cast<char*>(t.data) + (at.in(t, first) << (1 + wide_))) {}
+      : wide_(sizeof(T) == 4 || (sizeof(T) == 2 && t.float32)),
+        step_(bytes(t.strides[1])),
+        first_(static_cast<char*>(t.data) + bytes(at.in(t, first))) {}
 
   TENON_DEVICE void skip(uint32_t channels) { first_ += channels * step_; }
 
-  TENON_DEVICE uint32_t load(int channel) const { return load_bits(wide_, first_ + channel * step_); }
+  TENON_DEVICE uint32_t load(int channel) const {
+    static_assert(sizeof(T) <= 4);
+    return load_bits(wide_, first_ + channel * step_);
+  }
 
-  TENON_DEVICE void store(int channel, float value) const {
+  TENON_DEVICE void store(int channel, Sum<T> value) const {
     void* const at = first_ + channel * step_;
     if (wide_) *static_cast<float*>(at) = value;
     else *static_cast<T*>(at) = narrow<T>(value);
   }
 
  private:
+  TENON_DEVICE int64_t bytes(int64_t elements) const { return elements << (sizeof(T) == 8 ? 3 : 1 + wide_); }
+
   const bool wide_;
   const int64_t step_;
   char* first_;
@@ -79,7 +96,7 @@ class PixelShifts {
     return {offsets_.load(2 * shift), offsets_.load(2 * shift + 1), has_masks_ ? masks_.load(shift) : 0};
   }
 
-  TENON_DEVICE void store(int shift, float down, float across, float mask) const {
+  TENON_DEVICE void store(int shift, Sum<T> down, Sum<T> across, Sum<T> mask) const {
     if (has_offsets_) offsets_.store(2 * shift, down), offsets_.store(2 * shift + 1, across);
     if (has_masks_) masks_.store(shift, mask);
   }

@@ -19,11 +19,11 @@ struct Pixel {
   TENON_DEVICE Pixel(const WindowParams& p, uint32_t index) : present(index < p.pixels) {
     index = min(index, p.pixels - 1);
     image = index / p.image_pixels;
-    const uint32_t left = index % p.image_pixels / p.strip_pixels * p.full_strip.value;
-    const uint32_t within = index % p.image_pixels % p.strip_pixels;
-    const Divisor width = left + p.full_strip.value <= p.width ? p.full_strip : p.last_strip;
+    const uint32_t strip = min(index % p.image_pixels / p.strip_pixels, p.full_strips);
+    const uint32_t within = index % p.image_pixels - strip * p.strip_pixels.value;
+    const Divisor width = strip < p.full_strips ? p.full_strip : p.last_strip;
     y = within / width;
-    x = left + within % width;
+    x = strip * p.full_strip.value + within % width;
   }
 
   TENON_DEVICE OutputRow output(const EpilogueParams& p) const { return OutputRow::at(p, present, image, y, x); }
@@ -90,6 +90,16 @@ TENON_DEVICE Corners fetch_corners(const PlaneParams& p, const Chunk* first, con
   return corners;
 }
 
+// How far a tap is from the window's first, and where the plane that it samples starts among an image's.
+struct TapPlace {
+  uint32_t down, across, plane;
+
+  static TENON_DEVICE TapPlace of(const ConvParams& p, uint32_t slab, uint32_t tap) {
+    return {tap / p.window.kernel_width * p.window.dilation[0], tap % p.window.kernel_width * p.window.dilation[1],
+            slab * p.planes.plane_pixels};
+  }
+};
+
 // Samples for one output pixel.
 template <class T>
 class Sampler {
@@ -112,28 +122,25 @@ class Sampler {
   }
 
   // `index` is offset group * taps + tap. Unless `kMixed`, the offset and the mask have type T.
-  template <bool kMixed = true>
+  template <bool kMixed = true, Reuse kReuse = Reuse::likely>
   TENON_DEVICE Shift load_shift(const ConvParams& p, uint32_t index) const {
-    const char* dy = offsets_ + 2 * index * p.offset_bytes;
-    return {load<kMixed>(p.offset, dy), load<kMixed>(p.offset, dy + p.offset_bytes),
-            p.mask.data ? load<kMixed>(p.mask, masks_ + index * p.mask_bytes) : kOne};
+    const char* dy = strided(offsets_, index, 2 * p.offset_bytes);
+    return {load<kMixed, kReuse>(p.offset, dy), load<kMixed, kReuse>(p.offset, dy + p.offset_bytes),
+            p.mask.data ? load<kMixed, kReuse>(p.mask, strided(masks_, index, p.mask_bytes)) : kOne};
   }
 
-  // Where `present` is false, the sample is outside. The corners' numbers all differ modulo 4, and the
-  // first is `turn`, so that lanes with different turns do not share L1 banks.
+  // The corners' numbers all differ modulo 4, and the first is `turn`, so that lanes with different turns do not share
+  // L1 banks.
   template <bool kMixed = true>
-  TENON_DEVICE Sample<T> locate(const ConvParams& p, const Shift& shift, uint32_t slab, uint32_t tap, uint32_t turn,
-                                bool present) const {
+  TENON_DEVICE Sample<T> locate(const ConvParams& p, const Shift& shift, const TapPlace& tap, uint32_t turn) const {
     const PlaneParams& planes = p.planes;
     float fy, fx;
     // Both count from the border's last row and column.
-    const uint32_t y = top_ + tap / p.window.kernel_width * p.window.dilation[0] + 1 +
-                       split_offset(decode<T, kMixed>(p.offset, shift.dy), fy);
-    const uint32_t x = left_ + tap % p.window.kernel_width * p.window.dilation[1] + 1 +
-                       split_offset(decode<T, kMixed>(p.offset, shift.dx), fx);
-    const bool inside = present && y <= planes.height && x <= planes.width;
+    const uint32_t y = top_ + tap.down + 1 + split_offset(decode<T, kMixed>(p.offset, shift.dy), fy);
+    const uint32_t x = left_ + tap.across + 1 + split_offset(decode<T, kMixed>(p.offset, shift.dx), fx);
+    const bool inside = y <= planes.height && x <= planes.width;
     const uint32_t pitch = planes.pitch.value,
-                   corner = image_ + slab * planes.plane_pixels + (inside ? (y + BORDER_TOP - 1) * pitch + x : 0);
+                   corner = image_ + tap.plane + (inside ? (y + BORDER_TOP - 1) * pitch + x : 0);
     const float mask = decode<T, kMixed>(p.mask, shift.mask), rows[2] = {mask * (1 - fy), mask * fy};
     Chunk pixels;
     float weights[4];
@@ -143,7 +150,7 @@ class Sampler {
       const uint32_t missing = turn + c - corner, right = missing & 1, down = missing & 2;
       const float across = right ? fx : 1 - fx;
       pixels.at[c] = corner + right + down * (pitch / 2);
-      pixels.at[c + 2] = corner + right + pitch - down * (pitch / 2);
+      pixels.at[c + 2] = corner + right + (~missing & 2) * (pitch / 2);
       weights[c] = (down ? rows[1] : rows[0]) * across, weights[c + 2] = (down ? rows[0] : rows[1]) * across;
     }
     return {pixels, bit_cast<CornerWeights<T>>(narrow_all<T, 4>(weights, 1))};
@@ -161,9 +168,9 @@ class Sampler {
            bytes(t, pixel.image * t.strides[0] + pixel.y * t.strides[2] + pixel.x * t.strides[3]);
   }
 
-  template <bool kMixed>
+  template <bool kMixed, Reuse kReuse>
   static TENON_DEVICE uint32_t load(const Strided& t, const void* address) {
-    return load_bits(sizeof(T) == 4 || (kMixed && t.float32), address);
+    return load_bits<kReuse>(sizeof(T) == 4 || (kMixed && t.float32), address);
   }
 
   const char *offsets_, *masks_;

@@ -57,6 +57,11 @@ impl Limits {
         self.image_arch == 90 && self.shared_bytes >= Self::H100.shared_bytes
     }
 
+    /// Whether the kernels in use multiply with `mma.sync` and have no clusters.
+    pub fn is_ampere_class(&self) -> bool {
+        self.image_arch >= 80 && self.image_arch != 90
+    }
+
     /// The first time, this loads a kernel in the context that a call with `exec` would use.
     pub fn of(ordinal: i32, exec: &Exec) -> Result<Self> {
         DeviceInfo::of(ordinal)?

@@ -61,9 +61,14 @@ impl Math {
             .filter(move |&width| self.pipe_bytes(&limits, width) + self.operator_shared_bytes() <= limits.shared_bytes)
     }
 
+    /// As `kWarpStrips` in `kernels/common/product.cuh` has it.
+    pub fn warp_strips(self, width: usize, limits: &Limits) -> u32 {
+        if limits.is_ampere_class() && self.passes() * width <= 128 { 2 } else { 1 }
+    }
+
     /// The most static shared memory that an operator's kernel adds to the weight slots.
     pub fn operator_shared_bytes(self) -> usize {
-        if self.dtype().is_half() { 15 << 10 } else { 17 << 10 }
+        if self.dtype().is_half() { 15 << 10 } else { 19 << 10 }
     }
 
     /// The shared memory of a ring of weights.

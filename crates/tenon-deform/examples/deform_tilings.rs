@@ -29,7 +29,8 @@ fn main() {
             for width in widths.filter(|&width| width <= (case.output_channels / case.groups).max(32)) {
                 let blocks = conv.output.count() / 128 / width;
                 print!("\n  {width}:");
-                for splits in [1, 2, 3, 4, 6, 9, 18].into_iter().filter(|&splits| splits == 1 || splits * blocks < 700)
+                for splits in
+                    [1, 2, 3, 4, 5, 6, 7, 9, 12, 16].into_iter().filter(|&splits| splits == 1 || splits * blocks < 700)
                 {
                     for split in Split::ways(splits, &limits) {
                         let cluster = if split.clustered { " in a cluster" } else { "" };

@@ -40,7 +40,8 @@ pub struct PlaneParams {
 pub struct WindowParams {
     pub pixels: u32,
     pub image_pixels: Divisor,
-    pub width: u32,
+    /// In front of an image's last strip, which has all the columns that they leave.
+    pub full_strips: u32,
     pub strip_pixels: Divisor,
     pub full_strip: Divisor,
     pub last_strip: Divisor,
@@ -124,9 +125,11 @@ pub struct ColumnParams {
     pub dilation: [i64; 2],
 }
 
-/// Columns of a tile of the samples' gradient.
+/// Columns of a tile of the samples' gradient, on Hopper.
 pub const BACKWARD_WIDTH: u32 = 128;
-/// The same before sm_80, where a block has too little shared memory for that.
+/// On the Ampere-class path, where three blocks of two strips a warp beat two wider ones by a fifth.
+pub const AMPERE_BACKWARD_WIDTH: u32 = 64;
+/// Before sm_80, where a block has too little shared memory for more.
 pub const NARROW_BACKWARD_WIDTH: u32 = 32;
 /// Pixels and channels of a tile that changes layout.
 pub const TURN_SIDE: u32 = 64;

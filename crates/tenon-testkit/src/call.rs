@@ -82,26 +82,22 @@ impl Runner {
     }
 
     /// Provides the workspace for a GPU plan of the test's choosing, and returns what queues it.
-    pub fn prepare_plan<'a, P: OnGpu>(
-        &mut self,
-        problem: &'a P,
-        plan: impl FnOnce(&mut Layout) -> tenon_core::Result<P::Plan>,
-    ) -> Box<dyn Fn() + 'a>
+    pub fn prepare_plan<'a, P: OnGpu, F>(&mut self, problem: &'a P, plan: F) -> impl Fn() + use<'a, P, F>
     where
-        P::Plan: 'a,
+        F: FnOnce(&mut Layout) -> tenon_core::Result<P::Plan>,
     {
         let mut layout = Layout::default();
         let plan = plan(&mut layout).unwrap();
         self.reserve(layout.bytes());
         let exec = self.exec();
-        Box::new(move || run_on_gpu(problem, 0, &exec, &plan, &layout).unwrap())
+        move || run_on_gpu(problem, 0, &exec, &plan, &layout).unwrap()
     }
 
     /// Also runs it once.
     pub fn run_plan<'a, P: OnGpu>(
         &'a mut self,
         problem: &'a P,
-        plan: impl FnOnce(&mut Layout) -> tenon_core::Result<P::Plan>,
+        plan: impl FnOnce(&mut Layout) -> tenon_core::Result<P::Plan> + 'a,
     ) -> impl Fn() + 'a
     where
         P::Plan: 'a,

@@ -15,7 +15,9 @@ use super::ordered::Ordered;
 use super::scales::searches;
 use super::spread::{Spread, SpreadRoute, slot_chunks, unlink_blocks};
 use crate::check::{Backward, Bands};
-use crate::params::{BACKWARD_WIDTH, BackwardParams, ColumnParams, ColumnScales, NARROW_BACKWARD_WIDTH, TURN_SIDE};
+use crate::params::{
+    AMPERE_BACKWARD_WIDTH, BACKWARD_WIDTH, BackwardParams, ColumnParams, ColumnScales, NARROW_BACKWARD_WIDTH, TURN_SIDE,
+};
 
 /// About how much a piece's images and columns take. Each piece costs an H100 some 25 µs in launches that start and drain.
 pub(super) const PIECE_BYTES: usize = 288 << 20;
@@ -23,6 +25,14 @@ pub(super) const PIECE_BYTES: usize = 288 << 20;
 /// What the columns get of a piece however large an image is.
 pub(super) const fn least_column_bytes(piece_bytes: usize) -> usize {
     piece_bytes / 8 * 3
+}
+
+fn product_width(limits: &Limits) -> u32 {
+    match limits.image_arch {
+        _ if limits.is_ampere_class() => AMPERE_BACKWARD_WIDTH,
+        90 => BACKWARD_WIDTH,
+        _ => NARROW_BACKWARD_WIDTH,
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +98,7 @@ impl BackwardWork {
                     groups: bands.count,
                     group_columns: columns,
                     steps,
-                    width: if limits.image_arch >= 80 { BACKWARD_WIDTH } else { NARROW_BACKWARD_WIDTH } as usize,
+                    width: product_width(limits) as usize,
                     split: Split::WHOLE,
                 };
                 Some(ColumnProduct::Tiled(tiling, tiling.reserve(layout, pixels)?))
@@ -184,8 +194,12 @@ impl BackwardWork {
         match &self.product {
             Some(ColumnProduct::Tiled(tiling, _)) => {
                 // As many blocks as are resident at once.
-                let mut launch = tiling.product_launch(&gpu.limits(), pixels);
-                launch.blocks[0] = launch.blocks[0].min(gpu.limits().multiprocessors * 2 / tiling.math.passes());
+                let limits = &gpu.limits();
+                let (mut launch, strips) =
+                    (tiling.product_launch(limits, pixels), tiling.math.warp_strips(tiling.width, limits));
+                let resident = 2 + strips as usize - tiling.math.passes();
+                launch.blocks[0] = launch.blocks[0].min(limits.multiprocessors * resident);
+                launch.threads /= strips;
                 gpu.launch(&kernels::COLUMN_GRADIENT.of(tiling.math.tag()), launch, params)
             }
             Some(ColumnProduct::Plain(weights, scratch)) => {

@@ -11,11 +11,11 @@ use super::kernels;
 use crate::check::{Conv, Shape};
 use crate::pack::cuda::weights_and_planes;
 use crate::params::{ConvParams, PlaneParams, RESIDENT_THREADS, ResidentParams, WindowParams};
-use crate::plan::{PackedKernel, PackedWork, Planes, fused_shared_bytes, is_lean};
+use crate::plan::{FusedForm, PackedKernel, PackedWork, Planes};
 
 const THREADS: usize = Launch::THREADS as usize;
 
-/// A warp's pixels are one row of a strip, and a tile is eight such rows.
+/// A tile is eight rows of a strip of the image.
 const STRIP_WIDTH: usize = 16;
 
 pub fn pack(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace) -> Result<()> {
@@ -33,10 +33,10 @@ pub fn forward(gpu: &Gpu, conv: &Conv, work: &PackedWork, workspace: &Workspace)
         weights_and_planes(gpu, conv, work, params, first == 0 && !workspace.is_packed(), packed_images)?;
 
         if let PackedKernel::Fused(tiling, _) = &work.kernel {
-            let lean = if is_lean(tiling, pixels, &gpu.limits()) { "_lean" } else { "" };
-            let kernel = kernels::FUSED.of(format_args!("{}_{}{lean}", tiling.math.tag(), tiling.width));
-            let shared_bytes = fused_shared_bytes(tiling.math, tiling.width, &gpu.limits());
-            gpu.launch(&kernel, Launch { shared_bytes, ..tiling.product_launch(&gpu.limits(), pixels) }, &params)?;
+            let form = FusedForm::of(tiling, pixels, &gpu.limits());
+            let suffix = if form == FusedForm::Crowded { "_crowded" } else { "" };
+            let kernel = kernels::FUSED.of(format_args!("{}_{}{suffix}", tiling.math.tag(), tiling.width));
+            gpu.launch(&kernel, form.launch(tiling, pixels, &gpu.limits()), &params)?;
             gpu.launch(&kernels::MERGE.of(dtype.tag()), tiling.merge_launch(pixels), &params)?;
         } else if is_resident {
             run_resident(gpu, conv, planes, params, images)?;
@@ -115,13 +115,15 @@ fn plane_params(shape: &Shape, work: &PackedWork, workspace: &Workspace) -> Plan
 
 fn window_params(shape: &Shape, pixels: usize, strip_width: usize) -> WindowParams {
     let ([height, width], narrow) = (shape.output, |pair: [usize; 2]| pair.map(|value| value as u32));
+    // A warp's pixels would span many rows of a narrow strip, and its tiles would finish last. So it joins its neighbour.
+    let full_strips = width.saturating_sub(strip_width.div_ceil(2)) / strip_width;
     WindowParams {
         pixels: pixels as u32,
         image_pixels: Divisor::new(shape.image_pixels()),
-        width: width as u32,
+        full_strips: full_strips as u32,
         strip_pixels: Divisor::new(strip_width * height),
         full_strip: Divisor::new(strip_width),
-        last_strip: Divisor::new(width % strip_width),
+        last_strip: Divisor::new(width - full_strips * strip_width),
         taps: Divisor::new(shape.taps()),
         kernel_width: Divisor::new(shape.kernel[1]),
         stride: narrow(shape.stride),

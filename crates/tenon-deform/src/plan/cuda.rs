@@ -2,10 +2,11 @@
 
 use tenon_core::{DType, Layout, Region, Result};
 use tenon_cuda::Limits;
-use tenon_cuda::params::{CHUNK_BYTES, PIPE_HEADER_BYTES, PIPE_SLOTS, STEP_CHUNKS, TILE_ROWS};
+use tenon_cuda::params::{CHUNK_BYTES, STEP_CHUNKS};
 use tenon_cuda::product::Product;
 use tenon_cuda::tiles::{MAX_BLOCK_STEPS, Math, Split, TileRegions, Tiling};
 
+use super::fused::{fused_cycles, fused_widths};
 use crate::check::Shape;
 use crate::params::{BORDER_TOP, MAX_PACKED_EXTENT, RESIDENT_CHUNKS};
 
@@ -43,7 +44,7 @@ impl Route {
         let pixels = planes.images_at_once(shape) * shape.image_pixels();
         let whole = planes.tiling(shape, math, 32, Split::WHOLE);
         let tilings = whole.candidates(fused_widths(math, limits), pixels, [1, whole.steps / planes.repeat], limits);
-        let best = tilings.min_by_key(|tiling| fused_cycles(tiling, &planes, pixels, limits));
+        let best = tilings.min_by_key(|tiling| fused_cycles(tiling, planes.slab_chunks, pixels, limits));
         best.map_or(Self::Columns, |Tiling { width, split, .. }| Self::Fused { width, split })
     }
 }
@@ -55,54 +56,6 @@ fn gains_from_residence(shape: &Shape, math: Math, limits: &Limits) -> bool {
         && planes.segment_channels > math.chunk_elements()
         && planes.shared_bytes(shape) <= limits.shared_bytes
         && shape.batch.saturating_mul(planes.slabs) >= limits.multiprocessors
-}
-
-/// Whether a width takes the kernel of `kernels/deform/fused_wide.cuh`.
-fn samples_ahead(width: usize, limits: &Limits) -> bool {
-    width == 256 && limits.image_arch >= 80 && limits.image_arch != 90
-}
-
-/// The dynamic shared memory of a fused kernel.
-pub fn fused_shared_bytes(math: Math, width: usize, limits: &Limits) -> usize {
-    if !samples_ahead(width, limits) {
-        return math.pipe_bytes(limits, width);
-    }
-    let lines = PIPE_SLOTS as usize * width + 2 * TILE_ROWS as usize;
-    PIPE_HEADER_BYTES as usize + lines * (STEP_CHUNKS * CHUNK_BYTES) as usize
-}
-
-/// Those that have fused kernels which fit the device.
-pub fn fused_widths(math: Math, limits: &Limits) -> impl Iterator<Item = usize> + use<> {
-    let limits = *limits;
-    math.compiled_widths().filter(move |&width| {
-        fused_shared_bytes(math, width, &limits) + math.operator_shared_bytes() <= limits.shared_bytes
-    })
-}
-
-/// Whether a tiling takes the kernel that gives up some speed for a second resident block.
-pub fn is_lean(tiling: &Tiling, pixels: usize, limits: &Limits) -> bool {
-    limits.is_hopper() && (tiling.math, tiling.width) == (Math::F32, 64) && tiling.busiest(pixels, limits) > 1
-}
-
-/// A rough cost of the fused route, good enough to rank tilings. `examples/deform_tilings.rs` measures what the
-/// constants are fitted to.
-fn fused_cycles(tiling: &Tiling, planes: &Planes, pixels: usize, limits: &Limits) -> usize {
-    let busiest = tiling.busiest(pixels, limits);
-    let product = match tiling.width {
-        width if limits.is_hopper() => 5 * width / 2,
-        width if samples_ahead(width, limits) => 23 * width / 4,
-        width => 15 * width / 2,
-    };
-    // Narrow slabs have more samples to locate in a step, and scatter its loads.
-    let step = 400 + 800 / planes.slab_chunks + product + if tiling.math == Math::F32 { 250 } else { 0 };
-    let block = tiling.steps.div_ceil(tiling.split.parts) * step + 3500 + 10 * tiling.width;
-    // Two resident blocks hide some of each other's latency.
-    let overlap = if (busiest > 1 && tiling.math.passes() * tiling.width <= 64) || is_lean(tiling, pixels, limits) {
-        85
-    } else {
-        100
-    };
-    busiest * block * overlap / 100 + tiling.merge_cycles(pixels, limits)
 }
 
 /// The packed copy of the input; see `kernels/deform/planes.cuh`.

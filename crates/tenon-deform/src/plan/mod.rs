@@ -2,7 +2,9 @@
 
 mod cpu;
 mod cuda;
+mod fused;
 
 pub use cpu::CpuWork;
 pub(crate) use cpu::MAX_TILE_PIXELS;
 pub use cuda::*;
+pub use fused::{FusedForm, fused_widths};

@@ -1,8 +1,7 @@
 //! A case's tensors on a device, with the C arguments that name them.
 
-use tenon_core::Device;
-use tenon_core::Problem;
 use tenon_core::ffi::Growable;
+use tenon_core::{Device, Layout, Problem};
 use tenon_deform::check::Conv;
 use tenon_deform::ffi::*;
 use tenon_deform::plan::{Route, Work};
@@ -66,17 +65,18 @@ impl Fixture {
         Ok(self.output.read())
     }
 
-    /// Returns what queues one GPU route.
-    pub fn prepare_route<'a>(&mut self, conv: &'a Conv, route: Route) -> Box<dyn Fn() + 'a> {
+    /// What plans one GPU route.
+    pub fn plan_of<'a>(
+        &self,
+        conv: &'a Conv,
+        route: Route,
+    ) -> impl FnOnce(&mut Layout) -> tenon_core::Result<Work> + use<'a> {
         let allow_tf32 = self.runner.exec().allow_tf32;
-        self.runner.prepare_plan(conv, |layout| Work::new(&conv.shape, conv.input.dtype, allow_tf32, route, layout))
+        move |layout| Work::new(&conv.shape, conv.input.dtype, allow_tf32, route, layout)
     }
 
-    /// Also runs it once.
+    /// Runs it once, and returns what queues it again.
     pub fn run_route<'a>(&'a mut self, conv: &'a Conv, route: Route) -> impl Fn() + 'a {
-        let queue = self.prepare_route(conv, route);
-        queue();
-        self.runner.finish();
-        queue
+        self.runner.run_plan(conv, self.plan_of(conv, route))
     }
 }

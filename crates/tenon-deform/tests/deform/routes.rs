@@ -2,14 +2,14 @@
 
 use tenon_core::abi::{TENON_FLAG_LOAD_CUBLAS, TENON_FLAG_NO_CUBLAS};
 use tenon_core::cpu::Isa;
-use tenon_core::{DType, Device};
+use tenon_core::{Activation, DType, Device};
 use tenon_cuda::Limits;
 use tenon_cuda::product::LAST_HANDLE;
 use tenon_cuda::tiles::{Math, Split};
 use tenon_deform::plan::{Route, Work, fused_widths};
 use tenon_runtime::Plan;
 use tenon_testkit::deform::{Case, TABLE, Values, reference};
-use tenon_testkit::{Arrangement, Array, Precision, Rng, on_both_devices, seeds};
+use tenon_testkit::{Arrangement, Array, EpilogueCase, Precision, Rng, on_both_devices, seeds};
 
 use crate::fixture::Fixture;
 
@@ -68,6 +68,7 @@ pub fn check_every_route(
 on_both_devices!(
     kept_weights_give_the_same_bits,
     the_table_matches_the_reference,
+    epilogues_without_a_residual_match_the_reference,
     random_cases_match_the_reference,
     long_sums_of_one_sign_do_not_drift
 );
@@ -78,6 +79,17 @@ fn the_table_matches_the_reference(device: Device) {
             let values = case.values(&mut Rng::with_seed(index as u64), precision.dtype());
             check_every_route(case, &values, precision, device, [Arrangement::ALL[(index + turn) % 4]; 2]);
         }
+    }
+}
+
+/// With the channels first, a GPU stores these in pairs of pixels where the rows allow, and singly elsewhere.
+fn epilogues_without_a_residual_match_the_reference(device: Device) {
+    let cases = [([2, 8, 45, 6, 34], Activation::LeakyRelu(0.2), true), ([1, 8, 139, 5, 25], Activation::Relu, false)];
+    for ((sizes, activation, wide), precision) in cases.into_iter().flat_map(|case| Precision::ALL.map(|p| (case, p))) {
+        let epilogue = EpilogueCase { residual: false, wide, ..EpilogueCase::all(activation) };
+        let case = Case { epilogue, ..Case::new("no residual", sizes) };
+        let values = case.values(&mut Rng::with_seed(5), precision.dtype());
+        check_every_route(&case, &values, precision, device, [Arrangement::Contiguous; 2]);
     }
 }
 
@@ -101,14 +113,16 @@ fn long_sums_of_one_sign_do_not_drift(device: Device) {
     }
 }
 
-/// More blocks than multiprocessors, for which float32 has a kernel of its own.
+/// More blocks than multiprocessors, for which Hopper has kernels of their own.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_many_tiles_match_the_reference() {
-    for channels in [8, 32] {
+    let cases =
+        [(8, Precision::F32), (32, Precision::F32), (8, Precision::Tf32), (32, Precision::F16), (8, Precision::BF16)];
+    for (channels, precision) in cases {
         let case = Case::new("many tiles", [1, channels, 40, 130, 135]);
-        let values = case.values(&mut Rng::with_seed(4), Precision::F32.dtype());
-        check_every_route(&case, &values, Precision::F32, Device::Cuda(0), [Arrangement::Contiguous; 2]);
+        let values = case.values(&mut Rng::with_seed(4), precision.dtype());
+        check_every_route(&case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
     }
 }
 
@@ -121,7 +135,7 @@ fn handles_under(flags: u32, precision: Precision) -> [Option<usize>; 3] {
         let mut fixture = Fixture::new(&case, &values, precision, Device::Cuda(0), [Arrangement::Contiguous; 2]);
         fixture.runner.raw.flags = flags;
         let conv = fixture.conv();
-        let queue = fixture.prepare_route(&conv, Route::Columns);
+        let queue = fixture.runner.prepare_plan(&conv, fixture.plan_of(&conv, Route::Columns));
         all_alive.wait();
         let handles = [(); 2].map(|()| {
             queue();
