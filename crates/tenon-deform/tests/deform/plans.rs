@@ -2,7 +2,7 @@
 
 use tenon_core::{DType, Device, Layout};
 use tenon_cuda::Limits;
-use tenon_cuda::tiles::{Math, Split};
+use tenon_cuda::tiles::{Math, Split, Tiling};
 use tenon_deform::check::Shape;
 use tenon_deform::plan::CpuWork;
 use tenon_deform::plan::{FusedForm, Route, Work};
@@ -58,19 +58,25 @@ fn routes_follow_the_problem() {
     }
 }
 
+/// Of the kernel that an RTX card takes for this width.
+fn rtx_shared_bytes(math: Math, width: usize) -> usize {
+    let tiling = Tiling { math, groups: 1, group_columns: width, steps: 18, width, split: Split::WHOLE };
+    FusedForm::of(&tiling, 1 << 16, &Limits::RTX_3090).launch(&tiling, 1 << 16, &Limits::RTX_3090).shared_bytes
+}
+
 #[test]
 fn an_rtx_card_samples_once_for_256_outputs() {
     let limits = Limits::RTX_3090;
     let route = Route::choose(&layer(8, 256, [50, 84]), DType::F16, false, &limits);
     assert!(matches!(route, Route::Fused { width: 256, .. }), "{route:?}");
-    assert_eq!(FusedForm::Teams.shared_bytes(Math::F16, 256, &limits) >> 10, 64);
+    assert_eq!(rtx_shared_bytes(Math::F16, 256) >> 10, 64);
 }
 
 /// A block of two strips has only four warps. An RTX card has 100 KiB, of which the driver takes one for each block.
 #[test]
 fn an_rtx_card_holds_several_blocks_of_two_strips() {
     for (math, width, blocks) in [(Math::F16, 64, 3), (Math::F16, 128, 2), (Math::Tf32, 128, 2), (Math::F32, 64, 2)] {
-        let bytes = FusedForm::TwoStrips.shared_bytes(math, width, &Limits::RTX_3090) + math.operator_shared_bytes();
+        let bytes = rtx_shared_bytes(math, width) + math.operator_shared_bytes();
         assert!(blocks * (bytes + 1024) <= 100 << 10, "{bytes} bytes for {math:?} and {width}");
     }
 }
